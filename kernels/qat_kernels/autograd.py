@@ -1,0 +1,64 @@
+"""Gradients for the operators. `register_autograd` would triple the time of a small call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat_kernels import ops
+
+
+def tracked(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+class StraightThrough(torch.autograd.Function):
+    """The cast, with the gradient of the identity, zeroed if `clipped` where x is out of range."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, clipped: bool, *arguments: Any) -> Tensor:
+        ctx.clipped = clipped
+        if clipped:
+            _save(ctx, x, *arguments)  # the mask is worked out again, never stored
+        return ops.fake_quant(x, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _clip(ctx, grad) if ctx.clipped else grad, *[None] * 6
+
+
+class Clip(torch.autograd.Function):
+    """Zeroing a gradient is linear, and so its own derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
+        _save(ctx, x, *arguments)
+        return ops.clip_gradient(grad, x, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _clip(ctx, grad), *[None] * 6
+
+
+class Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, size: int, dim: int, inverse: bool, backend: str) -> Tensor:
+        ctx.back = size, dim, not inverse, backend
+        return ops.rotate(x, size, dim, inverse, backend)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return (Rotate.apply if tracked(grad) else ops.rotate)(grad, *ctx.back), *[None] * 4
+
+
+def _save(
+    ctx: Any, x: Tensor, key: str, dim: int, seed: Tensor | None, amax: Tensor | None, backend: str
+) -> None:
+    ctx.key, ctx.dim, ctx.backend = key, dim, backend
+    ctx.save_for_backward(x, seed, amax)
+
+
+def _clip(ctx: Any, grad: Tensor) -> Tensor:
+    x, seed, amax = ctx.saved_tensors
+    clip = Clip.apply if tracked(grad) else ops.clip_gradient
+    return clip(grad, x.detach(), ctx.key, ctx.dim, seed, amax, ctx.backend)

@@ -1,0 +1,5 @@
+"""The CPU back end: Numba kernels that LLVM vectorises, run on torch's own threads."""
+
+from qat_kernels.cpu.launch import amax, cast, rotate
+
+__all__ = ["amax", "cast", "rotate"]

@@ -1,0 +1,107 @@
+"""The cast kernel. Each panel is measured, given its scales and rounded while it is in cache.
+
+The options are branches around whole loops, so one compilation serves every format and dtype.
+"""
+
+from collections.abc import Callable
+
+from numba import float32, int32, int64, uint32
+
+from qat_kernels.cpu.intrinsics import atomic_add, atomic_max, float_of, pointer, stack
+from qat_kernels.cpu.job import (
+    BUFFER,
+    BY_CHANCE,
+    CLIP,
+    DIRECTED,
+    FP32_SCALE,
+    MEASURE_AMAX,
+    MEASURE_GAIN,
+    NEAREST_EVEN,
+    NO_SCALE,
+    PIECE,
+    STOCHASTIC,
+    Pointer,
+    Record,
+)
+from qat_kernels.cpu.lowest_error import prefer_lower_error
+from qat_kernels.cpu.memory import INF, load, store
+from qat_kernels.cpu.noise import NOISE_WORDS, random_thresholds
+from qat_kernels.cpu.panels import Panel, block_amax, locate, offset, random_fractions, spread
+from qat_kernels.cpu.rounding import round_values, thresholds_by_sign
+from qat_kernels.cpu.runtime import inlined
+from qat_kernels.cpu.scales import boost_of, choose_scales
+
+
+def cast_kernel(by_error: bool) -> Callable[[int, int, Record], None]:
+    """The "mse" rule takes as long to compile as all the rest, so it gets a kernel of its own."""
+
+    def cast_panels(begin: int, end: int, job: Record) -> None:
+        buffer, amax = stack(BUFFER, float32), stack(BUFFER, int32)
+        encode, decode = stack(BUFFER, float32), stack(BUFFER, float32)
+        bump_from = stack(BUFFER, int32)
+        measure = job.stage == MEASURE_AMAX or (job.scale != NO_SCALE and not job.whole)
+        peak, gain = int32(0), 0
+        amax[0] = 0 if measure else pointer(job.measured_amax, int32)[0]
+        for index in range(begin, end):
+            panel = locate(job, index)
+            if measure:
+                block_amax(job, panel, buffer, amax)
+            if job.stage == MEASURE_AMAX:
+                peak = max(peak, amax[0])
+                continue
+            # A block that spans panels has the same scale in each.
+            if measure or job.stage == MEASURE_GAIN or index == begin:
+                for i in range(panel.blocks):
+                    bump_from[i] = job.threshold
+                if job.rule == BY_CHANCE:
+                    random_fractions(job, panel, bump_from)
+                choose_scales(job, panel.blocks, amax, bump_from, job.target, encode, decode)
+                spread(panel, encode)
+                spread(panel, decode)
+                if by_error:
+                    gain += prefer_lower_error(job, panel, amax, encode, decode)
+            if job.stage != MEASURE_GAIN:
+                _apply(job, panel, buffer, encode, decode)
+        if job.stage == MEASURE_AMAX:
+            atomic_max(pointer(job.measured_amax, int32), peak)
+        elif job.stage == MEASURE_GAIN:
+            atomic_add(pointer(job.measured_gain, int64), gain)
+
+    return cast_panels
+
+
+@inlined
+def _apply(job: Record, panel: Panel, buffer: Pointer, encode: Pointer, decode: Pointer) -> None:
+    result, spare, words = (
+        stack(BUFFER, float32),
+        stack(BUFFER, float32),
+        stack(NOISE_WORDS, uint32),
+    )
+    boost, directed = boost_of(job), job.rounding != NEAREST_EVEN
+    # An fp32 scale from an amax that covers the block neither clips nor overflows.
+    fits = job.scale == FP32_SCALE and (
+        job.tensor_amax < 0 or pointer(job.measured_amax, int32)[0] <= job.tensor_amax
+    )
+    saturate = fits or job.overflow == job.largest
+    largest = float_of(INF) if fits else job.largest
+    for line in range(panel.top, panel.bottom):
+        for column in range(panel.left, panel.right, PIECE):
+            count, start = min(PIECE, panel.right - column), offset(job, panel, line, column)
+            values = load(job.dtype, job.source, start, count, buffer)
+            if job.stage == CLIP:
+                grad = load(job.dtype, job.grad, start, count, spare)
+                for i in range(count):
+                    clipped, passed = abs((values[i] * boost) * encode[i]) > largest, grad[i]
+                    result[i] = float32(0) if clipped else passed
+            else:
+                if job.rounding == DIRECTED:
+                    thresholds_by_sign(job, count, values, spare)
+                elif job.rounding == STOCHASTIC:
+                    row = panel.batch * job.width + column if job.across else line
+                    along = line if job.across else column
+                    fresh = line == panel.top or panel.right - panel.left > PIECE
+                    random_thresholds(job, row, along, count, fresh, words, spare)
+                round_values(
+                    job, count, values, boost, encode, decode, directed, spare, saturate, result
+                )
+            store(job.dtype, job.result, start, count, result)

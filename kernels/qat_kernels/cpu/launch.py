@@ -1,0 +1,144 @@
+"""From tensors to jobs: describe the work in a record, and hand it to the kernels."""
+
+import ctypes
+import math
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qat_kernels.cast import Cast
+from qat_kernels.cpu import job, runtime
+from qat_kernels.cpu.kernel import cast_kernel
+from qat_kernels.cpu.rotation import TILE, rotate_tiles
+from qat_kernels.layout import Layout
+from qat_kernels.plan import Plan, gain_unit, plan_for
+
+# Fewer elements than this are not worth waking another thread for.
+_GRAIN = 32768
+_DTYPES = {torch.float32: job.FP32, torch.bfloat16: job.BF16, torch.float16: job.FP16}
+_SCALES = {
+    "none": job.NO_SCALE,
+    "fp32": job.FP32_SCALE,
+    "e8m0": job.E8M0_SCALE,
+    "e4m3fn": job.E4M3_SCALE,
+}
+_RULES = {"threshold": job.BY_THRESHOLD, "stochastic": job.BY_CHANCE, "mse": job.BY_ERROR}
+_ROUNDINGS = {"nearest_even": job.NEAREST_EVEN, "stochastic": job.STOCHASTIC}
+_ANY_PLAN = plan_for(Cast("e4m3fn"), torch.float32)
+_Measured = ctypes.c_int64 * 2
+
+_CAST_KERNELS = [runtime.Kernel(cast_kernel(by_error), job.CAST_JOB) for by_error in (False, True)]
+_ROTATION_KERNEL = runtime.Kernel(rotate_tiles, job.ROTATION_JOB)
+
+
+def cast(
+    x: Tensor,
+    out: Tensor,
+    layout: Layout,
+    plan: Plan,
+    seed: Tensor | None,
+    given_amax: Tensor | None,
+    grad: Tensor | None = None,
+) -> None:
+    """Write the cast of `x` to `out`; or, with `grad`, the gradient with clipped places zeroed."""
+    measured = _Measured()  # the bits of amax, and the gain of "mse"
+    address = ctypes.addressof(measured)
+    if layout.whole or (plan.scale == "e4m3fn" and given_amax is None):
+        _measure_amax(x, address)
+    if given_amax is not None:
+        tensor_amax = int(given_amax.view(torch.int32)) & 0x7FFFFFFF
+    else:
+        tensor_amax = measured[0] if plan.scale == "e4m3fn" else -1
+
+    rest = (
+        x.data_ptr(),
+        out.data_ptr(),
+        0 if grad is None else grad.data_ptr(),
+        0 if seed is None else int(seed),
+        tensor_amax,
+        address,
+        address + 8,
+    )
+    if layout.whole and plan.rule == "mse":
+        _launch(plan, x.dtype, layout, (job.MEASURE_GAIN, *rest))
+    _launch(plan, x.dtype, layout, (job.CAST if grad is None else job.CLIP, *rest))
+
+
+def amax(x: Tensor) -> Tensor:
+    """The largest magnitude of a dense tensor."""
+    result = x.new_zeros((), dtype=torch.float32)
+    _measure_amax(x, result.data_ptr())
+    return result
+
+
+def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bool) -> None:
+    """Write the rotation of `x`, dense as [runs, size, inner], to `out`."""
+    fields = _DTYPES[x.dtype], x.data_ptr(), out.data_ptr(), runs, size, inner, inverse, size**-0.5
+    columns = TILE // size
+    tasks = -(-runs // columns) if inner == 1 else runs * -(-inner // columns)
+    _ROTATION_KERNEL.run(np.array(fields, job.ROTATION_JOB).tobytes(), tasks, _GRAIN // TILE)
+
+
+def _measure_amax(x: Tensor, address: int) -> None:
+    call = job.MEASURE_AMAX, x.data_ptr(), 0, 0, 0, -1, address, 0
+    _launch(_ANY_PLAN, x.dtype, Layout.flat(x.numel()), call)
+
+
+def _launch(plan: Plan, dtype: torch.dtype, layout: Layout, call: tuple[int, ...]) -> None:
+    setup, tasks, grain = _setup(plan, dtype, layout, runtime.threads())
+    _CAST_KERNELS[plan.rule == "mse"].run(setup + job.pack_call(*call), tasks, grain)
+
+
+@lru_cache(maxsize=4096)
+def _setup(plan: Plan, dtype: torch.dtype, layout: Layout, threads: int) -> tuple[bytes, int, int]:
+    """The job's fixed part, the number of panels, and how many make a thread's least share."""
+    shape, tasks = _shape_fields(layout, plan.scale == "none", threads)
+    fields = np.array(_plan_fields(plan, dtype) + shape, job.CAST_SETUP)
+    return fields.tobytes(), tasks, -(-_GRAIN * tasks // layout.numel)
+
+
+def _plan_fields(plan: Plan, dtype: torch.dtype) -> tuple[float, ...]:
+    grid = plan.grid
+    past_positive, past_negative = plan.away_thresholds
+    fields = {
+        "dtype": _DTYPES[dtype],
+        "scale": _SCALES[plan.scale],
+        "rule": _RULES[plan.rule],
+        "rounding": _ROUNDINGS.get(plan.rounding, job.DIRECTED),
+        "threshold": plan.threshold_bits,
+        "emax": grid.emax,
+        "low": (grid.low + 127) << 23,
+        "high": (grid.high + 127) << 23,
+        "step": grid.step,
+        "zero": -0.0 if grid.signed_zero else 0.0,
+        "largest": grid.largest,
+        "overflow": {"saturate": grid.largest, "inf": math.inf, "nan": math.nan}[plan.overflow],
+        "dtype_max": plan.dtype_max,
+        "past_positive": past_positive,
+        "past_negative": past_negative,
+        "target": plan.target,
+        "second_target": plan.second_target,
+    }
+    return tuple(fields[name] for name, _ in job.PLAN_FIELDS)
+
+
+def _shape_fields(layout: Layout, unscaled: bool, threads: int) -> tuple[tuple[float, ...], int]:
+    """The job's shape fields, and the number of panels."""
+    block_lines, block_width = layout.block_lines, layout.block_width
+    if layout.whole or unscaled:
+        # One scale serves all, so panels are cut for speed: eight lines share their random draws.
+        block_lines = min(8, layout.lines)
+        block_width = panel_width = job.PIECE * (1 if block_lines > 1 else 8)
+    else:
+        bands = layout.batches * layout.bands
+        # Tall blocks make few bands; narrower panels then keep every thread busy.
+        share = max(64, layout.width * bands // threads) if block_lines > 32 else job.PIECE
+        panel_width = block_width * max(1, min(job.PIECE, share) // block_width)
+    bands, panels_per_band = -(-layout.lines // block_lines), -(-layout.width // panel_width)
+    fields = (
+        *(layout.lines, layout.width, block_lines, block_width, bands, panel_width),
+        *(panels_per_band, layout.across, layout.whole, gain_unit(layout.block_elements)),
+    )
+    return fields, layout.batches * bands * panels_per_band

@@ -1,0 +1,113 @@
+"""Panels, the unit of work: where one lies, and the amax and the scales of its blocks."""
+
+from typing import NamedTuple
+
+from numba import int32, int64, uint32
+
+from qat_kernels.cpu.intrinsics import (
+    advance,
+    reinterpret,
+    stack,
+    vector_amax,
+    vector_fill,
+)
+from qat_kernels.cpu.job import BUFFER, PIECE, Pointer, Record
+from qat_kernels.cpu.memory import MAGNITUDE, load
+from qat_kernels.cpu.noise import NOISE_WORDS, draw
+from qat_kernels.cpu.runtime import inlined, routine
+
+
+class Panel(NamedTuple):
+    """Lines [top, bottom) and columns [left, right) of a matrix, holding `blocks` blocks.
+
+    It is at most a piece wide, unless it is a single block. Within a piece, a block is `run` long.
+    """
+
+    batch: int
+    top: int
+    bottom: int
+    left: int
+    right: int
+    blocks: int
+    run: int
+
+
+@inlined
+def locate(job: Record, index: int) -> Panel:
+    band, left = index // job.panels_per_band, index % job.panels_per_band * job.panel_width
+    top = band % job.bands * job.block_lines
+    right = min(left + job.panel_width, job.width)
+    blocks = (right - left + job.block_width - 1) // job.block_width
+    bottom = min(top + job.block_lines, job.lines)
+    return Panel(band // job.bands, top, bottom, left, right, blocks, min(job.block_width, PIECE))
+
+
+@inlined
+def offset(job: Record, panel: Panel, line: int, column: int) -> int:
+    return (panel.batch * job.lines + line) * job.width + column
+
+
+@routine
+def block_amax(job: Record, panel: Panel, buffer: Pointer, amax: Pointer) -> None:
+    """Magnitudes compare as their bits do, and an integer maximum keeps NaN."""
+    places = panel.blocks * panel.run
+    if panel.bottom - panel.top == 1 and panel.right - panel.left == places:
+        start = offset(job, panel, panel.top, panel.left)
+        columns = reinterpret(load(job.dtype, job.source, start, places, buffer), int32)
+    else:
+        columns = stack(BUFFER, int32)
+        for i in range(places):
+            columns[i] = 0
+        for line in range(panel.top, panel.bottom):
+            for column in range(panel.left, panel.right, PIECE):
+                count, start = min(PIECE, panel.right - column), offset(job, panel, line, column)
+                bits = reinterpret(load(job.dtype, job.source, start, count, buffer), int32)
+                for i in range(count):
+                    columns[i] = max(columns[i], int32(bits[i] & MAGNITUDE))
+
+    for block in range(panel.blocks):
+        run = advance(columns, block * panel.run)
+        if panel.run == 32:
+            amax[block] = vector_amax(run, 32)
+        elif panel.run == 16:
+            amax[block] = vector_amax(run, 16)
+        elif panel.run == 1:
+            amax[block] = run[0] & MAGNITUDE
+        else:
+            peak = int32(0)
+            for i in range(panel.run):
+                peak = max(peak, int32(run[i] & MAGNITUDE))
+            amax[block] = peak
+
+
+@routine
+def spread(panel: Panel, values: Pointer) -> None:
+    """Turn a value for each block into a value for each column, in place."""
+    if panel.run == 1:
+        return
+    for block in range(panel.blocks - 1, -1, -1):
+        value, run = values[block], advance(values, block * panel.run)
+        if panel.run == 32:
+            vector_fill(run, 32, value)
+        elif panel.run == 16:
+            vector_fill(run, 16, value)
+        else:
+            for i in range(panel.run):
+                run[i] = value
+
+
+@inlined
+def random_fractions(job: Record, panel: Panel, fractions: Pointer) -> None:
+    """An integer in [1, 2^23] for each block, to compare with the fraction bits of its amax."""
+    words = stack(NOISE_WORDS, uint32)
+    band, first = panel.top // job.block_lines, panel.left // job.block_width
+    if job.whole:
+        row, block = int64(0), int64(0)
+    elif job.across:
+        per_batch = (job.width + job.block_width - 1) // job.block_width
+        row, block = panel.batch * per_batch + first, band
+    else:
+        row, block = band, first
+    draw(job.seed, row, job.across, ~block, job.across - 1, panel.blocks, words)
+    for i in range(panel.blocks):
+        fractions[i] = (words[4 * i] >> 9) + 1

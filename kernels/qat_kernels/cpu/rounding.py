@@ -1,0 +1,74 @@
+"""Rounding a buffer of values to a format's grid.
+
+Each magnitude is divided by the power of two that gives the grid a constant step, and is then
+rounded by adding and subtracting a constant whose last place is that step. Every intermediate
+is cut back to 32 bits, since Numba would widen it and halve the vector width.
+"""
+
+from numba import float32, int32
+
+from qat_kernels.cpu.intrinsics import bits_of, float_of
+from qat_kernels.cpu.job import Pointer, Record
+from qat_kernels.cpu.memory import INF, SIGN
+from qat_kernels.cpu.runtime import inlined, routine
+
+
+@inlined
+def round_magnitude(
+    magnitude: float, low: int, high: int, step: float, directed: bool, threshold: float
+) -> float:
+    """Round to nearest even or, if `directed`, away from zero where the excess tops `threshold`.
+
+    `low` and `high` bound the exponent bits; `step` is the grid's spacing in [2, 4).
+    """
+    binade = min(max(int32(bits_of(magnitude) & INF), int32(low)), int32(high))
+    normalised = magnitude * float_of(INF - binade)
+    magic = step * float32(1.5 * 2**23)
+    rounded = (normalised + magic) - magic
+    if directed:
+        # A value on the grid may land a whole step low; every threshold then lifts it back.
+        rounded = ((normalised - float32(0.5) * step) + magic) - magic
+        rounded += step if normalised - rounded > threshold else float32(0)
+    return (rounded * float32(0.5)) * float_of(binade)
+
+
+@routine
+def round_values(
+    job: Record,
+    count: int,
+    values: Pointer,
+    boost: float,
+    encode: Pointer,
+    decode: Pointer,
+    directed: bool,
+    thresholds: Pointer,
+    saturate: bool,
+    result: Pointer,
+) -> None:
+    """result = round((values * boost) * encode) * decode."""
+    low, high, step, zero, largest = job.low, job.high, job.step, job.zero, job.largest
+    overflow = largest if saturate else job.overflow
+    limit = job.dtype_max if saturate else float_of(INF)
+
+    def cast(i: int, directed: bool, threshold: float) -> None:
+        scaled = (values[i] * boost) * encode[i]
+        rounded = round_magnitude(abs(scaled), low, high, step, directed, threshold)
+        rounded = overflow if rounded > largest else rounded
+        # Adding +0 turns -0 into +0, and adding -0 changes nothing.
+        sign = bits_of(float_of(bits_of(rounded) | bits_of(scaled) & SIGN) + zero) & SIGN
+        restored = rounded * decode[i]
+        result[i] = float_of(bits_of(limit if restored > limit else restored) | sign)
+
+    if directed:
+        for i in range(count):
+            cast(i, True, thresholds[i])
+    else:
+        for i in range(count):
+            cast(i, False, float32(0))
+
+
+@routine
+def thresholds_by_sign(job: Record, count: int, values: Pointer, thresholds: Pointer) -> None:
+    positive, negative = job.past_positive, job.past_negative
+    for i in range(count):
+        thresholds[i] = negative if values[i] < float32(0) else positive

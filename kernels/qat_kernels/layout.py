@@ -1,0 +1,99 @@
+"""How the fused kernels see a tensor: as dense matrices, cut into rectangular blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qat_kernels.cast import Cast
+
+
+class Layout(NamedTuple):
+    """Dense memory as `batches` matrices of `lines` by `width`, with `width` contiguous.
+
+    The cast's dimension runs along each line, or, if `across`, from one line to the next. With
+    `whole`, all of the tensor is one block.
+    """
+
+    batches: int
+    lines: int
+    width: int
+    block_lines: int
+    block_width: int
+    across: bool
+    whole: bool
+
+    @property
+    def numel(self) -> int:
+        return self.batches * self.lines * self.width
+
+    @property
+    def bands(self) -> int:
+        """The rows of blocks in each matrix."""
+        return -(-self.lines // self.block_lines)
+
+    @property
+    def blocks_per_band(self) -> int:
+        return -(-self.width // self.block_width)
+
+    @property
+    def block_elements(self) -> int:
+        return self.numel if self.whole else self.block_lines * self.block_width
+
+    @classmethod
+    def flat(cls, numel: int) -> Layout:
+        """One block that holds everything, for work that ignores position."""
+        return cls(1, 1, numel, 1, numel, across=False, whole=True)
+
+
+def split_at(shape: Sequence[int], strides: Sequence[int], dim: int) -> tuple[int, int, int]:
+    """The sizes of a dense tensor outside `dim`, along it, and inside it, in memory order."""
+    numel, length = math.prod(shape), shape[dim]
+    inner = strides[dim] if length > 1 else 1
+    return numel // (length * inner), length, inner
+
+
+@lru_cache(maxsize=4096)
+def layout_of(shape: tuple[int, ...], strides: tuple[int, ...], dim: int, key: str) -> Layout:
+    """The layout of a dense tensor, as `empty_output` allocates it, under the cast `key`."""
+    cast = Cast.from_key(key)
+    outer, length, inner = split_at(shape, strides, dim)
+    rows, along = cast.block_shape(outer * inner, length)
+    numel, whole = outer * length * inner, cast.block == "tensor"
+    if not cast.is_random:
+        # Where nothing depends on a row's number, short rows are joined into one long line.
+        if whole:
+            return Layout.flat(numel)
+        if rows == 1 and (along == 1 or (inner == 1 and length % along == 0)):
+            return Layout(1, 1, numel, 1, along, across=False, whole=False)
+    if inner == 1:
+        return Layout(1, outer, length, rows, along, across=False, whole=whole)
+    return Layout(outer, length, inner, along, min(rows, inner), across=True, whole=whole)
+
+
+def empty_output(x: Tensor, dim: int, cast: Cast) -> Tensor:
+    """A dense tensor for the result, with the strides of `x` wherever the kernels can use them."""
+    out = torch.empty_like(x)
+    tile_rows = cast.block[0] if isinstance(cast.block, tuple) else 1
+    if x.dim() <= 2 or (tile_rows == 1 and not cast.is_random):
+        return out
+    # Tiles and random bits follow the rows' logical order, which memory must then share.
+    others = [d for d in range(x.dim()) if d != dim]
+    strides = [out.stride(d) for d in others if x.shape[d] > 1]
+    in_order = all(strides[i] > strides[i + 1] for i in range(len(strides) - 1))
+    inner = out.stride(dim) if x.shape[dim] > 1 else 1
+    tiles_straddle = inner > 1 and inner % tile_rows != 0 and inner * x.shape[dim] < x.numel()
+    if in_order and not tiles_straddle:
+        return out
+    del out
+    return torch.empty_permuted(x.shape, [*others, dim], dtype=x.dtype, device=x.device)
+
+
+def laid_out_as(out: Tensor, x: Tensor) -> bool:
+    """Whether the elements of `x` lie in memory as those of `out` do."""
+    return x.stride() == out.stride() or (x.is_contiguous() and out.is_contiguous())

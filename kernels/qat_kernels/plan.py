@@ -1,0 +1,145 @@
+"""The numbers that a `Cast` comes down to. Back ends see these, and never a format's name."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import ClassVar
+
+import torch
+
+from qat_kernels.cast import Cast
+from qat_kernels.formats import FORMATS, Format
+
+FP32_MAX = torch.finfo(torch.float32).max
+E8M0_LIMIT = 127
+PHILOX_ROUNDS = 7  # the fewest that pass BigCrush (Salmon et al., 2011)
+PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+# Bit i is set where Transformer Engine's fixed signs, +++-+------+-+--, are negative.
+HADAMARD_SIGNS = 0b1101_0111_1110_1000
+# Below 1/BOOST, a two-level scale would overflow fp32, so the tensor is scaled up by BOOST first.
+BOOST = 2.0**64
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values of a format: near 2^e they lie 2^(clamp(e, low, high) - precision) apart."""
+
+    low: int
+    high: int
+    precision: int
+    largest: float
+    emax: int
+    signed_zero: bool
+
+    @property
+    def step(self) -> float:
+        """The spacing once a magnitude is divided by 2^(clamp(e) - 1), as the kernels do."""
+        return 2.0 ** (1 - self.precision)
+
+    @classmethod
+    def of(cls, element: Format, fixed_point: bool = False) -> Grid:
+        """With `fixed_point`, an integer is read as MX reads it: one bit before the point."""
+        if element.is_integer:
+            shift = element.emax if fixed_point else 0
+            return cls(0, 0, shift, element.max / 2**shift, element.emax - shift, False)
+        return cls(
+            element.emin,
+            127,
+            element.mantissa_bits,
+            element.max,
+            element.emax,
+            element.has_negative_zero,
+        )
+
+
+SCALE_GRID = Grid.of(FORMATS["e4m3fn"])
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One cast of one dtype. Plans are cached and hash by identity, which keeps launches cheap.
+
+    Attributes:
+        scale: "none", or the format of the scale.
+        rule: How the scale is chosen: "threshold", "stochastic" or "mse".
+        threshold: An e8m0 scale goes up a step when the significand of amax is at least this.
+        overflow: What a value past the largest becomes: "saturate", "inf" or "nan".
+        dtype_max: The largest value of the tensor's dtype.
+        target: The element value to which an e4m3fn scale maps a block's amax.
+        second_target: The other value that "mse" tries.
+    """
+
+    grid: Grid
+    scale: str
+    rule: str
+    threshold: float
+    rounding: str
+    overflow: str
+    dtype_max: float
+    target: float
+    second_target: float
+    scale_grid: ClassVar[Grid] = SCALE_GRID
+
+    @property
+    def threshold_bits(self) -> int:
+        """The threshold as the 23 fraction bits of an fp32 amax."""
+        return math.ceil((self.threshold - 1) * 2**23)
+
+    @cached_property
+    def trial(self) -> Plan:
+        """The plan by which "mse" judges a scale. Judging by random draws would bias them."""
+        rounding = "nearest_even" if self.rounding == "stochastic" else self.rounding
+        return replace(self, rounding=rounding, overflow="saturate")
+
+    @property
+    def away_thresholds(self) -> tuple[float, float]:
+        """The excess past which a positive and a negative value round away from zero."""
+        never = self.grid.step * (1 - 2.0**-24)
+        return {
+            "nearest_away": (never / 2, never / 2),
+            "up": (0.0, never),
+            "down": (never, 0.0),
+        }.get(self.rounding, (never, never))
+
+
+@lru_cache(maxsize=1024)
+def plan_for(cast: Cast, dtype: torch.dtype) -> Plan:
+    grid = Grid.of(cast.format, fixed_point=cast.scale == "e8m0")
+    nonfinite = "inf" if cast.format.has_inf else "nan"
+    return Plan(
+        grid=grid,
+        scale="none" if cast.block is None else cast.scale,
+        rule=str(cast.scale_rounding)
+        if cast.scale_rounding in ("stochastic", "mse")
+        else "threshold",
+        threshold=_threshold(cast.scale_rounding, grid),
+        rounding=cast.rounding,
+        overflow=nonfinite if cast.overflow == "nonfinite" else "saturate",
+        dtype_max=torch.finfo(dtype).max,
+        # Capped, because 448 times the largest value of a format as wide as bf16 overflows.
+        target=min(grid.largest, 2.0**16),
+        second_target=2.0 ** min(grid.emax, 15),
+    )
+
+
+def _threshold(rule: str | float | None, grid: Grid) -> float:
+    if isinstance(rule, float):
+        return rule
+    return {
+        "ceil": math.nextafter(1, 2),
+        "nearest": math.sqrt(2),
+        "even": 2 - 2.0 ** -(grid.precision + 1),
+        "rceil": math.nextafter(grid.largest / 2.0**grid.emax, 2),
+    }.get(rule or "floor", 2.0)
+
+
+def gain_unit(block_elements: int) -> float:
+    """The fixed-point unit in which "mse" sums a block's gains in squared error.
+
+    Integer sums do not depend on their order, so every back end makes the same choice. Each
+    gain is clamped to ±16 first, so the sum fits in 63 bits.
+    """
+    return 2.0 ** (58 - block_elements.bit_length())

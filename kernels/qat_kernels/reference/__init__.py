@@ -1,0 +1,6 @@
+"""The reference back end: the definition of every cast, in plain PyTorch, for any device."""
+
+from qat_kernels.reference.cast import clip_gradient, fake_quant
+from qat_kernels.reference.rotation import rotate
+
+__all__ = ["clip_gradient", "fake_quant", "rotate"]

@@ -1,0 +1,51 @@
+"""The scale of a block, from its largest magnitude."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qat_kernels.plan import BOOST, E8M0_LIMIT, FP32_MAX, SCALE_GRID, Plan
+from qat_kernels.reference.rounding import power_of_two, round_to_grid, significand_and_exponent
+
+
+class Scale(NamedTuple):
+    """x becomes round((x * boost) * encode) * decode."""
+
+    encode: Tensor
+    decode: Tensor
+    boost: Tensor | float = 1.0
+
+
+def e8m0_scale(amax: Tensor, plan: Plan, bump: Tensor | bool) -> Scale:
+    """The power of two that puts amax in the format's top binade, doubled where `bump`."""
+    _, exponent = significand_and_exponent(amax)
+    shared = (exponent - plan.grid.emax + bump).clamp(-E8M0_LIMIT, E8M0_LIMIT)
+    shared = torch.where(amax == 0, -E8M0_LIMIT, shared)
+    return Scale(power_of_two(-shared), power_of_two(shared))
+
+
+def fp32_scale(amax: Tensor, plan: Plan) -> Scale:
+    """The scale that maps amax to the largest value, in Transformer Engine's order."""
+    encode = torch.where(amax == 0, 1.0, _quotient(plan.grid.largest, amax))
+    return Scale(encode, _quotient(1.0, encode))
+
+
+def two_level_scale(amax: Tensor, tensor_amax: Tensor, plan: Plan, target: float) -> Scale:
+    """An e4m3fn scale that maps amax to `target`, under an fp32 scale for the tensor (NVFP4)."""
+    top = SCALE_GRID.largest * plan.target
+    boost = torch.where(tensor_amax < 1 / BOOST, BOOST, 1.0).float()
+    tensor_amax = torch.where(tensor_amax == 0, top, tensor_amax * boost)
+    tensor_scale = _quotient(top, tensor_amax)
+
+    wanted = (amax * boost) * (tensor_scale * (1 / target))
+    stored = round_to_grid(wanted.clamp(max=SCALE_GRID.largest), SCALE_GRID, "nearest_even")
+    encode = _quotient(1.0, stored * _quotient(1.0, tensor_scale))
+    decode = (stored * tensor_amax) * (1 / top)
+    decode = torch.where(decode.isinf(), stored * (tensor_amax * (1 / top)), decode)
+    return Scale(encode, (decode / boost).clamp(max=FP32_MAX), boost)
+
+
+def _quotient(numerator: float, denominator: Tensor) -> Tensor:
+    # `number / tensor` multiplies by a reciprocal, which rounds twice.
+    return (torch.full_like(denominator, numerator) / denominator).clamp(max=FP32_MAX)

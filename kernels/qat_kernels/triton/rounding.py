@@ -1,0 +1,71 @@
+"""Rounding values to a format's grid, with no loads or stores.
+
+Each magnitude is divided by the power of two that gives the grid a constant step, and is then
+rounded by adding and subtracting a constant whose last place is that step.
+"""
+
+import triton
+import triton.language as tl
+
+from qat_kernels.triton.numbers import FP32_MAX, INF, NAN, SIGN, bits_of, capped, constant, float_of
+
+
+@triton.jit
+def round_magnitude(magnitude: tl.tensor, threshold: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
+    """Round to nearest even or, given a `threshold`, away from zero where the excess tops it."""
+    step = constant(GRID.step)
+    magic = constant(GRID.step * 1.5 * 2**23)
+    if GRID.low == GRID.high:
+        binade = tl.full((), (GRID.low + 127) << 23, tl.int32)
+    else:
+        binade = tl.maximum(bits_of(magnitude) & INF, (GRID.low + 127) << 23)
+    normalised = magnitude * float_of(INF.value - binade)
+    if threshold is None:
+        rounded = (normalised + magic) - magic
+    else:
+        # A value on the grid may land a whole step low; every threshold then lifts it back.
+        below = ((normalised - 0.5 * step) + magic) - magic
+        rounded = tl.where(normalised - below > threshold, below + step, below)
+    return (rounded * 0.5) * float_of(binade)
+
+
+@triton.jit
+def round_scaled(
+    scaled: tl.tensor,
+    decode: tl.tensor,
+    threshold: tl.tensor,
+    fits: tl.tensor,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
+    """round(scaled) * decode. Where the block `fits` its scale, it saturates in either mode."""
+    GRID: tl.constexpr = PLAN.grid
+    largest, limit = constant(GRID.largest), constant(PLAN.dtype_max)
+    # Inf has no binade to round in, so the largest fp32 stands in for it.
+    magnitude = capped(
+        tl.abs(scaled), largest if PLAN.overflow == "saturate" else constant(FP32_MAX)
+    )
+    if PLAN.rounding == "nearest_even":
+        rounded = round_magnitude(magnitude, None, GRID)
+    else:
+        rounded = round_magnitude(magnitude, threshold, GRID)
+    if PLAN.overflow != "saturate":
+        past = rounded > largest
+        if GRID.emax == 127:
+            past = past | (tl.abs(scaled) > magnitude)
+        special = float_of(tl.full((), INF if PLAN.overflow == "inf" else NAN, tl.int32))
+        rounded = tl.where(past, tl.where(fits, largest, special), rounded)
+        limit = tl.where(fits, limit, constant(float("inf")))
+    sign = bits_of(scaled) & SIGN
+    if not GRID.signed_zero:
+        sign = tl.where(rounded == 0, 0, sign)
+    return float_of(bits_of(capped(rounded * decode, limit)) | sign)
+
+
+@triton.jit
+def directed_threshold(x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """The threshold of a rounding mode that depends on the sign alone."""
+    if PLAN.away_thresholds[0] == PLAN.away_thresholds[1]:
+        threshold = constant(PLAN.away_thresholds[0])
+    else:
+        threshold = tl.where(x < 0, PLAN.away_thresholds[1], PLAN.away_thresholds[0])
+    return threshold

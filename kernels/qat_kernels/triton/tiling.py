@@ -1,0 +1,104 @@
+"""Which part of a tensor each Triton program takes.
+
+A program's tile holds whole blocks where they fit, so that one pass measures and rounds them.
+A larger block is cut into chunks, whose programs meet in a table over several passes.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from triton import cdiv, next_power_of_2
+
+from qat_kernels.layout import Layout
+
+TILE = 4096  # 32 elements for each thread of four warps
+LARGEST_TILE = 16384
+# Narrower tiles would not fill a 128-byte line of bf16.
+_NARROWEST = 64
+
+
+@dataclass(frozen=True)
+class Side:
+    """One side of a tile: `count` blocks, each given `span` places, a power of two.
+
+    Attributes:
+        exact: Each block fills its span, so the places are consecutive.
+        chunked: A block is longer than its span, so several programs share it.
+        grouped: The places fall in aligned groups of eight, which can share a random draw.
+    """
+
+    count: int
+    span: int
+    exact: bool
+    chunked: bool
+    grouped: bool
+
+    @property
+    def places(self) -> int:
+        return self.count * self.span
+
+    def programs(self, size: int, block: int) -> int:
+        return cdiv(cdiv(size, block), self.count) * cdiv(block, self.span)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    lines: Side
+    columns: Side
+    batched: bool
+    across: bool
+    whole: bool
+
+    @property
+    def one_pass(self) -> bool:
+        return not (self.whole or self.lines.chunked or self.columns.chunked)
+
+    @property
+    def warps(self) -> int:
+        # Across lines, each thread works out a scale per column, which more lines then share.
+        per_thread = 64 if self.across else 32
+        return max(1, self.lines.places * self.columns.places // (32 * per_thread))
+
+
+@lru_cache(maxsize=4096)
+def tiling_of(layout: Layout) -> Tiling:
+    line_span, column_span = map(next_power_of_2, (layout.block_lines, layout.block_width))
+    narrowest = min(_NARROWEST, next_power_of_2(layout.width))
+    if layout.whole or line_span * max(column_span, narrowest) > LARGEST_TILE:
+        width = _least_waste(layout.block_width, narrowest, TILE // min(line_span, 32))
+        column_span = min(column_span, width)
+        line_span = min(line_span, TILE // max(column_span, narrowest))
+
+    # Blocks across lines get a tile that one warp can hold, which spares barriers.
+    tile = TILE // 2 if layout.across and line_span >= layout.block_lines else TILE
+    # Across lines, eight of them share each random draw.
+    fewest_lines = min(8, next_power_of_2(layout.lines)) if layout.across else 1
+    lines = max(line_span, fewest_lines)
+    width = max(column_span, narrowest)
+    if column_span >= layout.block_width:
+        padded_width = cdiv(layout.width, layout.block_width) * column_span
+        width = _least_waste(padded_width, width, max(width, tile // lines))
+    if line_span >= layout.block_lines:
+        padded_lines = cdiv(layout.lines, layout.block_lines) * line_span
+        lines = max(line_span, min(tile // width, next_power_of_2(padded_lines)))
+    return Tiling(
+        _side(layout.lines, layout.block_lines, line_span, lines),
+        _side(layout.width, layout.block_width, column_span, width),
+        layout.batches > 1,
+        layout.across,
+        layout.whole,
+    )
+
+
+def _side(size: int, block: int, span: int, places: int) -> Side:
+    count = 1 if block > span else places // span
+    aligned = block == span or (span >= 8 and (block % 8 == 0 or block == size))
+    return Side(count, span, block == span, block > span, aligned and count * span >= 8)
+
+
+def _least_waste(size: int, smallest: int, largest: int) -> int:
+    """The largest power of two in range whose multiples cover `size` within a sixteenth."""
+    width = largest
+    while width > smallest and -size % width > size // 16:
+        width //= 2
+    return width
