@@ -1,0 +1,47 @@
+"""Quantization-aware training for PyTorch: MX, FP8 and NVFP4, on fused kernels."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from qat import layers, testing
+from qat.calibration import calibrate
+from qat.convert import disabled, prepare, restore
+from qat.einsum import contract
+from qat.registry import register
+from qat.rules import load_rules
+from qat.spec import Spec
+from qat.summaries import summary
+from qat.verification import verify
+from qat_kernels import Cast, Format, fake_quant
+
+if TYPE_CHECKING:
+    from qat import lightning as lightning
+
+__version__ = "0.1.0"
+__all__ = [
+    "Cast",
+    "Format",
+    "Spec",
+    "calibrate",
+    "contract",
+    "disabled",
+    "fake_quant",
+    "layers",
+    "load_rules",
+    "prepare",
+    "register",
+    "restore",
+    "summary",
+    "testing",
+    "verify",
+]
+
+# These import slow libraries, so each loads when it is first used.
+_LAZY = ("lightning",)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LAZY:
+        return importlib.import_module(f"qat.{name}")
+    raise AttributeError(f"module 'qat' has no attribute {name!r}")

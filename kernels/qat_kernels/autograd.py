@@ -24,7 +24,7 @@ class StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _clip(ctx, grad) if ctx.clipped else grad, *[None] * 6
+        return _clip(ctx, grad) if ctx.clipped else grad, *[None] * 7
 
 
 class Clip(torch.autograd.Function):
@@ -37,7 +37,7 @@ class Clip(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _clip(ctx, grad), *[None] * 6
+        return _clip(ctx, grad), *[None] * 7
 
 
 class Rotate(torch.autograd.Function):
@@ -52,13 +52,20 @@ class Rotate(torch.autograd.Function):
 
 
 def _save(
-    ctx: Any, x: Tensor, key: str, dim: int, seed: Tensor | None, amax: Tensor | None, backend: str
+    ctx: Any,
+    x: Tensor,
+    key: str,
+    dim: int,
+    seed: Tensor | None,
+    amax: Tensor | None,
+    rows: Tensor | None,
+    backend: str,
 ) -> None:
     ctx.key, ctx.dim, ctx.backend = key, dim, backend
-    ctx.save_for_backward(x, seed, amax)
+    ctx.save_for_backward(x, seed, amax, rows)
 
 
 def _clip(ctx: Any, grad: Tensor) -> Tensor:
-    x, seed, amax = ctx.saved_tensors
+    x, *tensors = ctx.saved_tensors
     clip = Clip.apply if tracked(grad) else ops.clip_gradient
-    return clip(grad, x.detach(), ctx.key, ctx.dim, seed, amax, ctx.backend)
+    return clip(grad, x.detach(), ctx.key, ctx.dim, *tensors, ctx.backend)

@@ -51,12 +51,17 @@ def quantize(
     *,
     amax: Tensor | None = None,
     seed: Tensor | int | None = None,
+    rows: Tensor | None = None,
 ) -> Tensor:
-    """`fake_quant` for callers that have applied the cast's rotation themselves."""
+    """`fake_quant` for callers that have applied the cast's rotation themselves.
+
+    With int64 `rows`, `x` is a table and the result is those rows of its cast. The caller then
+    gives the amax of a tensor-level scale, takes no tiles, and works out the gradient.
+    """
     backend, dim = _backend(x, backend), _dim(x, dim)
-    arguments = cast.key, dim, _seed(x, cast, seed), _amax(x, cast, amax), backend
+    arguments = cast.key, dim, _seed(x, cast, seed), _amax(x, cast, amax), rows, backend
     values = x if x.dim() else x[None]
-    if tracked(x):
+    if tracked(x) and rows is None:
         result = StraightThrough.apply(values, cast.gradient == "clipped", *arguments)
     else:
         result = ops.fake_quant(values, *arguments)
@@ -71,11 +76,12 @@ def clip_gradient(
     *,
     amax: Tensor | None = None,
     seed: Tensor | None = None,
+    rows: Tensor | None = None,
 ) -> Tensor:
     """The gradient of `quantize` at `x`, given the gradient of its result."""
     if cast.gradient != "clipped":
         return grad
-    arguments = cast.key, _dim(x, dim), seed, _amax(x, cast, amax), _backend(x, None)
+    arguments = cast.key, _dim(x, dim), seed, _amax(x, cast, amax), rows, _backend(x, None)
     clip = Clip.apply if tracked(grad) else ops.clip_gradient
     return clip(grad.to(x.dtype), x.detach(), *arguments)
 
@@ -107,6 +113,8 @@ def _backend(x: Tensor, backend: str | None) -> str:
         raise TypeError(
             f"x must be a dense tensor; got a {'nested' if x.is_nested else x.layout} one"
         )
+    if type(x).__name__ == "DTensor":
+        raise TypeError("a DTensor cannot be cast: tensor-parallel layers are not supported")
     if backend is None:
         backend = "cpu" if x.is_cpu else "triton" if x.is_cuda else "reference"
     else:

@@ -59,13 +59,15 @@ def split_at(shape: Sequence[int], strides: Sequence[int], dim: int) -> tuple[in
 
 
 @lru_cache(maxsize=4096)
-def layout_of(shape: tuple[int, ...], strides: tuple[int, ...], dim: int, key: str) -> Layout:
+def layout_of(
+    shape: tuple[int, ...], strides: tuple[int, ...], dim: int, key: str, gathered: bool
+) -> Layout:
     """The layout of a dense tensor, as `empty_output` allocates it, under the cast `key`."""
     cast = Cast.from_key(key)
     outer, length, inner = split_at(shape, strides, dim)
     rows, along = cast.block_shape(outer * inner, length)
     numel, whole = outer * length * inner, cast.block == "tensor"
-    if not cast.is_random:
+    if not (cast.is_random or gathered):
         # Where nothing depends on a row's number, short rows are joined into one long line.
         if whole:
             return Layout.flat(numel)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qat_kernels import reference
+from qat_kernels.call import Call
 from qat_kernels.cast import Cast
 from qat_kernels.layout import empty_output, laid_out_as, layout_of, split_at
 from qat_kernels.plan import Plan, plan_for
@@ -35,41 +36,62 @@ def _source(x: Tensor, out: Tensor) -> Tensor:
 
 
 def _fake_quant(
-    x: Tensor, key: str, dim: int, seed: Tensor | None, amax: Tensor | None, backend: str
-) -> Tensor:
-    cast = Cast.from_key(key)
-    out = empty_output(x, dim, cast)
-    if x.numel() == 0:
-        return out
-    if backend == "reference":
-        return out.copy_(reference.fake_quant(x, cast, dim, seed, amax))
-    layout = layout_of(out.shape, out.stride(), dim, key)
-    _fused(backend).cast(_source(x, out), out, layout, _plan(key, x.dtype), seed, amax)
-    return out
-
-
-def _clip_gradient(
-    grad: Tensor,
     x: Tensor,
     key: str,
     dim: int,
     seed: Tensor | None,
     amax: Tensor | None,
+    rows: Tensor | None,
     backend: str,
 ) -> Tensor:
-    if (grad.shape, grad.dtype, grad.device) != (x.shape, x.dtype, x.device):
-        raise ValueError("grad must have the shape, dtype and device of x")
-    cast = Cast.from_key(key)
-    out = empty_output(x, dim, cast)
-    if x.numel() == 0:
+    return _cast(None, x, key, dim, seed, amax, rows, backend)
+
+
+def _cast(
+    grad: Tensor | None,
+    x: Tensor,
+    key: str,
+    dim: int,
+    seed: Tensor | None,
+    amax: Tensor | None,
+    rows: Tensor | None,
+    backend: str,
+) -> Tensor:
+    """The cast of `x`, or of its `rows`; or, with `grad`, that gradient less its clipped places."""
+    out = _output(x, key, dim, seed, amax, rows)
+    if grad is not None and (grad.shape, grad.dtype, grad.device) != (out.shape, x.dtype, x.device):
+        raise ValueError("grad must have the shape, dtype and device of the cast")
+    if out.numel() == 0:
         return out
+    if rows is not None:
+        _check_rows(rows, len(x))
     if backend == "reference":
-        return out.copy_(reference.clip_gradient(grad, x, cast, dim, seed, amax))
-    grad = _source(grad, out)
-    x = x if laid_out_as(out, x) else torch.empty_like(out).copy_(x)
-    layout = layout_of(out.shape, out.stride(), dim, key)
-    _fused(backend).cast(x, out, layout, _plan(key, x.dtype), seed, amax, grad)
+        arguments = x if rows is None else x[rows], Cast.from_key(key), dim, seed, amax, rows
+        if grad is None:
+            return out.copy_(reference.fake_quant(*arguments))
+        return out.copy_(reference.clip_gradient(grad, *arguments))
+
+    if grad is not None:
+        grad = _source(grad, out)
+    if rows is not None:
+        x, rows = x.contiguous(), rows.contiguous()
+    elif not laid_out_as(out, x):
+        x = (out if grad is None else torch.empty_like(out)).copy_(x)
+    layout = layout_of(out.shape, out.stride(), dim, key, rows is not None)
+    _fused(backend).cast(Call(x, out, layout, _plan(key, x.dtype), seed, amax, rows, grad))
     return out
+
+
+def _check_rows(rows: Tensor, count: int) -> None:
+    in_range = ((rows >= 0) & (rows < count)).all()
+    if not rows.is_cpu:
+        torch._assert_async(
+            in_range, "index out of range in an embedding"
+        )  # no wait for the device
+    elif not in_range:
+        raise IndexError(
+            f"index out of range: a table of {count} rows got {rows.min()} to {rows.max()}"
+        )
 
 
 def _rotate(x: Tensor, size: int, dim: int, inverse: bool, backend: str) -> Tensor:
@@ -95,7 +117,11 @@ def _amax(x: Tensor, backend: str) -> Tensor:
     return result
 
 
-def _fake_output(x: Tensor, key: str, dim: int, *_: object) -> Tensor:
+def _output(
+    x: Tensor, key: str, dim: int, _: object, __: object, rows: Tensor | None, *___: object
+) -> Tensor:
+    if rows is not None:
+        return x.new_empty(rows.shape[0], x.shape[1])
     return empty_output(x, dim, Cast.from_key(key))
 
 
@@ -107,13 +133,13 @@ def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -
 
 
 _library = torch.library.Library("qat", "DEF")
-_CAST = "Tensor x, str cast, int dim, Tensor? seed, Tensor? amax, str backend"
+_CAST = "Tensor x, str cast, int dim, Tensor? seed, Tensor? amax, Tensor? rows, str backend"
 
-fake_quant = _register(f"fake_quant({_CAST}) -> Tensor", _fake_quant, _fake_output)
+fake_quant = _register(f"fake_quant({_CAST}) -> Tensor", _fake_quant, _output)
 clip_gradient = _register(
     f"clip_gradient(Tensor grad, {_CAST}) -> Tensor",
-    _clip_gradient,
-    lambda grad, *arguments: _fake_output(*arguments),
+    _cast,
+    lambda grad, *arguments: _output(*arguments),
 )
 rotate = _register(
     "rotate(Tensor x, int size, int dim, bool inverse, str backend) -> Tensor",

@@ -36,7 +36,9 @@ SHAPE_FIELDS = _record(
     f8="gain_unit",
 )
 # The rest. Addresses are integers. `tensor_amax` holds bits, and is negative if there is none.
-CALL_FIELDS = _record(i8="stage source result grad seed tensor_amax measured_amax measured_gain")
+CALL_FIELDS = _record(
+    i8="stage source result grad rows seed tensor_amax measured_amax measured_gain"
+)
 
 pack_call = struct.Struct(f"{len(CALL_FIELDS)}q").pack
 CAST_SETUP = np.dtype(PLAN_FIELDS + SHAPE_FIELDS, align=True)

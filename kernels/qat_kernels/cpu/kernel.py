@@ -26,7 +26,16 @@ from qat_kernels.cpu.job import (
 from qat_kernels.cpu.lowest_error import prefer_lower_error
 from qat_kernels.cpu.memory import INF, load, store
 from qat_kernels.cpu.noise import NOISE_WORDS, random_thresholds
-from qat_kernels.cpu.panels import Panel, block_amax, locate, offset, random_fractions, spread
+from qat_kernels.cpu.panels import (
+    Panel,
+    block_amax,
+    locate,
+    offset,
+    random_fractions,
+    read,
+    source_line,
+    spread,
+)
 from qat_kernels.cpu.rounding import round_values, thresholds_by_sign
 from qat_kernels.cpu.runtime import inlined
 from qat_kernels.cpu.scales import boost_of, choose_scales
@@ -87,7 +96,7 @@ def _apply(job: Record, panel: Panel, buffer: Pointer, encode: Pointer, decode: 
     for line in range(panel.top, panel.bottom):
         for column in range(panel.left, panel.right, PIECE):
             count, start = min(PIECE, panel.right - column), offset(job, panel, line, column)
-            values = load(job.dtype, job.source, start, count, buffer)
+            values = read(job, panel, line, column, count, buffer)
             if job.stage == CLIP:
                 grad = load(job.dtype, job.grad, start, count, spare)
                 for i in range(count):
@@ -97,7 +106,7 @@ def _apply(job: Record, panel: Panel, buffer: Pointer, encode: Pointer, decode: 
                 if job.rounding == DIRECTED:
                     thresholds_by_sign(job, count, values, spare)
                 elif job.rounding == STOCHASTIC:
-                    row = panel.batch * job.width + column if job.across else line
+                    row = panel.batch * job.width + column if job.across else source_line(job, line)
                     along = line if job.across else column
                     fresh = line == panel.top or panel.right - panel.left > PIECE
                     random_thresholds(job, row, along, count, fresh, words, spare)

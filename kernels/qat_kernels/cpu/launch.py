@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qat_kernels.call import Call
 from qat_kernels.cast import Cast
 from qat_kernels.cpu import job, runtime
 from qat_kernels.cpu.kernel import cast_kernel
@@ -33,33 +34,20 @@ _CAST_KERNELS = [runtime.Kernel(cast_kernel(by_error), job.CAST_JOB) for by_erro
 _ROTATION_KERNEL = runtime.Kernel(rotate_tiles, job.ROTATION_JOB)
 
 
-def cast(
-    x: Tensor,
-    out: Tensor,
-    layout: Layout,
-    plan: Plan,
-    seed: Tensor | None,
-    given_amax: Tensor | None,
-    grad: Tensor | None = None,
-) -> None:
-    """Write the cast of `x` to `out`; or, with `grad`, the gradient with clipped places zeroed."""
+def cast(call: Call) -> None:
+    x, out, layout, plan, seed, given, rows, grad = call
     measured = _Measured()  # the bits of amax, and the gain of "mse"
-    address = ctypes.addressof(measured)
-    if layout.whole or (plan.scale == "e4m3fn" and given_amax is None):
-        _measure_amax(x, address)
-    if given_amax is not None:
-        tensor_amax = int(given_amax.view(torch.int32)) & 0x7FFFFFFF
+    address, row_numbers = ctypes.addressof(measured), 0 if rows is None else rows.data_ptr()
+    if layout.whole or (plan.scale == "e4m3fn" and given is None):
+        _measure_amax(x, address, layout if row_numbers else None, row_numbers)
+    if given is not None:
+        tensor_amax = int(given.view(torch.int32)) & 0x7FFFFFFF
     else:
         tensor_amax = measured[0] if plan.scale == "e4m3fn" else -1
 
     rest = (
-        x.data_ptr(),
-        out.data_ptr(),
-        0 if grad is None else grad.data_ptr(),
-        0 if seed is None else int(seed),
-        tensor_amax,
-        address,
-        address + 8,
+        *(x.data_ptr(), out.data_ptr(), 0 if grad is None else grad.data_ptr(), row_numbers),
+        *(0 if seed is None else int(seed), tensor_amax, address, address + 8),
     )
     if layout.whole and plan.rule == "mse":
         _launch(plan, x.dtype, layout, (job.MEASURE_GAIN, *rest))
@@ -81,9 +69,9 @@ def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bo
     _ROTATION_KERNEL.run(np.array(fields, job.ROTATION_JOB).tobytes(), tasks, _GRAIN // TILE)
 
 
-def _measure_amax(x: Tensor, address: int) -> None:
-    call = job.MEASURE_AMAX, x.data_ptr(), 0, 0, 0, -1, address, 0
-    _launch(_ANY_PLAN, x.dtype, Layout.flat(x.numel()), call)
+def _measure_amax(x: Tensor, address: int, layout: Layout | None = None, rows: int = 0) -> None:
+    call = job.MEASURE_AMAX, x.data_ptr(), 0, 0, rows, 0, -1, address, 0
+    _launch(_ANY_PLAN, x.dtype, layout or Layout.flat(x.numel()), call)
 
 
 def _launch(plan: Plan, dtype: torch.dtype, layout: Layout, call: tuple[int, ...]) -> None:

@@ -4,8 +4,8 @@ from numba import boolean, float32, int32, int64
 
 from qat_kernels.cpu.intrinsics import float_of, pointer, stack
 from qat_kernels.cpu.job import BUFFER, DIRECTED, MEASURE_GAIN, PIECE, Pointer, Record
-from qat_kernels.cpu.memory import INF, load
-from qat_kernels.cpu.panels import Panel, offset, spread
+from qat_kernels.cpu.memory import INF
+from qat_kernels.cpu.panels import Panel, read, spread
 from qat_kernels.cpu.rounding import round_values, thresholds_by_sign
 from qat_kernels.cpu.runtime import inlined
 from qat_kernels.cpu.scales import FRACTION, boost_of, choose_scales
@@ -60,7 +60,7 @@ def _add_gains(
     for line in range(panel.top, panel.bottom):
         for column in range(panel.left, panel.right, PIECE):
             count = min(PIECE, panel.right - column)
-            values = load(job.dtype, job.source, offset(job, panel, line, column), count, buffer)
+            values = read(job, panel, line, column, count, buffer)
             if directed:
                 thresholds_by_sign(job, count, values, thresholds)
             for scale, result in ((first, before), (second, after)):

@@ -6,6 +6,7 @@ from numba import int32, int64, uint32
 
 from qat_kernels.cpu.intrinsics import (
     advance,
+    pointer,
     reinterpret,
     stack,
     vector_amax,
@@ -47,21 +48,32 @@ def offset(job: Record, panel: Panel, line: int, column: int) -> int:
     return (panel.batch * job.lines + line) * job.width + column
 
 
+@inlined
+def source_line(job: Record, line: int) -> int:
+    """The line of the source that a line of the result comes from."""
+    return pointer(job.rows, int64)[line] if job.rows else line
+
+
+@inlined
+def read(job: Record, panel: Panel, line: int, column: int, count: int, buffer: Pointer) -> Pointer:
+    start = offset(job, panel, source_line(job, line), column)
+    return load(job.dtype, job.source, start, count, buffer)
+
+
 @routine
 def block_amax(job: Record, panel: Panel, buffer: Pointer, amax: Pointer) -> None:
     """Magnitudes compare as their bits do, and an integer maximum keeps NaN."""
     places = panel.blocks * panel.run
     if panel.bottom - panel.top == 1 and panel.right - panel.left == places:
-        start = offset(job, panel, panel.top, panel.left)
-        columns = reinterpret(load(job.dtype, job.source, start, places, buffer), int32)
+        columns = reinterpret(read(job, panel, panel.top, panel.left, places, buffer), int32)
     else:
         columns = stack(BUFFER, int32)
         for i in range(places):
             columns[i] = 0
         for line in range(panel.top, panel.bottom):
             for column in range(panel.left, panel.right, PIECE):
-                count, start = min(PIECE, panel.right - column), offset(job, panel, line, column)
-                bits = reinterpret(load(job.dtype, job.source, start, count, buffer), int32)
+                count = min(PIECE, panel.right - column)
+                bits = reinterpret(read(job, panel, line, column, count, buffer), int32)
                 for i in range(count):
                     columns[i] = max(columns[i], int32(bits[i] & MAGNITUDE))
 
@@ -107,7 +119,7 @@ def random_fractions(job: Record, panel: Panel, fractions: Pointer) -> None:
         per_batch = (job.width + job.block_width - 1) // job.block_width
         row, block = panel.batch * per_batch + first, band
     else:
-        row, block = band, first
+        row, block = source_line(job, band), first
     draw(job.seed, row, job.across, ~block, job.across - 1, panel.blocks, words)
     for i in range(panel.blocks):
         fractions[i] = (words[4 * i] >> 9) + 1

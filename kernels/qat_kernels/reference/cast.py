@@ -21,10 +21,13 @@ _WITHIN_BLOCK = (1, 3)
 class _Blocks:
     """A tensor as [rows of blocks, block height, blocks per row, block length], zero-padded."""
 
-    def __init__(self, x: Tensor, cast: Cast, dim: int) -> None:
+    def __init__(self, x: Tensor, cast: Cast, dim: int, numbers: Tensor | None) -> None:
         self.dim, self.shape = dim, x.movedim(dim, -1).shape
         self.rows, self.length = x.numel() // x.shape[dim], x.shape[dim]
         self.height, self.run = cast.block_shape(self.rows, self.length)
+        # Random draws follow a row's number, which for a gathered row is its place in the table.
+        self.numbers = torch.arange(self.rows, device=x.device) if numbers is None else numbers
+        self.band_numbers = self.numbers[:: self.height] // self.height * (cast.block != "tensor")
         self.values = self.cut(_widen(x, cast).movedim(dim, -1).reshape(self.rows, self.length))
         self.amax = self.values.abs().amax(_WITHIN_BLOCK, keepdim=True)
 
@@ -37,14 +40,20 @@ class _Blocks:
         return matrix.reshape(self.shape).movedim(-1, self.dim)
 
 
-def fake_quant(x: Tensor, cast: Cast, dim: int, seed: Tensor | None, amax: Tensor | None) -> Tensor:
+def fake_quant(
+    x: Tensor,
+    cast: Cast,
+    dim: int,
+    seed: Tensor | None,
+    amax: Tensor | None,
+    numbers: Tensor | None,
+) -> Tensor:
     """The values that `x` has after the cast, in x's dtype."""
-    plan, blocks = plan_for(cast, x.dtype), _Blocks(x, cast, dim)
+    plan, blocks = plan_for(cast, x.dtype), _Blocks(x, cast, dim, numbers)
     scale = _choose_scale(blocks, plan, seed, amax)
     noise = None
     if seed is not None and plan.rounding == "stochastic":
-        rows = torch.arange(blocks.rows, device=x.device)
-        noise = blocks.cut(element_noise(seed, rows, blocks.length))
+        noise = blocks.cut(element_noise(seed, blocks.numbers, blocks.length))
 
     rounded = round_to_grid(_scaled(blocks, scale), plan.grid, plan.rounding, noise)
     result = _saturated(rounded, scale, plan)
@@ -57,10 +66,16 @@ def fake_quant(x: Tensor, cast: Cast, dim: int, seed: Tensor | None, amax: Tenso
 
 
 def clip_gradient(
-    grad: Tensor, x: Tensor, cast: Cast, dim: int, seed: Tensor | None, amax: Tensor | None
+    grad: Tensor,
+    x: Tensor,
+    cast: Cast,
+    dim: int,
+    seed: Tensor | None,
+    amax: Tensor | None,
+    numbers: Tensor | None,
 ) -> Tensor:
     """`grad`, with zeros where the scaled `x` lies strictly beyond the largest value."""
-    plan, blocks = plan_for(cast, x.dtype), _Blocks(x, cast, dim)
+    plan, blocks = plan_for(cast, x.dtype), _Blocks(x, cast, dim, numbers)
     beyond = _scaled(blocks, _choose_scale(blocks, plan, seed, amax)).abs() > plan.grid.largest
     exempt = _fits_by_construction(blocks, plan, amax) | _poisoned(blocks, plan, amax)
     return grad.masked_fill(blocks.join(beyond & ~exempt), 0)
@@ -93,7 +108,7 @@ def _choose_scale(blocks: _Blocks, plan: Plan, seed: Tensor | None, given: Tenso
         return _better(e8m0_scale(amax, plan, False), e8m0_scale(amax, plan, True), blocks, plan)
     significand, _ = significand_and_exponent(amax)
     if seed is not None and plan.rule == "stochastic":
-        noise = block_noise(seed, torch.arange(len(amax), device=amax.device), amax.shape[2])
+        noise = block_noise(seed, blocks.band_numbers, amax.shape[2])
         return e8m0_scale(amax, plan, significand - 1 > noise.view_as(amax))
     threshold = plan.threshold if amax.dtype == torch.float64 else 1 + plan.threshold_bits / 2**23
     return e8m0_scale(amax, plan, significand >= threshold)

@@ -23,6 +23,7 @@ def cast_tiles(
     source: tl.tensor,
     result: tl.tensor,
     grad: tl.tensor,
+    rows: tl.tensor,
     seed: tl.tensor,
     tensor_amax: tl.tensor,
     amax_table: tl.tensor,
@@ -31,6 +32,7 @@ def cast_tiles(
     width: int,
     block_lines: int,
     block_width: int,
+    table_rows: int,
     bands: int,
     per_band: int,
     line_programs: int,
@@ -55,7 +57,13 @@ def cast_tiles(
     column, column_ok = _places(column_program, width, block_width, COLUMNS, 1)
     offsets = ((batch * lines + line) * width)[:, None] + column[None, :]
     mask = line_ok[:, None] & column_ok[None, :]
-    x = _by_block(load_fp32(source + offsets, mask), TILING)
+    if rows is None:
+        x = _by_block(load_fp32(source + offsets, mask), TILING)
+    else:
+        line = tl.load(rows + line, line_ok, other=0)
+        # The launcher's check of the rows does not wait for the device, so guard them here too.
+        in_table = mask & ((line >= 0) & (line < table_rows))[:, None]
+        x = _by_block(load_fp32(source + (line * width)[:, None] + column, in_table), TILING)
 
     # The tile's blocks: where each lies, and its cell in the tables.
     down = _blocks(line_program, block_lines, LINES)[:, None, None, None]
@@ -80,6 +88,8 @@ def cast_tiles(
         bump_from = PLAN.threshold_bits
         if PLAN.rule == "stochastic" and TILING.across:
             bump_from = random_fraction(tl.load(seed), matrix * per_band + along, down)
+        elif PLAN.rule == "stochastic" and rows is not None and not TILING.whole:
+            bump_from = random_fraction(tl.load(seed), line[:, None, None, None], along)
         elif PLAN.rule == "stochastic":
             bump_from = random_fraction(tl.load(seed), down, along)
         encode, decode = choose_scales(amax, tensor_amax, bump_from, PLAN.target, PLAN)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from qat_kernels.call import Call
 from qat_kernels.cast import Cast
 from qat_kernels.layout import Layout
 from qat_kernels.plan import Plan, gain_unit, plan_for
@@ -19,24 +20,16 @@ from qat_kernels.triton.tiling import TILE, tiling_of
 _MEASURING = plan_for(Cast("e4m3fn", "tensor"), torch.float32)
 
 
-def cast(
-    x: Tensor,
-    out: Tensor,
-    layout: Layout,
-    plan: Plan,
-    seed: Tensor | None,
-    given_amax: Tensor | None,
-    grad: Tensor | None = None,
-) -> None:
-    """Write the cast of `x` to `out`; or, with `grad`, the gradient with clipped places zeroed."""
-    buffers = {"seed": seed, "tensor_amax": given_amax}
-    if not tiling_of(layout).one_pass:
-        table = buffers["amax_table"] = _block_amax(x, layout)
-    if plan.scale == "e4m3fn" and given_amax is None:
+def cast(call: Call) -> None:
+    x, out, layout, plan, seed, given, rows, grad = call
+    buffers = {"seed": seed, "tensor_amax": given, "rows": rows}
+    if plan.scale == "e4m3fn" and given is None:
         buffers["tensor_amax"] = amax(x)
-    if not tiling_of(layout).one_pass and plan.rule == "mse":
-        buffers["gain_table"] = torch.zeros_like(table, dtype=torch.int64)
-        _run_stage("gain", x, layout, plan, **buffers)
+    if not tiling_of(layout).one_pass:
+        table = buffers["amax_table"] = _block_amax(x, layout, rows)
+        if plan.rule == "mse":
+            buffers["gain_table"] = torch.zeros_like(table, dtype=torch.int64)
+            _run_stage("gain", x, layout, plan, **buffers)
     _run_stage(
         "cast" if grad is None else "clip", x, layout, plan, result=out, grad=grad, **buffers
     )
@@ -56,12 +49,12 @@ def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bo
     _launch(rotate_tiles, programs, 4, x, out, runs * size, inner, cdiv(inner, columns), *constants)
 
 
-def _block_amax(x: Tensor, layout: Layout) -> Tensor:
+def _block_amax(x: Tensor, layout: Layout, rows: Tensor | None = None) -> Tensor:
     """The bits of each block's largest magnitude."""
-    if layout.whole:
+    if layout.whole and rows is None:
         layout = Layout.flat(layout.numel)
     table = x.new_zeros(layout.batches * layout.bands * layout.blocks_per_band, dtype=torch.int32)
-    _run_stage("amax", x, layout, _MEASURING, amax_table=table)
+    _run_stage("amax", x, layout, _MEASURING, amax_table=table, rows=rows)
     return table
 
 
@@ -69,7 +62,7 @@ def _run_stage(stage: str, x: Tensor, layout: Layout, plan: Plan, **buffers: Ten
     tiling = tiling_of(layout)
     down = tiling.lines.programs(layout.lines, layout.block_lines)
     along = tiling.columns.programs(layout.width, layout.block_width)
-    names = "result", "grad", "seed", "tensor_amax", "amax_table", "gain_table"
+    names = "result", "grad", "rows", "seed", "tensor_amax", "amax_table", "gain_table"
     _launch(
         cast_tiles,
         layout.batches * down * along,
@@ -77,7 +70,13 @@ def _run_stage(stage: str, x: Tensor, layout: Layout, plan: Plan, **buffers: Ten
         x,
         *map(buffers.get, names),
         *(layout.lines, layout.width, layout.block_lines, layout.block_width),
-        *(layout.bands, layout.blocks_per_band, down, along),
+        *(
+            0 if buffers.get("rows") is None else len(x),
+            layout.bands,
+            layout.blocks_per_band,
+            down,
+            along,
+        ),
         *(gain_unit(layout.block_elements), plan, tiling, stage),
     )
 

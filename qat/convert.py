@@ -1,0 +1,225 @@
+"""Converting a model's layers in place, switching them off, and giving the plain ones back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from qat import huggingface
+from qat.layers.base import QuantLayer
+from qat.layers.intercepted import ATTENTION, QuantAttentionProducts
+from qat.layers.linear import LinearLayer
+from qat.layers.lora import MergedLora
+from qat.registry import replacement_for, why_unsupported
+from qat.rules import Rules, RulesLike, as_rules, covered_modules
+from qat.spec import Spec, SpecLike, as_spec
+from qat.swap import check_swappable, combined, float_class, swap
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# On a module that `prepare` chose to leave in float: why.
+FLOAT_REASON = "_qat_float_reason"
+# Torch's inference fast paths skip submodules. These attributes turn them off.
+_FAST_PATHS = {
+    nn.TransformerEncoderLayer: "activation_relu_or_gelu",
+    nn.TransformerEncoder: "use_nested_tensor",
+}
+_FAST_PATH_SETTING = "_qat_fast_path"
+
+
+@dataclass
+class _Plan:
+    """All that `prepare` will do, worked out before it changes anything."""
+
+    layers: dict[nn.Module, tuple[type[QuantLayer], Spec]] = field(default_factory=dict)
+    adapters: list[nn.Module] = field(default_factory=list)
+    attention: dict[nn.Module, Spec] = field(default_factory=dict)
+    reasons: dict[nn.Module, str] = field(default_factory=dict)
+
+
+def prepare(
+    model: Model, spec: SpecLike, rules: RulesLike = None, *, attention: SpecLike = None
+) -> Model:
+    """Convert every supported layer of `model` in place, and return the model.
+
+    Parameters, ties, hooks and optimizers all survive. Calling it again replaces the specs.
+    After an error, the model is as it was.
+
+    Args:
+        model: Any module.
+        spec: A `Spec` or a preset's name, for the layers that no rule matches.
+        rules: Maps `fnmatch` patterns over module names to a spec, or to None for float. The
+            first match wins, and a pattern that matches a container covers what it holds.
+        attention: A spec for the two attention products of a Hugging Face model.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    specs = [
+        None if s is None else as_spec(s, name)
+        for name, s in (("spec", spec), ("attention", attention))
+    ]
+    plan = _plan(model, specs[0], as_rules(rules), specs[1])
+    _undo(model, keep={*plan.layers, *plan.attention})
+    for module, (cls, layer_spec) in plan.layers.items():
+        swap(module, cls)
+        module.spec = layer_spec  # type: ignore[assignment]
+    for module in plan.adapters:
+        swap(module, combined(MergedLora, float_class(module)))
+    for module, layer_spec in plan.attention.items():
+        huggingface.quantize_attention(module, layer_spec)
+    for module, reason in plan.reasons.items():
+        vars(module)[FLOAT_REASON] = reason
+    _share_weight_amax(model)
+    _close_fast_paths(model)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Give every converted layer its plain class back, in place, and return the model."""
+    _undo(model, keep=set())
+    return model
+
+
+@contextmanager
+def disabled(model: Model) -> Iterator[Model]:
+    """Run `model` in float within the block."""
+    states = {layer: layer.enabled for layer in quant_layers(model).values()}
+    try:
+        for layer in states:
+            layer.enabled = False
+        yield model
+    finally:
+        for layer, enabled in states.items():
+            layer.enabled = enabled
+
+
+def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
+    """The converted layers, by name."""
+    return {
+        name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)
+    }
+
+
+def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | None) -> _Plan:
+    plan, covered = _Plan(), covered_modules(model, rules)
+    by_default = huggingface.float_by_default(model)
+    for pattern, modules in covered.items():
+        if rules[pattern] is not None and not any(map(replacement_for, modules)):
+            raise ValueError(
+                f"the pattern {pattern!r} in rules matches no layer that can be converted"
+            )
+
+    for name, module in model.named_modules():
+        pattern = next((pattern for pattern, modules in covered.items() if module in modules), None)
+        if module in plan.reasons or isinstance(module, QuantAttentionProducts):
+            continue
+        if pattern is not None and rules[pattern] is None:
+            plan.reasons[module] = f"rule {pattern!r}"
+        elif pattern is None and module in by_default:
+            plan.reasons[module] = f"{by_default[module]}, in float unless a rule matches it"
+        elif (chosen := spec if pattern is None else rules[pattern]) is None:
+            plan.reasons[module] = "no rule matches it"
+        else:
+            with _blaming(name):
+                _plan_layer(plan, module, chosen)
+        if huggingface.is_lora(module):
+            adapters = [m for child in (module.lora_A, module.lora_B) for m in child.modules()]  # type: ignore[union-attr]
+            plan.reasons |= dict.fromkeys(adapters, "LoRA adapter, merged into its base layer")
+    _plan_parents(plan, model)
+
+    if attention is not None:
+        layers = huggingface.attention_layers(model)
+        if not layers:
+            raise ValueError(
+                "attention= needs a Hugging Face model that uses the AttentionInterface"
+            )
+        in_float = {m for m in layers if plan.reasons.get(m, "").startswith("rule")}
+        plan.attention = {layer: attention for layer in layers if layer not in in_float}
+    if not (plan.layers or plan.attention):
+        weighted = [m for m in model.modules() if list(m.parameters(recurse=False))]
+        reasons = {
+            f"{type(m).__name__}: {plan.reasons.get(m) or why_unsupported(m)}" for m in weighted
+        }
+        found = " | ".join(sorted(reasons)[:5]) or "it has no weights"
+        raise ValueError(f"{type(model).__name__} has no layer to convert ({found})")
+    return plan
+
+
+def _plan_layer(plan: _Plan, module: nn.Module, spec: Spec) -> None:
+    if isinstance(module, LazyModuleMixin):
+        raise ValueError(
+            "it is lazy, and changes class when first run; run one batch through it first"
+        )
+    if (cls := replacement_for(module)) is not None:
+        check_swappable(module)
+        plan.layers[module] = cls, cls.usable_spec(module, spec)
+    elif isinstance(module, QuantLayer):
+        plan.layers[module] = type(module), module.usable_spec(module, spec)
+
+
+def _plan_parents(plan: _Plan, model: nn.Module) -> None:
+    """Convert the modules that would otherwise go round a converted child."""
+    for name, module in model.named_modules():
+        with _blaming(name):
+            if huggingface.is_lora(module) and module.base_layer in plan.layers:
+                MergedLora.check(module)
+                check_swappable(module)
+                plan.adapters.append(module)
+            elif isinstance(module, nn.MultiheadAttention) and module not in plan.layers:
+                if module.out_proj in plan.layers:
+                    _plan_layer(plan, module, Spec())
+                if module.out_proj in plan.layers and module not in plan.layers:
+                    del plan.layers[module.out_proj]
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        advice = f" (or leave it in float with rules={{{name!r}: None}})" if name else ""
+        raise ValueError(f"cannot convert {name or 'the model'}: {error}{advice}") from None
+
+
+def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
+    """Take back what `prepare` did, but leave the layers in `keep` their stored amax."""
+    for module in list(model.modules()):
+        state = vars(module)
+        state.pop(FLOAT_REASON, None)
+        state.pop("amax_peers", None)
+        state.update(state.pop(_FAST_PATH_SETTING, {}))
+        if hasattr(module, ATTENTION):
+            huggingface.release_attention(module)
+        if module in keep or isinstance(module, QuantAttentionProducts):
+            continue
+        if hasattr(module, ATTENTION):
+            delattr(module, ATTENTION)
+        if isinstance(module, QuantLayer):
+            module.spec = None
+            for name in module._settings:
+                state.pop(name, None)
+        if isinstance(module, QuantLayer | MergedLora):
+            swap(module, float_class(module))
+
+
+def _share_weight_amax(model: nn.Module) -> None:
+    for group in huggingface.fused_groups(model):
+        layers: dict[Any, Any] = {
+            m: m.base_layer if isinstance(m, MergedLora) else m for m in group
+        }
+        peers = tuple(
+            m for m, x in layers.items() if isinstance(x, LinearLayer) and x.shares_weight_amax
+        )
+        for peer in peers if len(peers) > 1 else ():
+            layers[peer].amax_peers = peers
+
+
+def _close_fast_paths(model: nn.Module) -> None:
+    for module in model.modules():
+        for cls, setting in _FAST_PATHS.items():
+            if isinstance(module, cls) and quant_layers(module):
+                vars(module)[_FAST_PATH_SETTING] = {setting: getattr(module, setting)}
+                setattr(module, setting, False)

@@ -1,0 +1,53 @@
+"""Convolutions, with blocks along the input channels of each group."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from qat.contraction import quantized_product
+from qat.layers.base import QuantLayer, refuse_rotation
+from qat.products import Convolution
+from qat.spec import Spec
+
+
+class _QuantConv(QuantLayer):
+    @classmethod
+    def usable_spec(cls, layer: Any, spec: Spec) -> Spec:
+        why = "a convolution's weight gradient does not pair its positions one to one"
+        refuse_rotation(spec, ("input_for_grad_weight",), why)
+        return spec
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        if not self.quantizing:
+            return super().forward(input)
+        rank = self.weight.dim()
+        x = input[None] if input.dim() == rank - 1 else input
+        if x.dim() != rank or x.shape[1] != self.in_channels:
+            raise ValueError(
+                f"expected {self.in_channels} channels and {rank - 2} spatial dimensions; "
+                f"got shape {tuple(input.shape)}"
+            )
+        padding = self.padding
+        if isinstance(padding, str) or self.padding_mode != "zeros":
+            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+            x = nn.functional.pad(x, self._reversed_padding_repeated_twice, mode)
+            padding = (0,) * (rank - 2)
+        product, caster = (
+            Convolution(self.stride, padding, self.dilation, self.groups),
+            self.casters(),
+        )
+        result = quantized_product(product, (x, self.weight), self.bias, self.spec, caster)
+        result = caster("output", 0).apply(result, 1)
+        return result if input.dim() == rank else result[0]
+
+
+class QuantConv1d(_QuantConv, nn.Conv1d):
+    """`nn.Conv1d` on cast operands. Takes its arguments, and `spec=`."""
+
+
+class QuantConv2d(_QuantConv, nn.Conv2d):
+    """`nn.Conv2d` on cast operands. Takes its arguments, and `spec=`."""
+
+
+class QuantConv3d(_QuantConv, nn.Conv3d):
+    """`nn.Conv3d` on cast operands. Takes its arguments, and `spec=`."""

@@ -1,0 +1,127 @@
+"""Embeddings: rows of the cast table, at a cost that follows the batch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.layers.base import QuantLayer, refuse_rotation
+from qat.spec import Spec
+from qat_kernels import Cast
+from qat_kernels.functional import clip_gradient, quantize, tensor_amax
+
+
+class _Lookup(torch.autograd.Function):
+    """Gathers and casts in one kernel. The gradient is a plain embedding's, sparse if that is."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        table: Tensor,
+        rows: Tensor,
+        cast: Cast,
+        seed: Tensor | None,
+        amax: Tensor | None,
+        options: tuple[int, bool, bool],
+    ) -> Tensor:
+        ctx.cast, ctx.options, ctx.table_rows = cast, options, len(table)
+        ctx.save_for_backward(rows, seed, amax, table if cast.gradient == "clipped" else None)
+        return quantize(table, cast, seed=seed, amax=amax, rows=rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, seed, amax, table = ctx.saved_tensors
+        if table is not None:
+            grad = clip_gradient(grad, table, ctx.cast, seed=seed, amax=amax, rows=rows)
+        grad = torch.ops.aten.embedding_backward(grad, rows, ctx.table_rows, *ctx.options)
+        return grad, None, None, None, None, None
+
+
+class _QuantTable(QuantLayer):
+    weight: Tensor
+    padding_idx: int | None
+    max_norm: float | None
+    norm_type: float
+    scale_grad_by_freq: bool
+    sparse: bool
+
+    @classmethod
+    def usable_spec(cls, layer: Any, spec: Spec) -> Spec:
+        """A lookup has no input and no product, so only `weight` and `output` apply."""
+        refuse_rotation(spec, ("weight",), "an embedding has no other operand to rotate")
+        cast = spec.weight
+        if layer.sparse and cast is not None and (_measures_table(cast) or _casts_table(cast)):
+            raise ValueError(
+                f"a sparse table cannot take weight={cast}, whose scale needs more than the rows "
+                "looked up; use block='row' or n with scale='fp32' or 'e8m0', or a fixed amax"
+            )
+        return Spec(weight=cast, output=spec.output)
+
+    def _rows(self, indices: Tensor) -> Tensor:
+        """The cast table's rows at the flat `indices`."""
+        if indices.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"indices must be int32 or int64; got {indices.dtype}")
+        caster = self.casters()("weight", 0)
+        cast, table = caster.cast, self.weight
+        if cast is None or _casts_table(cast):
+            options = self.padding_idx, None, 2.0, self.scale_grad_by_freq, self.sparse
+            return nn.functional.embedding(indices, caster.apply(table), *options)
+        if _measures_table(cast):
+            caster = caster._replace(shared_amax=tensor_amax(table))
+        padding = -1 if self.padding_idx is None else self.padding_idx
+        backward_options = padding, self.scale_grad_by_freq, self.sparse
+        return _Lookup.apply(table, indices.long(), cast, *caster.draw(table), backward_options)
+
+    def _limit_norms(self, indices: Tensor) -> None:
+        if self.max_norm is not None:
+            table, indices = self.weight.detach(), indices.contiguous()
+            torch.embedding_renorm_(table, indices, self.max_norm, self.norm_type)
+
+
+class QuantEmbedding(_QuantTable, nn.Embedding):
+    """`nn.Embedding` on a cast table, then the `output` cast. Takes its arguments, and `spec=`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.quantizing:
+            return super().forward(input)
+        self._limit_norms(input)
+        rows = self.casters()("output", 0).apply(self._rows(input.reshape(-1)))
+        return rows.view(*input.shape, self.embedding_dim)
+
+
+class QuantEmbeddingBag(_QuantTable, nn.EmbeddingBag):
+    """`nn.EmbeddingBag` on a cast table, then the `output` cast. Takes its arguments, and `spec=`."""
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        if not self.quantizing:
+            return super().forward(input, offsets, per_sample_weights)
+        self._limit_norms(input)
+        # Torch pools the gathered rows, each named by its place, with one more for padding.
+        indices, padding = input.reshape(-1), None
+        places = torch.arange(len(indices), dtype=input.dtype, device=input.device)
+        if self.padding_idx is not None:
+            padding = len(indices)
+            places = torch.where(indices == self.padding_idx, padding, places)
+            indices = nn.functional.pad(indices, (0, 1), value=self.padding_idx)
+        pooled = nn.functional.embedding_bag(
+            places.view(input.shape),
+            self._rows(indices),
+            offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=padding,
+        )
+        return self.casters()("output", 0).apply(pooled)
+
+
+def _measures_table(cast: Cast) -> bool:
+    return cast.has_tensor_scale and isinstance(cast.amax, str)
+
+
+def _casts_table(cast: Cast) -> bool:
+    """Whether a row's cast depends on other rows by more than their amax."""
+    tall = isinstance(cast.block, tuple) and cast.block[0] > 1
+    return tall or (cast.block == "tensor" and cast.scale_rounding == "mse")

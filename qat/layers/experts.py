@@ -1,0 +1,58 @@
+"""Hugging Face's fused mixture-of-experts modules, whose experts are stacked in 3-D weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat.layers.base import QuantLayer
+from qat.spec import Spec
+
+
+class ExpertsLayer(QuantLayer):
+    """Each expert as a `QuantLinear`, for any class that takes transformers' experts interface."""
+
+    sites = ("up", "down")
+
+    @classmethod
+    def usable_spec(cls, layer: Any, spec: Spec) -> Spec:
+        if getattr(layer, "_is_expert_parallel", False):
+            raise ValueError("expert-parallel layers are not supported; use DDP or FSDP2")
+        return spec
+
+    def record_layout(self: Any) -> tuple[int, tuple[int, ...]]:
+        return 1, (len(self.down_proj),)
+
+    def forward(
+        self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor:
+        if not self.quantizing:
+            return super().forward(hidden_states, top_k_index, top_k_weights)
+        experts = len(self.down_proj)
+        # One past the last expert marks a token that goes to none.
+        chosen, order = top_k_index.reshape(-1).clamp(max=experts).sort(stable=True)
+        counts = chosen.new_zeros(experts + 1).scatter_add(0, chosen, torch.ones_like(chosen))
+        tokens = order // top_k_index.shape[-1]
+        *groups, unrouted = hidden_states[tokens].split(counts.tolist())
+
+        up = self._projections("gate_up_proj" if self.has_gate else "up_proj")
+        down = self._projections("down_proj")
+        outputs = []
+        for expert, x in enumerate(groups):
+            # The compiler cannot branch on a count, so it runs idle experts on no tokens.
+            if torch.compiler.is_compiling() or len(x) > 0 or expert == 0:
+                x = self.linear(x, *up[expert], site="up", member=expert)
+                x = self._apply_gate(x) if self.has_gate else self.act_fn(x)
+                outputs.append(self.linear(x, *down[expert], site="down", member=expert))
+        results = torch.cat([*outputs, torch.zeros_like(unrouted, dtype=outputs[0].dtype)])
+        if getattr(self, "has_post_expert_norm", False):
+            results = self._apply_post_expert_norm(results, chosen.clamp(max=experts - 1))
+        results = (results * top_k_weights.reshape(-1, 1)[order]).to(hidden_states.dtype)
+        return torch.zeros_like(hidden_states).index_add(0, tokens, results)
+
+    def _projections(self: Any, name: str) -> list[tuple[Tensor, Tensor | None]]:
+        # One unbind has one gradient, where indexing would make a full-size one for each expert.
+        stacked = getattr(self, name)
+        weights = (stacked.mT if self.is_transposed else stacked).unbind()
+        biases = getattr(self, f"{name}_bias").unbind() if self.has_bias else [None] * len(weights)
+        return list(zip(weights, biases, strict=True))

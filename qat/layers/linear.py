@@ -1,0 +1,76 @@
+"""Linear and bilinear layers."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from qat.contraction import quantized_product
+from qat.layers.base import QuantLayer, refuse_rotation
+from qat.products import BILINEAR
+from qat.spec import ROLES, Spec
+
+
+class LinearLayer(QuantLayer):
+    """Any layer that computes `x @ matrix.T + bias`."""
+
+    weight: Tensor
+    bias: Any
+
+    def matrix(self, delta: Tensor | None = None) -> Tensor:
+        """The weight, plus an adapter's `delta`, as [out, in]."""
+        return self.weight if delta is None else (self.weight + delta).to(self.weight.dtype)
+
+    def forward(self, input: Tensor, delta: Tensor | None = None) -> Tensor:
+        if not self.quantizing:
+            return super().forward(input)
+        shared = None
+        if self.amax_peers:
+            shared = self.weight_amax(*[peer.matrix() for peer in self.amax_peers])
+        return self.linear(input, self.matrix(delta), self.bias, weight_amax=shared)
+
+
+class TransposedLinearLayer(LinearLayer):
+    """For Hugging Face's `Conv1D`, whose weight is [in, out]."""
+
+    def matrix(self, delta: Tensor | None = None) -> Tensor:
+        return super().matrix(delta).T
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self.spec})"
+
+
+class QuantLinear(LinearLayer, nn.Linear):
+    """`nn.Linear` on cast operands: Q(x) @ Q(W).T + b. Takes its arguments, and `spec=`."""
+
+
+class QuantBilinear(QuantLayer, nn.Bilinear):
+    """`nn.Bilinear` on operands cast along their last dimension. Takes its arguments, and `spec=`."""
+
+    @classmethod
+    def usable_spec(cls, layer: Any, spec: Spec) -> Spec:
+        refuse_rotation(spec, ROLES, "a rotation does not cancel among three operands")
+        return spec
+
+    def record_layout(self) -> tuple[int, tuple[int, ...]]:
+        return 2, ()
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        if not self.quantizing:
+            return super().forward(input1, input2)
+        batch = input1.shape[:-1]
+        if (input1.shape, input2.shape) != (
+            (*batch, self.in1_features),
+            (*batch, self.in2_features),
+        ):
+            raise ValueError(
+                f"expected shapes (*, {self.in1_features}) and (*, {self.in2_features}); "
+                f"got {tuple(input1.shape)} and {tuple(input2.shape)}"
+            )
+        caster = self.casters()
+        operands = (
+            input1.reshape(-1, self.in1_features),
+            input2.reshape(-1, self.in2_features),
+            self.weight,
+        )
+        result = quantized_product(BILINEAR, operands, self.bias, self.spec, caster)
+        return caster("output", 0).apply(result).view(*batch, self.out_features)

@@ -1,0 +1,57 @@
+"""Which class replaces which."""
+
+from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from qat import huggingface, layers
+from qat.layers.attention import QuantOutProjection
+from qat.layers.base import QuantLayer
+from qat.layers.contraction import Contraction
+from qat.swap import combined, float_class
+
+_REPLACEMENTS: dict[type[nn.Module], type[QuantLayer]] = {
+    nn.Linear: layers.QuantLinear,
+    nn.Bilinear: layers.QuantBilinear,
+    nn.Embedding: layers.QuantEmbedding,
+    nn.EmbeddingBag: layers.QuantEmbeddingBag,
+    nn.Conv1d: layers.QuantConv1d,
+    nn.Conv2d: layers.QuantConv2d,
+    nn.Conv3d: layers.QuantConv3d,
+    nn.MultiheadAttention: layers.QuantMultiheadAttention,
+    NonDynamicallyQuantizableLinear: QuantOutProjection,
+    Contraction: layers.QuantContraction,
+}
+
+
+def register(original: type[nn.Module], replacement: type[QuantLayer]) -> None:
+    """Have `qat.prepare` convert layers whose exact class is `original`.
+
+    Args:
+        original: Your layer's class.
+        replacement: A subclass of `qat.layers.QuantLayer` with the quantized `forward`. For a
+            subclass of a torch layer that computes the same, pass ours, such as `QuantLinear`.
+    """
+    if not (isinstance(original, type) and issubclass(original, nn.Module)):
+        raise TypeError(f"original must be a subclass of nn.Module; got {original!r}")
+    if not (isinstance(replacement, type) and issubclass(replacement, QuantLayer)):
+        raise TypeError(f"replacement must subclass qat.layers.QuantLayer; got {replacement!r}")
+    if combined(replacement, original).forward in (original.forward, nn.Module.forward):
+        raise TypeError(f"{replacement.__name__} must define forward, or nothing would be cast")
+    _REPLACEMENTS[original] = replacement
+
+
+def replacement_for(module: nn.Module) -> type[QuantLayer] | None:
+    """The class that `module` converts to. Subclasses may compute anything, so types match exactly."""
+    original = float_class(module)
+    behaviour = _REPLACEMENTS.get(original) or huggingface.behaviour_of(module, original)
+    return None if behaviour is None else combined(behaviour, original)  # type: ignore[return-value]
+
+
+def why_unsupported(module: nn.Module) -> str:
+    original = float_class(module)
+    base = next((base for base in original.__mro__ if base in _REPLACEMENTS), None)
+    if base is not None:
+        return f"a subclass of {base.__name__}; see qat.register"
+    if all(weight.dim() < 2 for weight in module.parameters(recurse=False)):
+        return "holds no matrix"
+    return "unsupported layer type; see qat.register"

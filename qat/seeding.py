@@ -1,0 +1,19 @@
+"""Random numbers that follow from a position in training, whatever was drawn before."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def seeded(device: torch.device, *position: int) -> Iterator[None]:
+    """Seed the CPU's generator and the device's from `position`, and put both back afterwards."""
+    seed = int(np.random.SeedSequence(position).generate_state(1, np.uint64)[0])
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.get_device_module(device).manual_seed(seed)
+        yield

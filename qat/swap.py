@@ -1,0 +1,77 @@
+"""Changing a module's class in place, which keeps its parameters, hooks and keys."""
+
+from functools import cache
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from qat.layers.base import QuantLayer
+from qat.layers.lora import MergedLora
+
+_OURS = (QuantLayer, MergedLora)
+# Accelerate puts its own `forward` on the instance, and keeps the bound original beside it.
+_FORWARDS = ("forward", "_old_forward")
+
+
+def float_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class, less what we, FSDP and parametrizations have added."""
+    cls = type(module)
+    while _is_wrapper(cls):
+        cls = cls.__bases__[-1]
+    return next(base for base in cls.__mro__ if not issubclass(base, _OURS))
+
+
+@cache
+def combined(behaviour: type[nn.Module], original: type[nn.Module]) -> type[nn.Module]:
+    """A subclass of `original` with the forward pass of `behaviour`."""
+    if issubclass(behaviour, original):
+        return behaviour
+
+    def reduce(self: nn.Module, _: int) -> tuple[Any, ...]:
+        # Pickle cannot find this class by name, so it is told how to make it again.
+        return _blank, (behaviour, original), self.__getstate__()
+
+    namespace = {"__reduce_ex__": reduce, "__module__": __name__}
+    return type(f"Quant{original.__name__}", (behaviour, original), namespace)
+
+
+def check_swappable(module: nn.Module) -> None:
+    if "forward" in vars(module) and not _bound_forwards(module):
+        raise ValueError(
+            "it has a forward set on the instance, which would hide the casts; "
+            "call qat.prepare before whatever patched it"
+        )
+    if getattr(module, "_distribute_module_applied", False):
+        raise ValueError("tensor-parallel layers are not supported; use DDP or FSDP2")
+
+
+def swap(module: nn.Module, cls: type[nn.Module]) -> None:
+    bound = _bound_forwards(module)
+    module.__class__ = _rebased(type(module), cls)
+    for name in bound:
+        setattr(module, name, MethodType(type(module).forward, module))
+
+
+def _blank(behaviour: type[nn.Module], original: type[nn.Module]) -> nn.Module:
+    return object.__new__(combined(behaviour, original))
+
+
+def _bound_forwards(module: nn.Module) -> list[str]:
+    own = MethodType(type(module).forward, module)
+    return [name for name in _FORWARDS if vars(module).get(name) == own]
+
+
+def _is_wrapper(cls: type) -> bool:
+    """Whether torch made this class on the fly, around its last base."""
+    prefix = cls.__name__.removesuffix(cls.__bases__[-1].__name__)
+    return prefix in ("FSDP", "Replicate", "Parametrized") and cls.__module__.startswith("torch.")
+
+
+def _rebased(cls: type, core: type[nn.Module]) -> type[nn.Module]:
+    if not _is_wrapper(cls):
+        return core
+    *mixins, inner = cls.__bases__
+    base = _rebased(inner, core)
+    name = cls.__name__.removesuffix(inner.__name__) + base.__name__
+    return type(name, (*mixins, base), dict(vars(cls)))
