@@ -17,6 +17,7 @@ class Row(NamedTuple):
     name: str
     type: str
     parameters: int
+    has_matrix: bool
     spec: Spec | None
     reason: str | None
 
@@ -51,7 +52,8 @@ def summary(model: nn.Module) -> Summary:
             continue
         spec = module.spec if isinstance(module, QuantLayer) else None
         size = sum(_size(weight) for weight in weights)
-        rows.append(Row(name, type(module).__name__, size, spec, float_reason(module)))
+        has_matrix = any(weight.dim() > 1 for weight in weights)
+        rows.append(Row(name, type(module).__name__, size, has_matrix, spec, float_reason(module)))
         if isinstance(module, QuantLayer) and module.quantizing and module.spec.weight is not None:
             cast_weights |= {weight for weight in weights if weight.dim() > 1}
 

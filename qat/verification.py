@@ -19,7 +19,32 @@ from qat.spec import FORWARD_ROLES
 from qat.summaries import float_reason, own_weights
 
 _PRODUCTS = frozenset(
-    ["mm", "bmm", "mv", "dot", "matmul", "linear", "addmm", "addmv", "addbmm", "baddbmm", "_addmm_activation", "_trilinear", "_int_mm", "_scaled_mm", "_grouped_mm", "grouped_mm_fallback", "convolution", "_convolution", "conv_tbc", "mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"]
+    [
+        "mm",
+        "bmm",
+        "mv",
+        "dot",
+        "matmul",
+        "linear",
+        "addmm",
+        "addmv",
+        "addbmm",
+        "baddbmm",
+        "_addmm_activation",
+        "_trilinear",
+        "_int_mm",
+        "_scaled_mm",
+        "_grouped_mm",
+        "grouped_mm_fallback",
+        "convolution",
+        "_convolution",
+        "conv_tbc",
+        "mkldnn_rnn_layer",
+        "_cudnn_rnn",
+        "miopen_rnn",
+        "_native_multi_head_attention",
+        "_transformer_encoder_layer_fwd",
+    ]
 )
 _COPIES = frozenset(("_to_copy", "clone", "_unsafe_view"))
 

@@ -1,0 +1,74 @@
+"""Writing a file or a folder so that a kill or a full disk leaves the earlier one whole."""
+
+import ctypes
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a path at which to write a file or a folder, which then takes the place of `path`."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield draft
+        publish(draft, path)
+    finally:
+        remove(draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="")
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Flush `draft` to disk and move it to `path`. An earlier folder ends up at `draft`."""
+    for written in (*draft.rglob("*"), draft) if draft.is_dir() else (draft,):
+        _flush(written)
+    if draft.is_dir() and path.is_dir():
+        _exchange(draft, path)
+    else:
+        os.replace(draft, path)
+    _flush(path.parent)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _exchange(first: Path, second: Path) -> None:
+    """Swap two folders: in one step on Linux, and otherwise with both whole at every moment."""
+    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if rename is not None:
+        if rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:
+            return
+        if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+            raise OSError(code, os.strerror(code), str(second))
+    earlier = second.with_name(f"{second.name}.{uuid.uuid4().hex[:8]}.earlier")
+    os.rename(second, earlier)
+    try:
+        os.rename(first, second)
+    except OSError:
+        os.rename(earlier, second)
+        raise
+    os.rename(earlier, first)

@@ -1,0 +1,3 @@
+from qat_recipes.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Recipes for Hugging Face causal language models."""

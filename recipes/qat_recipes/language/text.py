@@ -1,0 +1,76 @@
+"""Text as windows of tokens. The tokens lie in a temporary file, so a corpus need not fit in memory."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from qat_recipes.batches import Batch
+
+IGNORED = -100
+_CHUNK = 2**18
+
+
+class Windows:
+    """A stream of tokens, cut into consecutive windows. A token stored as ~id has no loss."""
+
+    def __init__(
+        self, pieces: Iterable[Sequence[int]], source: str, length: int, whole_only: bool
+    ) -> None:
+        digest, count = hashlib.sha256(), 0
+        with tempfile.TemporaryFile() as file:
+            for piece in pieces:
+                data = np.asarray(piece, np.int32).tobytes()
+                digest.update(data)
+                count += file.write(data) // 4
+            if count < length:
+                problem = (
+                    f"is too short: {count} tokens, and --seq-len is {length}"
+                    if count
+                    else "is empty"
+                )
+                raise ValueError(f"{source} {problem}")
+            file.flush()
+            self.tokens = np.memmap(file, np.int32, "r")
+        self.digest, self.length = digest.hexdigest(), length
+        # A last window of one token would predict nothing.
+        self.windows = count // length + (not whole_only and count % length > 1)
+
+    def __len__(self) -> int:
+        return self.windows
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        # Padding comes last and has no loss, so a causal model's other outputs do not see it.
+        stored = torch.full((len(indices), self.length), ~0)
+        for row, index in enumerate(indices):
+            window = self.tokens[index * self.length : (index + 1) * self.length]
+            stored[row, : len(window)] = torch.from_numpy(window.astype(np.int64))
+        return {
+            "input_ids": torch.where(stored < 0, ~stored, stored),
+            "labels": stored.masked_fill(stored < 0, IGNORED),
+        }
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """A UTF-8 file in pieces that end where lines do, with any BOM and line ending."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            while piece := file.read(_CHUNK) + file.readline(_CHUNK):
+                if "\0" in piece:
+                    raise ValueError(f"{path} is not UTF-8 text: it holds NUL bytes")
+                yield piece
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+
+
+def tokens_of(source: str, tokenizer: Any) -> Iterator[Sequence[int]]:
+    blank = True
+    for piece in read_lines(Path(source).expanduser()):
+        blank = blank and piece.isspace()
+        yield tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
+    if blank:
+        raise ValueError(f"{source} is empty")

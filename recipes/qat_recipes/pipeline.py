@@ -1,0 +1,156 @@
+"""`qat train` and `qat eval`: score the float model and its direct cast, train, and score again."""
+
+import dataclasses
+import math
+import re
+import sys
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import qat
+from qat_recipes import training
+from qat_recipes.config import RunConfig
+from qat_recipes.folders import claimed, digest, is_main_process, read_json, write_json
+from qat_recipes.recipe import Score, Task
+from qat_recipes.tasks import task_for
+
+# These change neither the model nor its scores. Data counts by its digest and not by its name.
+_INCIDENTAL = ("out", "checkpoint_every", "train", "eval")
+
+
+def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
+    """The result of the run and its folder. An unfinished run resumes, and a finished one stands."""
+    started, settings = time.monotonic(), config.to_dict()
+    training.make_trainer(config, None)
+    if train:
+        config.required("train")
+    task = task_for(config)
+    identity = {"command": "train" if train else "eval", **identity_of(task, config)}
+    folder = Path(config.out).expanduser() if config.out else _default_folder(config, identity)
+
+    _check_conversion(task, config)
+    with claimed(folder, identity, settings):
+        if (result := read_json(folder / "result.json")) is not None:
+            _say(f"{folder} holds this run, finished; here is its result")
+            return result, folder
+        scores = _Scores(folder / "scores.json")
+        _score_before(task, scores)
+        if train:
+            _score_after(task, scores, folder)
+        result = {
+            "config": settings | {"out": str(folder)},
+            "versions": versions(),
+            "seed": config.seed,
+            **summarise(task.metric, scores.done),
+            "seconds": round(time.monotonic() - started, 1),
+        }
+        write_json(folder / "result.json", result)
+    return result, folder
+
+
+def identity_of(task: Task, config: RunConfig) -> dict[str, Any]:
+    """All that a run's result depends on. Defaults are left out, so that new ones can be added."""
+    defaults, settings = dataclasses.asdict(RunConfig()), config.to_dict()
+    changed = {name: value for name, value in settings.items() if value != defaults[name]}
+    return {
+        name: value for name, value in changed.items() if name not in _INCIDENTAL
+    } | task.identity
+
+
+def summarise(metric: str, scores: dict[str, Score]) -> dict[str, Any]:
+    """Each figure by stage, and the share of the direct cast's loss that training won back."""
+    names = dict.fromkeys([metric, *scores["float"].metrics])
+    figures: dict[str, Any] = {
+        name: {stage: s.metrics[name] for stage, s in scores.items()} for name in names
+    }
+    loss = figures["loss"] = {stage: score.loss for stage, score in scores.items()}
+    if "control" in scores:
+        figures["recovery"] = recovery(loss["control"], loss["control_cast"], loss["qat"])
+    return {"metric": metric, **figures}
+
+
+def recovery(in_float: float, direct_cast: float, trained: float) -> float | None:
+    """None where the cast lost nothing to win back."""
+    share = (
+        (direct_cast - trained) / (direct_cast - in_float) if direct_cast > in_float else math.nan
+    )
+    return share if math.isfinite(share) else None
+
+
+def versions() -> dict[str, str]:
+    libraries = ("torch", "numba", "lightning", "torchmetrics", "transformers")
+    return {
+        "qat": qat.__version__,
+        "python": sys.version.split()[0],
+        **{n: version(n) for n in libraries},
+    }
+
+
+class _Scores:
+    """Each stage's score, stored as soon as it is known."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.done = {stage: Score(**values) for stage, values in (read_json(path) or {}).items()}
+
+    def lacks(self, *stages: str) -> bool:
+        return not self.done.keys() >= set(stages)
+
+    def fill(self, stage: str, measure: Callable[[], Score]) -> None:
+        if self.lacks(stage):
+            self.done[stage] = measure()
+            write_json(
+                self.path, {name: dataclasses.asdict(score) for name, score in self.done.items()}
+            )
+
+
+def _check_conversion(task: Task, config: RunConfig) -> None:
+    """Fail on a bad rule or layer before anything is written, on a model that holds no memory."""
+    with torch.device("meta"):
+        model = qat.prepare(task.skeleton(config), *config.quantization())
+    summary = qat.summary(model)
+    _say(summary.splitlines()[-1])
+    left = [
+        row for row in summary.rows if row.reason and row.has_matrix and "adapter" not in row.reason
+    ]
+    for reason in dict.fromkeys(row.reason for row in left):
+        names = [row.name for row in left if row.reason == reason]
+        _say(
+            f"  float: {', '.join(names[:3])}{f' and {len(names) - 3} more' if names[3:] else ''} ({reason})"
+        )
+
+
+def _score_before(task: Task, scores: _Scores) -> None:
+    if scores.lacks("float", "direct_cast"):
+        module = task.build(task.config)
+        scores.fill("float", lambda: training.score(task, module, "float"))
+        training.cast_directly(task, module)
+        scores.fill("direct_cast", lambda: training.score(task, module, "direct cast"))
+
+
+def _score_after(task: Task, scores: _Scores, folder: Path) -> None:
+    if scores.lacks("qat"):
+        module = task.build(task.config)
+        training.fit(task, module, True, folder / "checkpoints", "QAT")
+        scores.fill("qat", lambda: training.score(task, module, "after QAT"))
+    if task.config.control and scores.lacks("control", "control_cast"):
+        module = task.build(task.config)
+        training.fit(task, module, False, folder / "control", "float control")
+        scores.fill("control", lambda: training.score(task, module, "after control"))
+        training.cast_directly(task, module)
+        scores.fill("control_cast", lambda: training.score(task, module, "control, cast"))
+
+
+def _default_folder(config: RunConfig, identity: dict[str, Any]) -> Path:
+    name = re.sub(r"[^\w.-]", "_", Path(config.model or config.recipe).name)
+    return Path("runs") / f"{name}-{identity['command']}-{digest(identity)[:8]}"
+
+
+def _say(message: str) -> None:
+    if is_main_process():
+        print(message, file=sys.stderr)

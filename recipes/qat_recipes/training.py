@@ -1,0 +1,192 @@
+"""Running a recipe under Lightning: scoring it, and fitting it with checkpoints."""
+
+import logging
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
+from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
+from lightning.pytorch.utilities import move_data_to_device
+
+import qat
+from qat import atomic
+from qat.convert import quant_layers
+from qat_recipes.arguments import Parser
+from qat_recipes.batches import TrainingBatches
+from qat_recipes.config import RunConfig
+from qat_recipes.recipe import Recipe, Score, Task
+
+# The run's length, its data and its checkpoints are the recipe's to decide.
+_RESERVED = (
+    *("max_steps", "max_epochs", "min_steps", "min_epochs", "max_time", "fast_dev_run"),
+    *("limit_train_batches", "limit_val_batches", "overfit_batches", "enable_checkpointing"),
+)
+
+
+def quieten() -> None:
+    """Drop Lightning's banners, tips and advice on loaders, which it repeats for every trainer."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in (
+        ".*no `val_dataloader`",
+        ".*module.s. in eval mode",
+        ".*LeafSpec",
+        ".*logging interval",
+    ):
+        warnings.filterwarnings("ignore", message)
+
+
+def trainer_arguments(config: RunConfig) -> dict[str, Any]:
+    """The user's Trainer settings, checked, with loggers and strategies built from their classes."""
+    if reserved := [name for name in _RESERVED if name in config.trainer]:
+        raise ValueError(f"trainer.{reserved[0]} cannot be set; use --steps or --eval-batches")
+    if not config.trainer:
+        return {}
+    parser = Parser()
+    parser.add_class_arguments(Trainer, "trainer", instantiate=False)
+    built = parser.instantiate(parser.parse_object({"trainer": config.trainer})).trainer
+    return {name: built[name] for name in config.trainer}
+
+
+def make_trainer(
+    config: RunConfig, label: str | None, *callbacks: Callback, **fixed: Any
+) -> Trainer:
+    """A trainer on one device unless told otherwise, with a progress bar if it has a `label`."""
+    settings = {"devices": 1, "logger": False, "enable_model_summary": False} | trainer_arguments(
+        config
+    )
+    given = settings.pop("callbacks", None) or []
+    shown = settings.pop("enable_progress_bar", True) is not False and label is not None
+    return Trainer(
+        **(settings | fixed),
+        callbacks=[
+            *callbacks,
+            *(given if isinstance(given, list) else [given]),
+            *([_Bar(str(label))] if shown else []),
+        ],
+        enable_progress_bar=shown,
+        enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+        use_distributed_sampler=False,
+        inference_mode=False,
+    )
+
+
+def score(task: Task, module: Recipe, label: str | None = None) -> Score:
+    """The module's result on the held-out data, as it stands."""
+    trainer = make_trainer(module.config, label, logger=False)
+    trainer.validate(module, _Deferred(trainer, task), verbose=False)
+    assert module.score is not None
+    return module.score
+
+
+def cast_directly(task: Task, module: Recipe) -> None:
+    """Prepare the module's model, and calibrate any stored amax."""
+    qat.prepare(module.model, *module.config.quantization())
+    if any(layer.amax_records for layer in quant_layers(module.model).values()):
+        module.to(make_trainer(module.config, None).strategy.root_device)
+        qat.calibrate(module.model, task.calibration_batches(), module.predict)
+
+
+def fit(
+    task: Task, module: Recipe, quantized: bool, folder: Path | None, label: str | None = None
+) -> None:
+    """Train the module, from the newest checkpoint in `folder` if there is one."""
+    config, callbacks = module.config, list[Callback]()
+    if quantized:
+        spec, rules = config.quantization()
+        callbacks.append(qat.lightning.QATCallback(spec, rules, config.start_step, "model"))
+    if folder is not None:
+        callbacks.append(
+            _Checkpoints(folder, config.checkpoint_every or min(max(config.steps // 5, 10), 500))
+        )
+    trainer = make_trainer(config, label, *callbacks, max_steps=config.steps, limit_val_batches=0)
+    if quantized:
+        device = trainer.strategy.root_device
+        module.to(device).before_training(move_data_to_device(task.calibration_batches(), device))
+    assert task.training is not None
+    count = config.steps * trainer.accumulate_grad_batches
+    batches = _RankedBatches(trainer, task.training, config.batch_size, count, config.seed)
+    resumed = None if folder is None else newest_checkpoint(folder)
+    trainer.fit(module, batches, ckpt_path=resumed, weights_only=True)
+
+
+def newest_checkpoint(folder: Path) -> Path | None:
+    return max(folder.glob("step-*.ckpt"), key=lambda path: int(path.stem[5:]), default=None)
+
+
+class _RankedBatches(TrainingBatches):
+    """A trainer knows its rank only once it has started."""
+
+    def __init__(self, trainer: Trainer, *args: Any) -> None:
+        super().__init__(*args)
+        self.trainer = trainer
+
+    def __iter__(self) -> Any:
+        self.rank, self.ranks = self.trainer.global_rank, self.trainer.world_size
+        return super().__iter__()
+
+
+class _Deferred:
+    def __init__(self, trainer: Trainer, task: Task) -> None:
+        self.trainer, self.task = trainer, task
+
+    def __len__(self) -> int:
+        return len(self.task.evaluation_batches(0, self.trainer.world_size))
+
+    def __iter__(self) -> Any:
+        return iter(self.task.evaluation_batches(self.trainer.global_rank, self.trainer.world_size))
+
+
+class _Checkpoints(Checkpoint):
+    """Keeps the newest checkpoint, and removes an earlier one only once the next is whole."""
+
+    def __init__(self, folder: Path, every: int) -> None:
+        self.folder, self.every = folder, every
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        step, stepped = trainer.global_step, (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        if not stepped or (step % self.every and step < trainer.max_steps):
+            return
+        draft, path = self.folder / "partial", self.folder / f"step-{step}.ckpt"
+        if trainer.is_global_zero:
+            atomic.remove(draft)
+        trainer.strategy.barrier()
+        trainer.save_checkpoint(draft)
+        if trainer.is_global_zero:
+            atomic.publish(draft, path)
+            for earlier in set(self.folder.glob("step-*.ckpt")) - {path}:
+                atomic.remove(earlier)
+        trainer.strategy.barrier()
+
+
+class _Bar(TQDMProgressBar):
+    """Names the stage, and writes to stderr so that stdout holds only results."""
+
+    def __init__(self, label: str) -> None:
+        super().__init__()
+        self.label = label
+
+    def init_train_tqdm(self) -> Tqdm:
+        return _LabelledTqdm(desc=self.label, disable=self.is_disabled, dynamic_ncols=True)
+
+    init_validation_tqdm = init_train_tqdm
+
+
+class _LabelledTqdm(Tqdm):
+    """Keeps its label. In a log file, where every refresh stays, it refreshes seldom."""
+
+    _shown = 0.0
+
+    def set_description(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def refresh(self, *args: Any, **kwargs: Any) -> None:
+        if sys.stderr.isatty() or (self.n and time.monotonic() - self._shown > 10):
+            self._shown = time.monotonic()
+            super().refresh(*args, **kwargs)
