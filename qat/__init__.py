@@ -4,16 +4,17 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from qat import layers, testing
+from qat import distributed, layers, testing, wire
 from qat.calibration import calibrate
 from qat.convert import disabled, prepare, restore
 from qat.einsum import contract
+from qat.exporting import export, load
 from qat.registry import register
 from qat.rules import load_rules
 from qat.spec import Spec
 from qat.summaries import summary
 from qat.verification import verify
-from qat_kernels import Cast, Format, fake_quant
+from qat_kernels import Cast, Format, Packed, fake_quant, pack
 
 if TYPE_CHECKING:
     from qat import lightning as lightning
@@ -22,19 +23,25 @@ __version__ = "0.1.0"
 __all__ = [
     "Cast",
     "Format",
+    "Packed",
     "Spec",
     "calibrate",
     "contract",
     "disabled",
+    "distributed",
+    "export",
     "fake_quant",
     "layers",
+    "load",
     "load_rules",
+    "pack",
     "prepare",
     "register",
     "restore",
     "summary",
     "testing",
     "verify",
+    "wire",
 ]
 
 # These import slow libraries, so each loads when it is first used.

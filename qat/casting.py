@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qat.stored_amax import Memory
+from qat.wire import Codec
 from qat_kernels import Cast
 from qat_kernels.functional import draw_seed, quantize, rotate, tensor_amax
 
@@ -15,11 +16,13 @@ class Caster(NamedTuple):
 
     Attributes:
         shared_amax: The current amax, where it covers more than the tensor being cast.
+        codec: A wire format that stands in place of an output's cast.
     """
 
     cast: Cast | None = None
     memory: Memory | None = None
     shared_amax: Tensor | None = None
+    codec: Codec | None = None
 
     def draw(self, x: Tensor, in_forward: bool = True) -> tuple[Tensor | None, Tensor | None]:
         """The seed and the amax for casting `x`. With these two, the cast can be repeated."""
@@ -32,6 +35,10 @@ class Caster(NamedTuple):
 
     def apply(self, x: Tensor, dim: int = -1) -> Tensor:
         """Cast a tensor that meets no other in a product."""
+        if self.codec is not None:
+            return (
+                self.codec(torch.atleast_1d(x).movedim(dim, -1)).movedim(-1, dim).reshape(x.shape)
+            )
         if self.cast is None:
             return x
         seed, amax = self.draw(x)
@@ -43,7 +50,7 @@ def rotated(x: Tensor, cast: Cast | None, dim: int) -> Tensor:
     if cast is None or cast.hadamard is None:
         return x
     padding = -x.shape[dim] % cast.hadamard
-    if padding:
+    if torch.compiler.is_compiling() or padding:  # a branch on the size would recompile
         x = torch.nn.functional.pad(x, (0, 0) * (x.dim() - 1 - dim % x.dim()) + (0, padding))
     return rotate(x, cast.hadamard, dim)
 

@@ -112,11 +112,12 @@ class _Operand(NamedTuple):
     seed: Tensor | None
     amax: Tensor | None
 
-    def recast(self) -> Tensor:
+    def recast(self, grad: Tensor) -> Tensor:
         if self.cast is None:
             return self.original
         x, dim = self._unfold(self.original)
-        x = quantize(rotated(x, self.cast, dim), self.cast, dim, seed=self.seed, amax=self.amax)
+        x = rotated(x, self.cast, dim)
+        x = quantize(x, self.cast, dim, seed=self.seed, amax=self.amax, after=grad)
         return self.product.fold("forward", self.number, x, self.original)
 
     def pass_back(self, grad: Tensor, is_rotated: bool) -> Tensor:
@@ -147,7 +148,7 @@ def _straight_gradients(
     grad, grads = grad.to(ctx.dtypes.arithmetic), {}
     for i in wanted:
         values = [
-            x.original if x.number == i else _convert(x.recast(), ctx.dtypes) for x in operands
+            x.original if x.number == i else _convert(x.recast(grad), ctx.dtypes) for x in operands
         ]
         grads[i] = operands[i].pass_back(ctx.product.gradient(i, values, grad), is_rotated=True)
     return grads
@@ -173,7 +174,8 @@ def _recast_gradients(
     for i in inputs:
         # Only a bilinear layer has another input, and that is summed as in the forward pass.
         others = [
-            x.original if x.number == i else _convert(x.recast(), ctx.dtypes) for x in operands[:-1]
+            x.original if x.number == i else _convert(x.recast(grad), ctx.dtypes)
+            for x in operands[:-1]
         ]
         grads[i] = ctx.product.gradient(i, [*others, shared[0]], shared[1])
     if weight in wanted:

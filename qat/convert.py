@@ -1,6 +1,6 @@
 """Converting a model's layers in place, switching them off, and giving the plain ones back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from qat import huggingface
+from qat.distributed.amax import sync_after_forward
 from qat.layers.base import QuantLayer
 from qat.layers.intercepted import ATTENTION, QuantAttentionProducts
 from qat.layers.linear import LinearLayer
@@ -61,7 +62,28 @@ def prepare(
         None if s is None else as_spec(s, name)
         for name, s in (("spec", spec), ("attention", attention))
     ]
-    plan = _plan(model, specs[0], as_rules(rules), specs[1])
+    return _carry_out(_plan(model, specs[0], as_rules(rules), specs[1]), model)
+
+
+def convert_exactly(model: Model, specs: Mapping[str, Spec]) -> Model:
+    """Convert the layers with these names, and no others."""
+    plan = _Plan()
+    for name, spec in specs.items():
+        parent, _, last = name.rpartition(".")
+        if last == ATTENTION:
+            plan.attention[model.get_submodule(parent)] = spec
+            continue
+        module = model.get_submodule(name)
+        _plan_layer(plan, module, spec)
+        if module not in plan.layers:
+            raise ValueError(
+                f"{name or 'the model'} cannot be converted: {why_unsupported(module)}"
+            )
+    plan.reasons = {m: "in float when exported" for m in model.modules() if m not in plan.layers}
+    return _carry_out(plan, model)
+
+
+def _carry_out(plan: _Plan, model: Model) -> Model:
     _undo(model, keep={*plan.layers, *plan.attention})
     for module, (cls, layer_spec) in plan.layers.items():
         swap(module, cls)
@@ -74,6 +96,8 @@ def prepare(
         vars(module)[FLOAT_REASON] = reason
     _share_weight_amax(model)
     _close_fast_paths(model)
+    if any(layer.amax_records for layer in quant_layers(model).values()):
+        model.register_forward_hook(sync_after_forward)
     return model
 
 
@@ -191,6 +215,10 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
         state.pop(FLOAT_REASON, None)
         state.pop("amax_peers", None)
         state.update(state.pop(_FAST_PATH_SETTING, {}))
+        for key in [
+            key for key, hook in module._forward_hooks.items() if hook is sync_after_forward
+        ]:
+            del module._forward_hooks[key]
         if hasattr(module, ATTENTION):
             huggingface.release_attention(module)
         if module in keep or isinstance(module, QuantAttentionProducts):

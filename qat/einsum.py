@@ -1,7 +1,7 @@
 """`contract`: any einsum of two operands, brought to the form of a batched matrix product."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from qat.casting import Caster
 from qat.contraction import quantized_product
 from qat.products import MATMUL
 from qat.spec import Spec, SpecLike, as_spec
+from qat.wire import Codec
 
 
 class Equation(NamedTuple):
@@ -66,7 +67,8 @@ def contract(
     resolved = as_spec(spec)
 
     def caster(role: str, _: int) -> Caster:
-        return Caster(resolved.cast_for(role))
+        codec = resolved.output if role == "output" and isinstance(resolved.output, Codec) else None
+        return Caster(resolved.cast_for(role), codec=codec)
 
     return contract_with(resolved, caster, equation, a, b, d, alpha, beta)
 
@@ -88,10 +90,7 @@ def contract_with(
     modes = Equation.parse(equation, a.dim(), b.dim())
     (a, a_modes), (b, b_modes) = _diagonal(a, modes.a), _diagonal(b, modes.b)
     sizes = _sizes(equation, [*zip(a_modes + b_modes, (*a.shape, *b.shape), strict=True)])
-    batch = [mode for mode in a_modes if mode in b_modes and mode in modes.result]
-    summed = [mode for mode in a_modes if mode in b_modes and mode not in modes.result]
-    rows = [mode for mode in a_modes if mode not in b_modes]
-    columns = [mode for mode in b_modes if mode not in a_modes]
+    batch, rows, columns, summed = _grouped(a_modes, b_modes, modes.result)
 
     matrices = [
         _as_matrices(a, a_modes, batch, rows, summed, sizes),
@@ -169,10 +168,21 @@ def _epilogue(product: Tensor, d: Tensor | None, alpha: float, beta: float) -> T
     return alpha * product + beta * d.to(torch.promote_types(d.dtype, product.dtype))
 
 
-def summed_size(equation: str, b_shape: Sequence[int]) -> int:
-    """How many terms each result of the equation sums, over the modes of an operand b."""
+def matrix_order(equation: str, b_rank: int) -> tuple[list[int], int]:
+    """The dimensions of b in the order in which it is cast, and how many of the last are summed."""
     a_rank = len(str(equation).replace(" ", "").replace("...", "").partition(",")[0])
-    modes = Equation.parse(equation, a_rank, len(b_shape))
-    return math.prod(
-        n for mode, n in zip(modes.b, b_shape, strict=True) if mode not in modes.result
+    modes = Equation.parse(equation, a_rank, b_rank)
+    batch, _, columns, summed = _grouped(modes.a, modes.b, modes.result)
+    return [modes.b.index(mode) for mode in dict.fromkeys(batch + columns + summed)], len(
+        set(summed)
+    )
+
+
+def _grouped(a: str, b: str, result: str) -> tuple[list[str], ...]:
+    """The batch modes, those of a alone, those of b alone, and the summed ones."""
+    return (
+        [mode for mode in a if mode in b and mode in result],
+        [mode for mode in a if mode not in b],
+        [mode for mode in b if mode not in a],
+        [mode for mode in a if mode in b and mode not in result],
     )

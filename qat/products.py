@@ -4,7 +4,7 @@ Tensors are numbered as the inputs, then the weight, then the gradient of the ou
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import torch
@@ -18,6 +18,8 @@ Step: TypeAlias = Literal["forward", "grad_input", "grad_weight"]
 class Product:
     """A product that is linear in each operand. By default, a[..., m, k] with b[..., n, k]."""
 
+    weight_is_transposed: bool = field(default=False, kw_only=True)
+
     def forward(self, operands: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         a, b = operands
         return functional.linear(a, b, bias) if b.dim() == 2 else a @ b.mT
@@ -28,7 +30,7 @@ class Product:
         if index == 0:
             return grad @ b
         # In the weight's own layout, so that autograd need not copy it.
-        return grad.mT @ a if b.stride(-1) == 1 else (a.mT @ grad).mT
+        return (a.mT @ grad).mT if self.weight_is_transposed else grad.mT @ a
 
     def bias_gradient(self, grad: Tensor) -> Tensor:
         return grad.sum(0)
@@ -114,4 +116,5 @@ class Convolution(Product):
 
 
 MATMUL = Product()
+TRANSPOSED_MATMUL = Product(weight_is_transposed=True)
 BILINEAR = Bilinear()

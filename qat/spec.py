@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from qat.files import read_values
+from qat.wire import Codec
 from qat_kernels.cast import CAST_PRESETS, Cast, CastLike, as_cast
 from qat_kernels.checks import known_keys, one_of
 
@@ -48,7 +49,7 @@ class Spec:
         grad_output: The cast of the output's gradient. Without it, the backward pass is
             straight-through, on the values that the forward pass used. With it, each backward
             product casts its original operands afresh, along the dimension that it sums over.
-        output: The cast of the result.
+        output: The cast of the result, or a `qat.wire` codec for it to pass through.
         compute_dtype: The dtype to which operands are converted before a product.
         input_for_grad_weight: Overrides `input` in the weight's gradient.
         weight_for_grad_input: Overrides `weight` in the input's gradient.
@@ -58,7 +59,7 @@ class Spec:
     input: Cast | None
     weight: Cast | None
     grad_output: BackwardCast
-    output: Cast | None
+    output: Cast | Codec | None
     compute_dtype: torch.dtype | None
     input_for_grad_weight: BackwardCast
     weight_for_grad_input: BackwardCast
@@ -69,7 +70,7 @@ class Spec:
         input: CastLike | None = None,
         weight: CastLike | None = None,
         grad_output: CastLike | None = None,
-        output: CastLike | None = None,
+        output: CastLike | Codec | None = None,
         compute_dtype: torch.dtype | str | None = None,
         *,
         input_for_grad_weight: CastLike | None = None,
@@ -179,13 +180,19 @@ def as_spec(value: SpecLike, field: str = "spec") -> Spec:
     return SPEC_PRESETS[one_of(field, value, SPEC_PRESETS, also="a qat.Spec")]
 
 
-def _cast(role: str, value: CastLike | None) -> BackwardCast:
+def _cast(role: str, value: Any) -> BackwardCast | Codec:
     if value is None:
         return None
     if isinstance(value, str) and value.strip().lower() == "float":
         return None if role in FORWARD_ROLES else "float"
     try:
-        return as_cast(value, "a cast")
+        if (
+            role == "output"
+            and isinstance(value, Mapping)
+            and "codec" in (str(k).strip().lower() for k in value)
+        ):
+            return Codec.from_dict(value)
+        return value if role == "output" and isinstance(value, Codec) else as_cast(value, "a cast")
     except (TypeError, ValueError) as error:
         raise type(error)(f"{role}: {error}") from None
 
@@ -198,7 +205,7 @@ def _compute_dtype(value: object) -> torch.dtype | None:
 
 
 def _plain(value: Any) -> Any:
-    return value.to_dict() if isinstance(value, Cast) else str(value).removeprefix("torch.")
+    return value.to_dict() if isinstance(value, Cast | Codec) else str(value).removeprefix("torch.")
 
 
 def _as_deployed(cast: Cast) -> Spec:

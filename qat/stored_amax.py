@@ -51,7 +51,7 @@ def _stored_amax(
     if mode == "calibrate" or replays is None:
         used = current.clone()
 
-    if in_forward and torch._C._current_graph_task_id() != -1:
+    if in_forward and in_backward():
         # A forward pass inside a backward pass is a checkpoint's, and has been recorded already.
         return used if replays is None or token is None else _replayed(replays, token)
     if replays is not None and token is not None:
@@ -66,6 +66,10 @@ def _stored_amax(
         _push(moved, current)
     record.copy_(torch.where(current.isfinite() & (current > 0), moved, record))
     return used
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def _push(history: Tensor, newest: Tensor) -> None:

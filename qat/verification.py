@@ -15,36 +15,16 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from qat.calibration import evaluating
 from qat.convert import FLOAT_REASON, quant_layers
 from qat.layers.base import QuantLayer
-from qat.spec import FORWARD_ROLES
 from qat.summaries import float_reason, own_weights
 
 _PRODUCTS = frozenset(
-    [
-        "mm",
-        "bmm",
-        "mv",
-        "dot",
-        "matmul",
-        "linear",
-        "addmm",
-        "addmv",
-        "addbmm",
-        "baddbmm",
-        "_addmm_activation",
-        "_trilinear",
-        "_int_mm",
-        "_scaled_mm",
-        "_grouped_mm",
-        "grouped_mm_fallback",
-        "convolution",
-        "_convolution",
-        "conv_tbc",
-        "mkldnn_rnn_layer",
-        "_cudnn_rnn",
-        "miopen_rnn",
-        "_native_multi_head_attention",
+    (
+        *("mm", "bmm", "mv", "dot", "matmul", "linear", "addmm", "addmv", "addbmm", "baddbmm"),
+        *("_addmm_activation", "_trilinear", "_int_mm", "_scaled_mm", "_grouped_mm"),
+        *("grouped_mm_fallback", "convolution", "_convolution", "conv_tbc", "mkldnn_rnn_layer"),
+        *("_cudnn_rnn", "miopen_rnn", "_native_multi_head_attention"),
         "_transformer_encoder_layer_fwd",
-    ]
+    )
 )
 _COPIES = frozenset(("_to_copy", "clone", "_unsafe_view"))
 
@@ -117,9 +97,14 @@ def verify(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Ver
     idle = [
         name
         for name, layer in quant_layers(model).items()
-        if layer not in watcher.casting and any(map(layer.spec.cast_for, FORWARD_ROLES))
+        if layer not in watcher.casting
+        and (layer.spec.input or layer.spec.output or _casts_weight(layer))
     ]
     return Verification(tuple(idle), tuple(watcher.products))
+
+
+def _casts_weight(layer: QuantLayer) -> bool:
+    return layer.spec.weight is not None and not layer.weight_is_cast
 
 
 class _Weight(NamedTuple):
@@ -152,9 +137,8 @@ class _Watcher(TorchDispatchMode):
 
     def _claim(self, module: nn.Module) -> None:
         for weight in own_weights(module):
-            if weight.dim() > 1 and not isinstance(
-                module, nn.utils.parametrize.ParametrizationList
-            ):
+            is_matrix = weight.dim() > 1 and not self.weight_names.get(weight, "").endswith("bias")
+            if is_matrix and not isinstance(module, nn.utils.parametrize.ParametrizationList):
                 self.origins[weight] = _Weight(self.weight_names.get(weight, "weight"), module)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -166,7 +150,7 @@ class _Watcher(TorchDispatchMode):
             self._judge(operator, origins)
 
         origin: object = origins[0] if origins else None
-        if func.namespace == "qat" and operator == "fake_quant":
+        if func.namespace == "qat" and operator in ("fake_quant", "round_trip"):
             self.casting.add(self.running[-1])
             origin = "cast"
         elif not (func.is_view or operator in _COPIES) and ("data" in origins or "cast" in origins):
@@ -180,17 +164,19 @@ class _Watcher(TorchDispatchMode):
         module = self.running[-1]
         weights = [origin for origin in origins if isinstance(origin, _Weight)]
         if isinstance(module, QuantLayer) and "cast" in origins:
-            weights = [] if module.spec.weight is None else weights
+            weights = weights if _casts_weight(module) else []
         elif not weights:
             self._note(operator, None, "a product with no weight", expected=True)
         for name, owner in weights:
             chosen = (
-                owner.spec.weight is None
+                not _casts_weight(owner)
                 if isinstance(owner, QuantLayer)
                 else FLOAT_REASON in vars(owner)
             )
             reason = float_reason(owner) or (
-                "not cast by its spec" if chosen else "its cast was skipped"
+                "its spec does not cast it, or it is cast already"
+                if chosen
+                else "its cast was skipped"
             )
             # Weights with one another, as in a parametrization, make a weight and not an output.
             self._note(operator, name, reason, expected=chosen or len(weights) == len(origins) > 1)

@@ -3,5 +3,6 @@
 from qat_kernels.cast import Cast
 from qat_kernels.formats import Format
 from qat_kernels.functional import fake_quant
+from qat_kernels.packed import Packed, pack
 
-__all__ = ["Cast", "Format", "fake_quant"]
+__all__ = ["Cast", "Format", "Packed", "fake_quant", "pack"]

@@ -50,7 +50,7 @@ class Format:
         object.__setattr__(self, "mantissa_bits", mantissa_bits)
         object.__setattr__(self, "bias", integer("bias", bias, 0, 127))
         object.__setattr__(self, "specials", specials)
-        if exponent_bits and self._top_code >> mantissa_bits == 0:
+        if exponent_bits and self.top_code >> mantissa_bits == 0:
             raise ValueError(f"{self._facts} has no normal numbers; give it more exponent_bits")
         if not -16 <= self.emax <= 127:
             raise ValueError(
@@ -115,20 +115,28 @@ class Format:
         """The exponent of the largest value."""
         if self.is_integer:
             return self.mantissa_bits - 1
-        return (self._top_code >> self.mantissa_bits) - self.bias
+        return (self.top_code >> self.mantissa_bits) - self.bias
 
     @property
     def max(self) -> float:
         """The largest finite value."""
         if self.is_integer:
-            return float(self._top_code)
+            return float(self.top_code)
         steps = 2**self.mantissa_bits
-        return float((1 + self._top_code % steps / steps) * 2.0**self.emax)
+        return float((1 + self.top_code % steps / steps) * 2.0**self.emax)
 
     @property
-    def _top_code(self) -> int:
+    def top_code(self) -> int:
+        """The code of the largest value."""
         reserved = {"ieee": 1 << self.mantissa_bits, "fn": 1}.get(self.specials, 0)
         return (1 << (self.bits - 1)) - 1 - reserved
+
+    @property
+    def nan_code(self) -> int:
+        """The code that stands for NaN, or 0 if none does."""
+        sign = 1 << (self.bits - 1)
+        quiet = self.top_code + 1 + (1 << self.mantissa_bits >> 1)
+        return {"none": 0, "fn": sign - 1, "fnuz": sign, "ieee": quiet}[self.specials]
 
     @property
     def _facts(self) -> str:

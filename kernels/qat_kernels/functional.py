@@ -34,13 +34,18 @@ def fake_quant(
     Returns:
         A new tensor of x's shape, dtype and device.
     """
-    cast = as_cast(cast)
+    check_dense(x)
+    return quantize(x, unrotated_cast(cast), dim, backend, amax=amax, seed=seed)
+
+
+def unrotated_cast(value: CastLike) -> Cast:
+    cast = as_cast(value)
     if cast.hadamard is not None:
         raise ValueError(
             f"hadamard={cast.hadamard} needs the same rotation on another operand, so it applies "
-            "in layers and contractions only; fake_quant takes hadamard=None"
+            "in layers and contractions only; a tensor alone takes hadamard=None"
         )
-    return quantize(x, cast, dim, backend, amax=amax, seed=seed)
+    return cast
 
 
 def quantize(
@@ -52,17 +57,28 @@ def quantize(
     amax: Tensor | None = None,
     seed: Tensor | int | None = None,
     rows: Tensor | None = None,
+    after: Tensor | None = None,
 ) -> Tensor:
     """`fake_quant` for callers that have applied the cast's rotation themselves.
 
     With int64 `rows`, `x` is a table and the result is those rows of its cast. The caller then
     gives the amax of a tensor-level scale, takes no tiles, and works out the gradient.
+    With `after`, a compiled graph runs the cast no earlier than it has that tensor.
     """
-    backend, dim = _backend(x, backend), _dim(x, dim)
-    arguments = cast.key, dim, _seed(x, cast, seed), _amax(x, cast, amax), rows, backend
+    backend, dim = checked_backend(x, backend), checked_dim(x, dim)
+    arguments = (
+        cast.key,
+        dim,
+        checked_seed(x, cast, seed),
+        checked_amax(x, cast, amax),
+        rows,
+        backend,
+    )
     values = x if x.dim() else x[None]
     if tracked(x) and rows is None:
         result = StraightThrough.apply(values, cast.gradient == "clipped", *arguments)
+    elif after is not None:
+        result = ops.fake_quant_after(after.detach(), values, *arguments)
     else:
         result = ops.fake_quant(values, *arguments)
     return result if x.dim() else result[0]
@@ -81,7 +97,14 @@ def clip_gradient(
     """The gradient of `quantize` at `x`, given the gradient of its result."""
     if cast.gradient != "clipped":
         return grad
-    arguments = cast.key, _dim(x, dim), seed, _amax(x, cast, amax), rows, _backend(x, None)
+    arguments = (
+        cast.key,
+        checked_dim(x, dim),
+        seed,
+        checked_amax(x, cast, amax),
+        rows,
+        checked_backend(x, None),
+    )
     clip = Clip.apply if tracked(grad) else ops.clip_gradient
     return clip(grad.to(x.dtype), x.detach(), *arguments)
 
@@ -90,13 +113,15 @@ def rotate(
     x: Tensor, size: int, dim: int = -1, backend: str | None = None, *, inverse: bool = False
 ) -> Tensor:
     """Apply the signed Hadamard rotation to each run of `size` along `dim`."""
-    backend = _backend(x, backend)
-    return (Rotate.apply if tracked(x) else ops.rotate)(x, size, _dim(x, dim), inverse, backend)
+    backend = checked_backend(x, backend)
+    return (Rotate.apply if tracked(x) else ops.rotate)(
+        x, size, checked_dim(x, dim), inverse, backend
+    )
 
 
 def tensor_amax(x: Tensor, backend: str | None = None) -> Tensor:
     """The largest magnitude in `x`, as an fp32 scalar on its device. NaN and Inf carry through."""
-    return ops.amax(x.detach(), _backend(x, backend))
+    return ops.amax(x.detach(), checked_backend(x, backend))
 
 
 def draw_seed(cast: Cast, device: torch.device) -> Tensor | None:
@@ -104,15 +129,17 @@ def draw_seed(cast: Cast, device: torch.device) -> Tensor | None:
     return torch.randint(2**63 - 1, (), device=device) if cast.is_random else None
 
 
-def _backend(x: Tensor, backend: str | None) -> str:
+def check_dense(x: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor; got {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested:
+        kind = "nested" if x.is_nested else x.layout
+        raise TypeError(f"x must be a dense tensor; got a {kind} one")
+
+
+def checked_backend(x: Tensor, backend: str | None) -> str:
     if x.dtype not in DTYPES:
         raise TypeError(f"x must have dtype float32, bfloat16, float16 or float64; got {x.dtype}")
-    if x.layout != torch.strided or x.is_nested:
-        raise TypeError(
-            f"x must be a dense tensor; got a {'nested' if x.is_nested else x.layout} one"
-        )
     if type(x).__name__ == "DTensor":
         raise TypeError("a DTensor cannot be cast: tensor-parallel layers are not supported")
     if backend is None:
@@ -124,14 +151,14 @@ def _backend(x: Tensor, backend: str | None) -> str:
     return "reference" if x.dtype == torch.float64 else backend
 
 
-def _dim(x: Tensor, dim: int) -> int:
+def checked_dim(x: Tensor, dim: int) -> int:
     rank = max(x.dim(), 1)
     if type(dim) is not int or not -rank <= dim < rank:
         dim = integer(f"dim, for a tensor of {x.dim()} dimensions,", dim, -rank, rank - 1)
     return dim % rank
 
 
-def _seed(x: Tensor, cast: Cast, seed: Tensor | int | None) -> Tensor | None:
+def checked_seed(x: Tensor, cast: Cast, seed: Tensor | int | None) -> Tensor | None:
     if seed is None or not cast.is_random:
         return draw_seed(cast, x.device)
     if not isinstance(seed, Tensor):
@@ -142,7 +169,7 @@ def _seed(x: Tensor, cast: Cast, seed: Tensor | int | None) -> Tensor | None:
     return seed.to(x.device).reshape(())
 
 
-def _amax(x: Tensor, cast: Cast, amax: Tensor | None) -> Tensor | None:
+def checked_amax(x: Tensor, cast: Cast, amax: Tensor | None) -> Tensor | None:
     if amax is None:
         if isinstance(cast.amax, str):
             return None

@@ -80,19 +80,18 @@ def layout_of(
 
 def empty_output(x: Tensor, dim: int, cast: Cast) -> Tensor:
     """A dense tensor for the result, with the strides of `x` wherever the kernels can use them."""
-    out = torch.empty_like(x)
     tile_rows = cast.block[0] if isinstance(cast.block, tuple) else 1
     if x.dim() <= 2 or (tile_rows == 1 and not cast.is_random):
-        return out
+        return torch.empty_like(x)
     # Tiles and random bits follow the rows' logical order, which memory must then share.
+    dense = torch.empty_like(x, device="meta").stride()
     others = [d for d in range(x.dim()) if d != dim]
-    strides = [out.stride(d) for d in others if x.shape[d] > 1]
+    strides = [dense[d] for d in others if x.shape[d] > 1]
     in_order = all(strides[i] > strides[i + 1] for i in range(len(strides) - 1))
-    inner = out.stride(dim) if x.shape[dim] > 1 else 1
+    inner = dense[dim] if x.shape[dim] > 1 else 1
     tiles_straddle = inner > 1 and inner % tile_rows != 0 and inner * x.shape[dim] < x.numel()
     if in_order and not tiles_straddle:
-        return out
-    del out
+        return torch.empty_like(x)
     return torch.empty_permuted(x.shape, [*others, dim], dtype=x.dtype, device=x.device)
 
 

@@ -16,11 +16,11 @@ from qat_kernels import reference
 from qat_kernels.call import Call
 from qat_kernels.cast import Cast
 from qat_kernels.layout import empty_output, laid_out_as, layout_of, split_at
-from qat_kernels.plan import Plan, plan_for
+from qat_kernels.plan import FP32_MAX, Plan, plan_for
 
 
 @cache
-def _fused(backend: str) -> ModuleType:
+def fused(backend: str) -> ModuleType:
     """Numba and Triton are slow to import, so each waits for its first tensor."""
     return import_module(f"qat_kernels.{backend}")
 
@@ -78,7 +78,7 @@ def _cast(
     elif not laid_out_as(out, x):
         x = (out if grad is None else torch.empty_like(out)).copy_(x)
     layout = layout_of(out.shape, out.stride(), dim, key, rows is not None)
-    _fused(backend).cast(Call(x, out, layout, _plan(key, x.dtype), seed, amax, rows, grad))
+    fused(backend).cast(Call(x, out, layout, _plan(key, x.dtype), seed, amax, rows, grad))
     return out
 
 
@@ -103,7 +103,7 @@ def _rotate(x: Tensor, size: int, dim: int, inverse: bool, backend: str) -> Tens
     if backend == "reference":
         return out.copy_(reference.rotate(x, size, dim, inverse))
     outer, length, inner = split_at(out.shape, out.stride(), dim)
-    _fused(backend).rotate(_source(x, out), out, outer * length // size, size, inner, inverse)
+    fused(backend).rotate(_source(x, out), out, outer * length // size, size, inner, inverse)
     return out
 
 
@@ -112,8 +112,10 @@ def _amax(x: Tensor, backend: str) -> Tensor:
         return x.new_zeros((), dtype=torch.float32)
     in_memory_order = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
     if backend == "reference" or not in_memory_order.is_contiguous():
-        return torch.linalg.vector_norm(x, torch.inf).float()
-    result: Tensor = _fused(backend).amax(in_memory_order)
+        largest = torch.linalg.vector_norm(x, torch.inf)
+        # A finite fp64 value must not become Inf.
+        return torch.where(largest.isinf(), torch.inf, largest.float().clamp(max=FP32_MAX))
+    result: Tensor = fused(backend).amax(in_memory_order)
     return result
 
 
@@ -125,7 +127,7 @@ def _output(
     return empty_output(x, dim, Cast.from_key(key))
 
 
-def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = _library.define(schema)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qat::{name}", fake, lib=_library)
@@ -135,18 +137,25 @@ def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -
 _library = torch.library.Library("qat", "DEF")
 _CAST = "Tensor x, str cast, int dim, Tensor? seed, Tensor? amax, Tensor? rows, str backend"
 
-fake_quant = _register(f"fake_quant({_CAST}) -> Tensor", _fake_quant, _output)
-clip_gradient = _register(
+fake_quant = register(f"fake_quant({_CAST}) -> Tensor", _fake_quant, _output)
+# The compiler would merge a repeated cast with the first and keep its result for the backward
+# pass. This one takes a tensor that it only waits for, so it stays where it is.
+fake_quant_after = register(
+    f"fake_quant_after(Tensor earlier, {_CAST}) -> Tensor",
+    lambda earlier, *arguments: _fake_quant(*arguments),
+    lambda earlier, *arguments: _output(*arguments),
+)
+clip_gradient = register(
     f"clip_gradient(Tensor grad, {_CAST}) -> Tensor",
     _cast,
     lambda grad, *arguments: _output(*arguments),
 )
-rotate = _register(
+rotate = register(
     "rotate(Tensor x, int size, int dim, bool inverse, str backend) -> Tensor",
     _rotate,
     lambda x, *_: torch.empty_like(x),
 )
-amax = _register(
+amax = register(
     "amax(Tensor x, str backend) -> Tensor",
     _amax,
     lambda x, _: x.new_empty((), dtype=torch.float32),

@@ -33,25 +33,47 @@ class Grid:
     largest: float
     emax: int
     signed_zero: bool
+    bits: int
+    is_integer: bool
+    top_code: int
+    has_inf: bool
+    nan_code: int
 
     @property
     def step(self) -> float:
         """The spacing once a magnitude is divided by 2^(clamp(e) - 1), as the kernels do."""
         return 2.0 ** (1 - self.precision)
 
+    # A code's magnitude is the fp32 pattern, less `rebias`, shifted right. Below `normal`, it
+    # counts last places of `anchor`, a power of two whose last place is the smallest step.
+    @property
+    def rebias(self) -> int:
+        return (self.low + 126) << 23
+
+    @property
+    def normal(self) -> int:
+        return 0x7FFFFFFF if self.is_integer else (self.low + 127) << 23
+
+    @property
+    def anchor(self) -> int:
+        return (self.low + 127 + 23 - self.precision) << 23
+
     @classmethod
     def of(cls, element: Format, fixed_point: bool = False) -> Grid:
         """With `fixed_point`, an integer is read as MX reads it: one bit before the point."""
-        if element.is_integer:
-            shift = element.emax if fixed_point else 0
-            return cls(0, 0, shift, element.max / 2**shift, element.emax - shift, False)
+        shift = element.emax if fixed_point and element.is_integer else 0
         return cls(
-            element.emin,
-            127,
-            element.mantissa_bits,
-            element.max,
-            element.emax,
-            element.has_negative_zero,
+            low=element.emin,
+            high=0 if element.is_integer else 127,
+            precision=shift if element.is_integer else element.mantissa_bits,
+            largest=element.max / 2**shift,
+            emax=element.emax - shift,
+            signed_zero=element.has_negative_zero,
+            bits=element.bits,
+            is_integer=element.is_integer,
+            top_code=element.top_code,
+            has_inf=element.has_inf,
+            nan_code=element.nan_code,
         )
 
 
@@ -67,7 +89,7 @@ class Plan:
         rule: How the scale is chosen: "threshold", "stochastic" or "mse".
         threshold: An e8m0 scale goes up a step when the significand of amax is at least this.
         overflow: What a value past the largest becomes: "saturate", "inf" or "nan".
-        dtype_max: The largest value of the tensor's dtype.
+        limit: The largest magnitude of a result that has not overflowed.
         target: The element value to which an e4m3fn scale maps a block's amax.
         second_target: The other value that "mse" tries.
     """
@@ -78,7 +100,7 @@ class Plan:
     threshold: float
     rounding: str
     overflow: str
-    dtype_max: float
+    limit: float
     target: float
     second_target: float
     scale_grid: ClassVar[Grid] = SCALE_GRID
@@ -87,6 +109,10 @@ class Plan:
     def threshold_bits(self) -> int:
         """The threshold as the 23 fraction bits of an fp32 amax."""
         return math.ceil((self.threshold - 1) * 2**23)
+
+    @property
+    def scale_bytes(self) -> int:
+        return {"none": 0, "fp32": 4}.get(self.scale, 1)
 
     @cached_property
     def trial(self) -> Plan:
@@ -118,11 +144,19 @@ def plan_for(cast: Cast, dtype: torch.dtype) -> Plan:
         threshold=_threshold(cast.scale_rounding, grid),
         rounding=cast.rounding,
         overflow=nonfinite if cast.overflow == "nonfinite" else "saturate",
-        dtype_max=torch.finfo(dtype).max,
+        limit=_limit(cast, dtype),
         # Capped, because 448 times the largest value of a format as wide as bf16 overflows.
         target=min(grid.largest, 2.0**16),
         second_target=2.0 ** min(grid.emax, 15),
     )
+
+
+def _limit(cast: Cast, dtype: torch.dtype) -> float:
+    if cast.block is not None and cast.scale != "e8m0":
+        dtype = torch.float32 if dtype == torch.float64 else dtype  # these scales work in fp32
+    # An fp32 scale maps back to at most its amax, so only its own rounding could pass the limit.
+    clamps = cast.overflow == "saturate" or (cast.block is not None and cast.scale == "fp32")
+    return torch.finfo(dtype).max if clamps else math.inf
 
 
 def _threshold(rule: str | float | None, grid: Grid) -> float:

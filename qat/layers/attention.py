@@ -1,5 +1,6 @@
 """`nn.MultiheadAttention` with its four projections cast."""
 
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from qat.layers.base import QuantLayer
+from qat.layers.base import QuantLayer, WeightPart
 from qat.layers.linear import QuantLinear
 from qat.spec import SpecLike
 
@@ -29,6 +30,21 @@ class QuantMultiheadAttention(QuantLayer, nn.MultiheadAttention):
         super().__init__(*args, spec=spec, **kwargs)
         self.out_proj.__class__ = QuantOutProjection
         self.out_proj.spec = spec  # type: ignore[assignment]
+
+    def weight_parts(self) -> list[WeightPart]:
+        if self.in_proj_weight is None:
+            return [WeightPart(f"{site}_proj_weight", site=site) for site in self.sites]
+        return [
+            WeightPart(
+                "in_proj_weight",
+                itemgetter(slice(i * self.embed_dim, (i + 1) * self.embed_dim)),
+                site,
+            )
+            for i, site in enumerate(self.sites)
+        ]
+
+    def amax_group(self) -> list[tuple[QuantLayer, WeightPart]]:
+        return [] if self.in_proj_weight is None else [(self, WeightPart("in_proj_weight"))]
 
     def forward(
         self,
@@ -85,7 +101,7 @@ class QuantMultiheadAttention(QuantLayer, nn.MultiheadAttention):
                 functional.linear(*parts) for parts in zip(inputs, weights, biases, strict=True)
             ]
         # A packed weight is one tensor, with one tensor-level scale.
-        shared = None if self.in_proj_weight is None else self.weight_amax(self.in_proj_weight)
+        shared = None if self.in_proj_weight is None else self.joint_amax(self.in_proj_weight)
         return [
             self.linear(x, weight, bias, site=site, weight_amax=shared)
             for site, x, weight, bias in zip(self.sites, inputs, weights, biases, strict=True)

@@ -1,18 +1,40 @@
 """What every quantized layer shares: its spec, its stored amax, and the way to the core."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from qat.casting import Caster, rotated
 from qat.contraction import quantized_product
-from qat.products import MATMUL
+from qat.products import MATMUL, TRANSPOSED_MATMUL
 from qat.spec import ROLES, Spec, SpecLike, as_spec
 from qat.stored_amax import HISTORY, REPLAYS, Memory
+from qat.wire import Codec
 from qat_kernels import Cast
-from qat_kernels.functional import tensor_amax
+from qat_kernels.functional import check_dense, tensor_amax
+
+
+class WeightPart(NamedTuple):
+    """A part of a parameter that is cast as one tensor.
+
+    Attributes:
+        view: From the parameter to a view of the part, with the summed dimensions last.
+        summed: How many those are.
+    """
+
+    name: str = "weight"
+    view: Callable[[Tensor], Tensor] = torch.ops.aten.alias
+    site: str = ""
+    member: int | None = None
+    summed: int = 1
+
+    def matrix(self, parameter: Tensor) -> Tensor:
+        view = self.view(parameter)
+        split = view.dim() - self.summed
+        return view.reshape(math.prod(view.shape[:split]), math.prod(view.shape[split:]))
 
 
 class QuantLayer(nn.Module):
@@ -25,19 +47,29 @@ class QuantLayer(nn.Module):
     Attributes:
         sites: One name for each product in the layer, so that each keeps its own amax.
         enabled: False inside `qat.disabled`.
+        weight_is_cast: True after `qat.load`, which puts the cast values in the weight.
         amax_peers: The layers, this one included, whose weights share a tensor-level amax.
     """
 
     sites: tuple[str, ...] = ("",)
     enabled: bool = True
     calibrating: bool = False
+    weight_is_cast: bool = False
     amax_peers: tuple[Any, ...] = ()
     _spec: Spec = Spec()
     _quantizes: bool = False
     _amax_sources: Mapping[str, tuple[Any, ...]] = {}
     _replays: Mapping[str, Tensor] = {}
     # What an instance may hold beyond the original's state.
-    _settings = ("enabled", "calibrating", "_spec", "_quantizes", "_amax_sources", "_replays")
+    _settings = (
+        "enabled",
+        "calibrating",
+        "weight_is_cast",
+        "_spec",
+        "_quantizes",
+        "_amax_sources",
+        "_replays",
+    )
 
     def __init__(self, *args: Any, spec: SpecLike = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -52,6 +84,7 @@ class QuantLayer(nn.Module):
     def spec(self, value: SpecLike) -> None:
         spec = self.usable_spec(self, as_spec(value))
         self._spec, self._quantizes = spec, not spec.is_float
+        self.weight_is_cast = False
         self._allocate_records()
 
     @property
@@ -88,11 +121,13 @@ class QuantLayer(nn.Module):
             member: Which of several stacked layers it belongs to.
             weight_amax: The current amax, if the weight shares one with others.
         """
+        check_dense(x)
         if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
             raise ValueError(f"expected {weight.shape[-1]} input features; got {tuple(x.shape)}")
         caster = self.casters(site, member, weight_amax)
         tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
-        result = quantized_product(MATMUL, (tokens, weight), bias, self._spec, caster)
+        product = MATMUL if weight.stride(-1) == 1 else TRANSPOSED_MATMUL
+        result = quantized_product(product, (tokens, weight), bias, self._spec, caster)
         return caster("output", 0).apply(result).view(*x.shape[:-1], weight.shape[0])
 
     def casters(
@@ -102,6 +137,10 @@ class QuantLayer(nn.Module):
         mode = "calibrate" if self.calibrating else "train" if self.training else "eval"
 
         def caster(role: str, number: int) -> Caster:
+            if role == "weight" and self.weight_is_cast:
+                return Caster()
+            if role == "output" and isinstance(self._spec.output, Codec):
+                return Caster(codec=self._spec.output)
             cast, memory = self._spec.cast_for(role), None
             if cast is not None and cast.stores_amax:
                 name = _record_name(site, role, number)
@@ -121,12 +160,20 @@ class QuantLayer(nn.Module):
         """Whether the weight's scale comes from a measured amax, which others could share."""
         return _measures_amax(self._spec.weight)
 
-    def weight_amax(self, *weights: Tensor) -> Tensor | None:
+    def joint_amax(self, *weights: Tensor) -> Tensor | None:
         """The amax that covers these [out, in] weights, if the weight's cast has a use for one."""
         if not self.shares_weight_amax:
             return None
         cast = self._spec.weight
         return torch.stack([tensor_amax(rotated(w.detach(), cast, -1)) for w in weights]).max()
+
+    def weight_parts(self) -> list[WeightPart]:
+        """How the weights are cast, for an export to pack. With none, it stores them in float."""
+        return []
+
+    def amax_group(self) -> list[tuple["QuantLayer", WeightPart]]:
+        """The parts, of this layer or of others, whose joint amax its weights take."""
+        return [(peer, part) for peer in self.amax_peers for part in peer.weight_parts()]
 
     def record_layout(self) -> tuple[int, tuple[int, ...]]:
         """The inputs of each product, and the shape in which members are stacked."""
@@ -191,11 +238,15 @@ class QuantLayer(nn.Module):
         missing_keys: list[str],
         *rest: Any,
     ) -> None:
-        """A float checkpoint has no amax. Its weights make the old one stale, so that is cleared."""
+        """A float checkpoint has no amax. Its weights make the old one stale, so that goes."""
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, *rest
         )
         weights = list(self.named_parameters())
+        if self.weight_is_cast and any(
+            prefix + part.name in state_dict for part in self.weight_parts()
+        ):
+            self.weight_is_cast = False
         for name, record in self.amax_records.items():
             if prefix + name in missing_keys:
                 missing_keys.remove(prefix + name)

@@ -1,12 +1,13 @@
 """`qat.contract` as a module."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from qat.einsum import contract, contract_with, summed_size
-from qat.layers.base import QuantLayer
+from qat.einsum import contract, contract_with, matrix_order
+from qat.layers.base import QuantLayer, WeightPart
 
 
 class Contraction(nn.Module):
@@ -29,7 +30,8 @@ class Contraction(nn.Module):
 
     def reset_parameters(self) -> None:
         """As `nn.Linear` does, with the summed modes as the fan-in."""
-        fan_in = summed_size(self.equation, self.weight.shape)
+        order, summed = matrix_order(self.equation, self.weight.dim())
+        fan_in = math.prod(self.weight.shape[dim] for dim in order[len(order) - summed :])
         nn.init.uniform_(self.weight, -(max(fan_in, 1) ** -0.5), max(fan_in, 1) ** -0.5)
 
     def forward(self, a: Tensor, d: Tensor | None = None) -> Tensor:
@@ -46,6 +48,16 @@ class QuantContraction(QuantLayer, Contraction):
     `QuantContraction("bik,kjl->bijl", (64, 8, 4), alpha=0.5, spec="mxfp4")` is called as
     `layer(a)` or `layer(a, d)`.
     """
+
+    def weight_parts(self) -> list[WeightPart]:
+        order, summed = matrix_order(self.equation, self.weight.dim())
+        # With an ellipsis, a diagonal or a broadcast, what is cast depends on the other operand.
+        fixed = (
+            "..." not in self.equation.split(",")[1].split("->")[0]
+            and len(order) == self.weight.dim()
+        )
+        part = WeightPart(view=lambda weight: weight.permute(order), summed=summed)
+        return [part] if fixed and 1 not in self.weight.shape else []
 
     def forward(self, a: Tensor, d: Tensor | None = None) -> Tensor:
         if not self.quantizing:

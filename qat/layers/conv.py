@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qat.contraction import quantized_product
-from qat.layers.base import QuantLayer, refuse_rotation
+from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
 from qat.products import Convolution
 from qat.spec import Spec
 
@@ -16,6 +16,9 @@ class _QuantConv(QuantLayer):
         why = "a convolution's weight gradient does not pair its positions one to one"
         refuse_rotation(spec, ("input_for_grad_weight",), why)
         return spec
+
+    def weight_parts(self) -> list[WeightPart]:
+        return [WeightPart(view=lambda weight: weight.movedim(1, -1))]
 
     def forward(self: Any, input: Tensor) -> Tensor:
         if not self.quantizing:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.layers.base import QuantLayer, refuse_rotation
+from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
 from qat.spec import Spec
 from qat_kernels import Cast
 from qat_kernels.functional import clip_gradient, quantize, tensor_amax
@@ -57,6 +57,10 @@ class _QuantTable(QuantLayer):
             )
         return Spec(weight=cast, output=spec.output)
 
+    def weight_parts(self) -> list[WeightPart]:
+        # `max_norm` changes a row before its cast, so such a table cannot be cast ahead of time.
+        return [WeightPart()] if self.max_norm is None else []
+
     def _rows(self, indices: Tensor) -> Tensor:
         """The cast table's rows at the flat `indices`."""
         if indices.dtype not in (torch.int32, torch.int64):
@@ -79,7 +83,7 @@ class _QuantTable(QuantLayer):
 
 
 class QuantEmbedding(_QuantTable, nn.Embedding):
-    """`nn.Embedding` on a cast table, then the `output` cast. Takes its arguments, and `spec=`."""
+    """`nn.Embedding` on a cast table, then the `output` cast. It also takes `spec=`."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.quantizing:
@@ -90,7 +94,7 @@ class QuantEmbedding(_QuantTable, nn.Embedding):
 
 
 class QuantEmbeddingBag(_QuantTable, nn.EmbeddingBag):
-    """`nn.EmbeddingBag` on a cast table, then the `output` cast. Takes its arguments, and `spec=`."""
+    """`nn.EmbeddingBag` on a cast table, then the `output` cast. It also takes `spec=`."""
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None

@@ -1,11 +1,12 @@
 """Hugging Face's fused mixture-of-experts modules, whose experts are stacked in 3-D weights."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qat.layers.base import QuantLayer
+from qat.layers.base import QuantLayer, WeightPart
 from qat.spec import Spec
 
 
@@ -23,6 +24,16 @@ class ExpertsLayer(QuantLayer):
     def record_layout(self: Any) -> tuple[int, tuple[int, ...]]:
         return 1, (len(self.down_proj),)
 
+    def weight_parts(self: Any) -> list[WeightPart]:
+        def view(expert: int, stacked: Tensor) -> Tensor:
+            return stacked[expert].T if self.is_transposed else stacked[expert]
+
+        return [
+            WeightPart(name, partial(view, expert), site, expert)
+            for name, site in zip(self._names(), self.sites, strict=True)
+            for expert in range(len(self.down_proj))
+        ]
+
     def forward(
         self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
@@ -35,8 +46,7 @@ class ExpertsLayer(QuantLayer):
         tokens = order // top_k_index.shape[-1]
         *groups, unrouted = hidden_states[tokens].split(counts.tolist())
 
-        up = self._projections("gate_up_proj" if self.has_gate else "up_proj")
-        down = self._projections("down_proj")
+        up, down = (self._projections(name) for name in self._names())
         outputs = []
         for expert, x in enumerate(groups):
             # The compiler cannot branch on a count, so it runs idle experts on no tokens.
@@ -49,6 +59,9 @@ class ExpertsLayer(QuantLayer):
             results = self._apply_post_expert_norm(results, chosen.clamp(max=experts - 1))
         results = (results * top_k_weights.reshape(-1, 1)[order]).to(hidden_states.dtype)
         return torch.zeros_like(hidden_states).index_add(0, tokens, results)
+
+    def _names(self) -> tuple[str, str]:
+        return "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
 
     def _projections(self: Any, name: str) -> list[tuple[Tensor, Tensor | None]]:
         # One unbind has one gradient, where indexing would make a full-size one for each expert.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qat.contraction import quantized_product
-from qat.layers.base import QuantLayer
+from qat.layers.base import QuantLayer, WeightPart
 from qat.products import MATMUL
 
 # The name of our implementation in transformers, and of the child that an attention layer gains.
@@ -44,6 +44,9 @@ class _Replace(TorchFunctionMode):
 
 class RouterLayer(QuantLayer):
     """A router whose logits come from one call of `linear`."""
+
+    def weight_parts(self) -> list[WeightPart]:
+        return [WeightPart()]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self.quantizing:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qat.contraction import quantized_product
-from qat.layers.base import QuantLayer, refuse_rotation
+from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
 from qat.products import BILINEAR
 from qat.spec import ROLES, Spec
 
@@ -20,12 +20,15 @@ class LinearLayer(QuantLayer):
         """The weight, plus an adapter's `delta`, as [out, in]."""
         return self.weight if delta is None else (self.weight + delta).to(self.weight.dtype)
 
+    def weight_parts(self) -> list[WeightPart]:
+        return [WeightPart()]
+
     def forward(self, input: Tensor, delta: Tensor | None = None) -> Tensor:
         if not self.quantizing:
             return super().forward(input)
         shared = None
-        if self.amax_peers:
-            shared = self.weight_amax(*[peer.matrix() for peer in self.amax_peers])
+        if self.amax_peers and not self.weight_is_cast:
+            shared = self.joint_amax(*[peer.matrix() for peer in self.amax_peers])
         return self.linear(input, self.matrix(delta), self.bias, weight_amax=shared)
 
 
@@ -34,6 +37,9 @@ class TransposedLinearLayer(LinearLayer):
 
     def matrix(self, delta: Tensor | None = None) -> Tensor:
         return super().matrix(delta).T
+
+    def weight_parts(self) -> list[WeightPart]:
+        return [WeightPart(view=Tensor.t)]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self.spec})"
@@ -44,12 +50,15 @@ class QuantLinear(LinearLayer, nn.Linear):
 
 
 class QuantBilinear(QuantLayer, nn.Bilinear):
-    """`nn.Bilinear` on operands cast along their last dimension. Takes its arguments, and `spec=`."""
+    """`nn.Bilinear` with each operand cast along its last dimension. It also takes `spec=`."""
 
     @classmethod
     def usable_spec(cls, layer: Any, spec: Spec) -> Spec:
         refuse_rotation(spec, ROLES, "a rotation does not cancel among three operands")
         return spec
+
+    def weight_parts(self) -> list[WeightPart]:
+        return [WeightPart()]
 
     def record_layout(self) -> tuple[int, tuple[int, ...]]:
         return 2, ()

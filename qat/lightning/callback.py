@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from qat.convert import prepare, quant_layers
+from qat.distributed import sync_amax
 from qat.layers.base import QuantLayer
 from qat.rules import RulesLike, as_rules, rules_to_dict
 from qat.seeding import seeded
@@ -144,8 +145,13 @@ class QATCallback(Callback):
             position = self._seed, trainer.global_rank, trainer.global_step, batch_idx
             self._batch_scope.enter_context(seeded(pl_module.device, *position))
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
         self._batch_scope.close()
+        # A training step need not call the target's own forward, which is what syncs elsewhere.
+        if self.started and trainer.world_size > 1 and not trainer.fit_loop._should_accumulate():
+            sync_amax(pl_module)
 
     def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
         self._batch_scope.close()

@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import qat
 from qat.files import read_values
@@ -28,17 +30,20 @@ def run(arguments: list[str]) -> None:
     _COMMANDS[command][0](arguments[1:])
 
 
-def run_config(command: str, arguments: list[str], parser: Parser | None = None) -> RunConfig:
-    parser = parser or parser_for(RunConfig, command)
+def _flags(parser: Parser, arguments: list[str]) -> dict[str, Any]:
     parser.add_argument("--config", type=str, help="A YAML or JSON file of these settings.")
-    flags = given_flags(parser, arguments)
+    return given_flags(parser, arguments)
+
+
+def _run_config(flags: dict[str, Any]) -> RunConfig:
     path = flags.pop("config", None)
-    return RunConfig.resolve(with_underscores(read_values(path)) if path else {}, flags)
+    config = RunConfig.resolve(with_underscores(read_values(path)) if path else {}, flags)
+    config.quantization()
+    return config
 
 
 def _train(arguments: list[str], train: bool) -> None:
-    config = run_config("train" if train else "eval", arguments)
-    config.quantization()
+    config = _run_config(_flags(parser_for(RunConfig, "train" if train else "eval"), arguments))
 
     from qat_recipes import folders, pipeline, tables, training
 
@@ -47,6 +52,28 @@ def _train(arguments: list[str], train: bool) -> None:
     if folders.is_main_process():
         tables.print_result(result)
         print(f"Result: {folder / 'result.json'}")
+
+
+def _export(arguments: list[str]) -> None:
+    parser = parser_for(RunConfig, "export")
+    parser.description = "Export --run to --out; or, with no run, the direct cast of --model."
+    parser.add_argument("--run", type=str, help="The folder of a finished qat train or qat eval.")
+    parser.add_argument("--format", type=str, help="compressed-tensors (the default) or packed.")
+    flags = _flags(parser, arguments)
+    run, format = flags.pop("run", None), flags.pop("format", "compressed-tensors")
+    if run and (others := sorted(flags.keys() - {"out"})):
+        raise ValueError(f"a run has its own settings, so --run cannot be given with --{others[0]}")
+    config = _run_config(flags)
+    out = Path(config.required("out")).expanduser()
+
+    from qat_recipes import exporting, training
+
+    training.quieten()
+    if run:
+        exporting.export_run(Path(run).expanduser(), out, format)
+    else:
+        exporting.export_direct_cast(config, out, format)
+    print(f"Exported to {out}")
 
 
 def _demo(arguments: list[str]) -> None:
@@ -61,5 +88,6 @@ def _demo(arguments: list[str]) -> None:
 _COMMANDS: dict[str, tuple[Callable[[list[str]], None], str]] = {
     "train": (partial(_train, train=True), "Train a model with its layers quantized."),
     "eval": (partial(_train, train=False), "Compare a float model with its direct cast."),
+    "export": (_export, "Write a trained or directly cast model for vLLM and transformers."),
     "demo": (_demo, "Train, cast and recover a small model, with no download."),
 }

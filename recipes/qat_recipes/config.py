@@ -120,6 +120,15 @@ class RunConfig:
             return Spec.load(self.spec), rules
         return as_spec(self.spec), rules
 
+    def locations(self) -> dict[str, str]:
+        """The settings that name a local file or folder, as paths that hold from anywhere."""
+        paths = {
+            name: Path(given).expanduser()
+            for name in ("model", "teacher", "train", "eval")
+            if (given := getattr(self, name))
+        }
+        return {name: str(path.resolve()) for name, path in paths.items() if path.exists()}
+
     def to_dict(self) -> dict[str, Any]:
         """Plain values, with the spec and the rules spelled out."""
         spec, rules = self.quantization()

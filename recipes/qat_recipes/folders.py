@@ -53,7 +53,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 @contextmanager
-def claimed(folder: Path, identity: dict[str, Any], config: dict[str, Any]) -> Iterator[None]:
+def claimed(folder: Path, identity: dict[str, Any], record: dict[str, Any]) -> Iterator[None]:
     """Hold `folder` for the run that `identity` describes. Any other run there is left alone."""
     if not is_main_process():
         yield
@@ -65,13 +65,13 @@ def claimed(folder: Path, identity: dict[str, Any], config: dict[str, Any]) -> I
     except Timeout:
         raise ValueError(f"another process is running in {folder}") from None
     try:
-        _check_or_record(folder, json.loads(json.dumps(identity)), config)
+        _check_or_record(folder, json.loads(json.dumps(identity)), record)
         yield
     finally:
         lock.release()
 
 
-def _check_or_record(folder: Path, identity: dict[str, Any], config: dict[str, Any]) -> None:
+def _check_or_record(folder: Path, identity: dict[str, Any], record: dict[str, Any]) -> None:
     earlier = read_json(folder / "run.json")
     if earlier is None:
         if found := [
@@ -82,7 +82,7 @@ def _check_or_record(folder: Path, identity: dict[str, Any], config: dict[str, A
             raise ValueError(
                 f"{folder} already holds {found[0]}, which would be overwritten; use another --out"
             )
-        write_json(folder / "run.json", {"identity": identity, "config": config})
+        write_json(folder / "run.json", {"identity": identity, **record})
         return
     changed = [
         name

@@ -13,20 +13,21 @@ from typing import Any
 import torch
 
 import qat
+from qat.exporting.schemes import layer_schemes
 from qat_recipes import training
 from qat_recipes.config import RunConfig
 from qat_recipes.folders import claimed, digest, is_main_process, read_json, write_json
 from qat_recipes.recipe import Score, Task
 from qat_recipes.tasks import task_for
 
-# These change neither the model nor its scores. Data counts by its digest and not by its name.
-_INCIDENTAL = ("out", "checkpoint_every", "train", "eval")
+# These change no score, though a control adds some. Data counts by its digest, not by its name.
+_INCIDENTAL = ("out", "checkpoint_every", "control", "train", "eval")
 
 
 def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
     """The result of the run and its folder. An unfinished run resumes, and a finished one stands."""
     started, settings = time.monotonic(), config.to_dict()
-    training.make_trainer(config, None)
+    training.check_trainer(config)
     if train:
         config.required("train")
     task = task_for(config)
@@ -34,8 +35,9 @@ def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
     folder = Path(config.out).expanduser() if config.out else _default_folder(config, identity)
 
     _check_conversion(task, config)
-    with claimed(folder, identity, settings):
-        if (result := read_json(folder / "result.json")) is not None:
+    with claimed(folder, identity, {"config": settings, "locations": config.locations()}):
+        result = read_json(folder / "result.json")
+        if result is not None and ("control" in result["loss"] or not (train and config.control)):
             _say(f"{folder} holds this run, finished; here is its result")
             return result, folder
         scores = _Scores(folder / "scores.json")
@@ -123,6 +125,10 @@ def _check_conversion(task: Task, config: RunConfig) -> None:
         _say(
             f"  float: {', '.join(names[:3])}{f' and {len(names) - 3} more' if names[3:] else ''} ({reason})"
         )
+    try:
+        layer_schemes(model)
+    except ValueError as error:
+        _say(f"note: {error}")
 
 
 def _score_before(task: Task, scores: _Scores) -> None:

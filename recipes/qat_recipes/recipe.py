@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torchmetrics import CatMetric, MetricCollection
 
 from qat.seeding import seeded
@@ -62,8 +63,26 @@ class Recipe(LightningModule):
     def derived_metrics(self, loss: float) -> dict[str, float]:
         return {}
 
+    def shippable(self) -> nn.Module:
+        """The model to export."""
+        return self.model
+
     def before_training(self, batches: list[Batch]) -> None:
         """Change the float model in ways that leave its function as it is."""
+
+    def configure_model(self) -> None:
+        """Under FSDP2, shard each repeated block and then the rest."""
+        if self.device_mesh is None or isinstance(self.model, FSDPModule):
+            return
+        if self.device_mesh["tensor_parallel"].size() > 1:
+            raise ValueError("tensor parallelism is not supported; set tensor_parallel_size to 1")
+        lists = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
+        inner = {held for outer in lists for block in outer for held in block.modules()}
+        for block in (
+            *(block for outer in lists if outer not in inner for block in outer),
+            self.model,
+        ):
+            fully_shard(block, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         # Dropout then repeats after a resume.
@@ -129,6 +148,7 @@ class Task(ABC):
     training: Examples | None
     held_out: Examples
     identity: dict[str, Any]
+    tokenizer: Any = None
 
     def __init__(self, config: RunConfig) -> None:
         self.config = config
@@ -143,7 +163,12 @@ class Task(ABC):
 
     def calibration_batches(self) -> list[Batch]:
         """From the training data where there is some, so that held-out data stays unseen."""
-        config, examples = self.config, self.training or self.held_out
+        config = self.config
+        if not (config.train or config.eval):
+            raise ValueError(
+                "the spec stores an amax, so it needs data to calibrate on; give --train"
+            )
+        examples = self.training or self.held_out
         return list(
             TrainingBatches(examples, config.batch_size, config.calibration_batches, config.seed)
         )

@@ -5,5 +5,5 @@ from qat_recipes.language.task import LanguageTask
 from qat_recipes.recipe import Task
 
 
-def task_for(config: RunConfig) -> Task:
-    return LanguageTask(config)
+def task_for(config: RunConfig, with_data: bool = True) -> Task:
+    return LanguageTask(config, with_data)

@@ -10,11 +10,14 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import qat
 from qat import atomic
 from qat.convert import quant_layers
+from qat.seeding import seeded
 from qat_recipes.arguments import Parser
 from qat_recipes.batches import TrainingBatches
 from qat_recipes.config import RunConfig
@@ -59,6 +62,8 @@ def make_trainer(
     settings = {"devices": 1, "logger": False, "enable_model_summary": False} | trainer_arguments(
         config
     )
+    if str(settings.get("strategy")).startswith("fsdp"):
+        settings["strategy"] = _sharded_strategy(settings)
     given = settings.pop("callbacks", None) or []
     shown = settings.pop("enable_progress_bar", True) is not False and label is not None
     return Trainer(
@@ -75,6 +80,25 @@ def make_trainer(
     )
 
 
+def _sharded_strategy(settings: dict[str, Any]) -> ModelParallelStrategy:
+    if settings["strategy"] != "fsdp2":
+        raise ValueError(
+            f"trainer.strategy for sharding must be fsdp2; got {settings['strategy']!r}"
+        )
+    placement = {
+        name: settings[name] for name in ("accelerator", "devices", "num_nodes") if name in settings
+    }
+    trainer = Trainer(**placement, logger=False)
+    return ModelParallelStrategy(trainer.num_devices * trainer.num_nodes, tensor_parallel_size=1)
+
+
+def check_trainer(config: RunConfig) -> None:
+    try:
+        make_trainer(config, None)
+    except (MisconfigurationException, ImportError) as error:
+        raise ValueError(f"trainer: {error}") from None
+
+
 def score(task: Task, module: Recipe, label: str | None = None) -> Score:
     """The module's result on the held-out data, as it stands."""
     trainer = make_trainer(module.config, label, logger=False)
@@ -88,7 +112,8 @@ def cast_directly(task: Task, module: Recipe) -> None:
     qat.prepare(module.model, *module.config.quantization())
     if any(layer.amax_records for layer in quant_layers(module.model).values()):
         module.to(make_trainer(module.config, None).strategy.root_device)
-        qat.calibrate(module.model, task.calibration_batches(), module.predict)
+        with seeded(module.device, module.config.seed):
+            qat.calibrate(module.model, task.calibration_batches(), module.predict)
 
 
 def fit(
@@ -96,15 +121,15 @@ def fit(
 ) -> None:
     """Train the module, from the newest checkpoint in `folder` if there is one."""
     config, callbacks = module.config, list[Callback]()
+    spec, rules = config.quantization()
     if quantized:
-        spec, rules = config.quantization()
         callbacks.append(qat.lightning.QATCallback(spec, rules, config.start_step, "model"))
     if folder is not None:
         callbacks.append(
             _Checkpoints(folder, config.checkpoint_every or min(max(config.steps // 5, 10), 500))
         )
     trainer = make_trainer(config, label, *callbacks, max_steps=config.steps, limit_val_batches=0)
-    if quantized:
+    if quantized and any(s is not None and s.input is not None for s in (spec, *rules.values())):
         device = trainer.strategy.root_device
         module.to(device).before_training(move_data_to_device(task.calibration_batches(), device))
     assert task.training is not None

@@ -18,7 +18,7 @@ FP32, BF16, FP16 = range(3)
 NO_SCALE, FP32_SCALE, E8M0_SCALE, E4M3_SCALE = range(4)
 BY_THRESHOLD, BY_CHANCE, BY_ERROR = range(3)
 NEAREST_EVEN, DIRECTED, STOCHASTIC = range(3)
-CAST, CLIP, MEASURE_AMAX, MEASURE_GAIN = range(4)
+CAST, CLIP, MEASURE_AMAX, MEASURE_GAIN, PACK, UNPACK = range(6)
 
 
 def _record(**fields: str) -> list[tuple[str, str]]:
@@ -27,17 +27,19 @@ def _record(**fields: str) -> list[tuple[str, str]]:
 
 # What follows from the cast and the dtype.
 PLAN_FIELDS = _record(
-    i4="dtype scale rule rounding threshold emax low high",
-    f4="step zero largest overflow dtype_max past_positive past_negative target second_target",
+    i4="dtype scale rule rounding threshold emax low high"
+    " bits is_integer precision rebias normal anchor top_code has_inf nan_code",
+    f4="step zero largest overflow limit past_positive past_negative target second_target",
 )
 # What follows from the tensor's shape. A panel is one task: a band of blocks, side by side.
 SHAPE_FIELDS = _record(
-    i8="lines width block_lines block_width bands panel_width panels_per_band across whole",
+    i8="lines width block_lines block_width bands panel_width panels_per_band blocks_per_band across whole",
     f8="gain_unit",
 )
 # The rest. Addresses are integers. `tensor_amax` holds bits, and is negative if there is none.
 CALL_FIELDS = _record(
     i8="stage source result grad rows seed tensor_amax measured_amax measured_gain"
+    " codes slot scales scale_table"
 )
 
 pack_call = struct.Struct(f"{len(CALL_FIELDS)}q").pack

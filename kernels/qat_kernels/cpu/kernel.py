@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from numba import float32, int32, int64, uint32
 
+from qat_kernels.cpu.codes import write_codes, write_scales
 from qat_kernels.cpu.intrinsics import atomic_add, atomic_max, float_of, pointer, stack
 from qat_kernels.cpu.job import (
     BUFFER,
@@ -41,13 +42,16 @@ from qat_kernels.cpu.runtime import inlined
 from qat_kernels.cpu.scales import boost_of, choose_scales
 
 
-def cast_kernel(by_error: bool) -> Callable[[int, int, Record], None]:
-    """The "mse" rule takes as long to compile as all the rest, so it gets a kernel of its own."""
+def cast_kernel(by_error: bool, packs: bool) -> Callable[[int, int, Record], None]:
+    """The "mse" rule and packing are slow to compile, so only their own kernels hold them."""
+
+    # Numba drops a branch on whether an argument is None.
+    to_codes = True if packs else None
 
     def cast_panels(begin: int, end: int, job: Record) -> None:
         buffer, amax = stack(BUFFER, float32), stack(BUFFER, int32)
         encode, decode = stack(BUFFER, float32), stack(BUFFER, float32)
-        bump_from = stack(BUFFER, int32)
+        bump_from, stored = stack(BUFFER, int32), stack(BUFFER, float32)
         measure = job.stage == MEASURE_AMAX or (job.scale != NO_SCALE and not job.whole)
         peak, gain = int32(0), 0
         amax[0] = 0 if measure else pointer(job.measured_amax, int32)[0]
@@ -64,13 +68,20 @@ def cast_kernel(by_error: bool) -> Callable[[int, int, Record], None]:
                     bump_from[i] = job.threshold
                 if job.rule == BY_CHANCE:
                     random_fractions(job, panel, bump_from)
-                choose_scales(job, panel.blocks, amax, bump_from, job.target, encode, decode)
+                choose_scales(
+                    job, panel.blocks, amax, bump_from, job.target, encode, decode, stored
+                )
                 spread(panel, encode)
                 spread(panel, decode)
                 if by_error:
-                    gain += prefer_lower_error(job, panel, amax, encode, decode)
-            if job.stage != MEASURE_GAIN:
-                _apply(job, panel, buffer, encode, decode)
+                    gain += prefer_lower_error(job, panel, amax, encode, decode, stored)
+            if job.stage == MEASURE_GAIN:
+                continue
+            if packs:
+                write_scales(job, panel, stored)
+                for i in range(panel.blocks * panel.run):
+                    decode[i] = 1
+            _apply(job, panel, buffer, encode, decode, to_codes)
         if job.stage == MEASURE_AMAX:
             atomic_max(pointer(job.measured_amax, int32), peak)
         elif job.stage == MEASURE_GAIN:
@@ -80,7 +91,14 @@ def cast_kernel(by_error: bool) -> Callable[[int, int, Record], None]:
 
 
 @inlined
-def _apply(job: Record, panel: Panel, buffer: Pointer, encode: Pointer, decode: Pointer) -> None:
+def _apply(
+    job: Record,
+    panel: Panel,
+    buffer: Pointer,
+    encode: Pointer,
+    decode: Pointer,
+    to_codes: bool | None,
+) -> None:
     result, spare, words = (
         stack(BUFFER, float32),
         stack(BUFFER, float32),
@@ -92,6 +110,8 @@ def _apply(job: Record, panel: Panel, buffer: Pointer, encode: Pointer, decode: 
         job.tensor_amax < 0 or pointer(job.measured_amax, int32)[0] <= job.tensor_amax
     )
     saturate = fits or job.overflow == job.largest
+    # Codes are not scaled back, and so meet no dtype's limit.
+    limit = job.limit if to_codes is None else float_of(INF)
     largest = float_of(INF) if fits else job.largest
     for line in range(panel.top, panel.bottom):
         for column in range(panel.left, panel.right, PIECE):
@@ -111,6 +131,19 @@ def _apply(job: Record, panel: Panel, buffer: Pointer, encode: Pointer, decode: 
                     fresh = line == panel.top or panel.right - panel.left > PIECE
                     random_thresholds(job, row, along, count, fresh, words, spare)
                 round_values(
-                    job, count, values, boost, encode, decode, directed, spare, saturate, result
+                    job,
+                    count,
+                    values,
+                    boost,
+                    encode,
+                    decode,
+                    directed,
+                    spare,
+                    saturate,
+                    limit,
+                    result,
                 )
-            store(job.dtype, job.result, start, count, result)
+            if to_codes is None:
+                store(job.dtype, job.result, start, count, result)
+            if to_codes is not None:
+                write_codes(job, start, count, result)

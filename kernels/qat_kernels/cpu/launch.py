@@ -2,15 +2,16 @@
 
 import ctypes
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qat_kernels.call import Call
+from qat_kernels.call import Call, Packing
 from qat_kernels.cast import Cast
 from qat_kernels.cpu import job, runtime
+from qat_kernels.cpu.codes import unpack_panels
 from qat_kernels.cpu.kernel import cast_kernel
 from qat_kernels.cpu.rotation import TILE, rotate_tiles
 from qat_kernels.layout import Layout
@@ -30,12 +31,12 @@ _ROUNDINGS = {"nearest_even": job.NEAREST_EVEN, "stochastic": job.STOCHASTIC}
 _ANY_PLAN = plan_for(Cast("e4m3fn"), torch.float32)
 _Measured = ctypes.c_int64 * 2
 
-_CAST_KERNELS = [runtime.Kernel(cast_kernel(by_error), job.CAST_JOB) for by_error in (False, True)]
+_UNPACK_KERNEL = runtime.Kernel(unpack_panels, job.CAST_JOB)
 _ROTATION_KERNEL = runtime.Kernel(rotate_tiles, job.ROTATION_JOB)
 
 
 def cast(call: Call) -> None:
-    x, out, layout, plan, seed, given, rows, grad = call
+    x, out, layout, plan, seed, given, rows, grad, packing = call
     measured = _Measured()  # the bits of amax, and the gain of "mse"
     address, row_numbers = ctypes.addressof(measured), 0 if rows is None else rows.data_ptr()
     if layout.whole or (plan.scale == "e4m3fn" and given is None):
@@ -48,10 +49,24 @@ def cast(call: Call) -> None:
     rest = (
         *(x.data_ptr(), out.data_ptr(), 0 if grad is None else grad.data_ptr(), row_numbers),
         *(0 if seed is None else int(seed), tensor_amax, address, address + 8),
+        *_packing_fields(packing),
     )
     if layout.whole and plan.rule == "mse":
         _launch(plan, x.dtype, layout, (job.MEASURE_GAIN, *rest))
-    _launch(plan, x.dtype, layout, (job.CAST if grad is None else job.CLIP, *rest))
+    stage = job.PACK if packing is not None else job.CAST if grad is None else job.CLIP
+    _launch(plan, x.dtype, layout, (stage, *rest))
+
+
+def unpack(packing: Packing, out: Tensor, layout: Layout, plan: Plan) -> None:
+    call = job.UNPACK, 0, out.data_ptr(), 0, 0, 0, -1, 0, 0, *_packing_fields(packing)
+    _launch(plan, out.dtype, layout, call)
+
+
+def _packing_fields(packing: Packing | None) -> tuple[int, ...]:
+    if packing is None:
+        return 0, 0, 0, 0
+    codes, slot, scales, table = packing
+    return codes.data_ptr(), slot, scales.data_ptr(), 0 if table is None else table.data_ptr()
 
 
 def amax(x: Tensor) -> Tensor:
@@ -70,13 +85,23 @@ def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bo
 
 
 def _measure_amax(x: Tensor, address: int, layout: Layout | None = None, rows: int = 0) -> None:
-    call = job.MEASURE_AMAX, x.data_ptr(), 0, 0, rows, 0, -1, address, 0
+    call = job.MEASURE_AMAX, x.data_ptr(), 0, 0, rows, 0, -1, address, 0, *_packing_fields(None)
     _launch(_ANY_PLAN, x.dtype, layout or Layout.flat(x.numel()), call)
+
+
+@cache
+def _cast_kernel(by_error: bool, packs: bool) -> runtime.Kernel:
+    return runtime.Kernel(cast_kernel(by_error, packs), job.CAST_JOB)
 
 
 def _launch(plan: Plan, dtype: torch.dtype, layout: Layout, call: tuple[int, ...]) -> None:
     setup, tasks, grain = _setup(plan, dtype, layout, runtime.threads())
-    _CAST_KERNELS[plan.rule == "mse"].run(setup + job.pack_call(*call), tasks, grain)
+    kernel = (
+        _UNPACK_KERNEL
+        if call[0] == job.UNPACK
+        else _cast_kernel(plan.rule == "mse", call[0] == job.PACK)
+    )
+    kernel.run(setup + job.pack_call(*call), tasks, grain)
 
 
 @lru_cache(maxsize=4096)
@@ -96,20 +121,19 @@ def _plan_fields(plan: Plan, dtype: torch.dtype) -> tuple[float, ...]:
         "rule": _RULES[plan.rule],
         "rounding": _ROUNDINGS.get(plan.rounding, job.DIRECTED),
         "threshold": plan.threshold_bits,
-        "emax": grid.emax,
         "low": (grid.low + 127) << 23,
         "high": (grid.high + 127) << 23,
-        "step": grid.step,
         "zero": -0.0 if grid.signed_zero else 0.0,
-        "largest": grid.largest,
         "overflow": {"saturate": grid.largest, "inf": math.inf, "nan": math.nan}[plan.overflow],
-        "dtype_max": plan.dtype_max,
+        "limit": plan.limit,
         "past_positive": past_positive,
         "past_negative": past_negative,
         "target": plan.target,
         "second_target": plan.second_target,
     }
-    return tuple(fields[name] for name, _ in job.PLAN_FIELDS)
+    return tuple(
+        fields[name] if name in fields else getattr(grid, name) for name, _ in job.PLAN_FIELDS
+    )
 
 
 def _shape_fields(layout: Layout, unscaled: bool, threads: int) -> tuple[tuple[float, ...], int]:
@@ -122,11 +146,19 @@ def _shape_fields(layout: Layout, unscaled: bool, threads: int) -> tuple[tuple[f
     else:
         bands = layout.batches * layout.bands
         # Tall blocks make few bands; narrower panels then keep every thread busy.
-        share = max(64, layout.width * bands // threads) if block_lines > 32 else job.PIECE
+        share = (
+            64 * max(1, layout.width * bands // (64 * threads)) if block_lines > 32 else job.PIECE
+        )
         panel_width = block_width * max(1, min(job.PIECE, share) // block_width)
     bands, panels_per_band = -(-layout.lines // block_lines), -(-layout.width // panel_width)
     fields = (
         *(layout.lines, layout.width, block_lines, block_width, bands, panel_width),
-        *(panels_per_band, layout.across, layout.whole, gain_unit(layout.block_elements)),
+        *(
+            panels_per_band,
+            layout.blocks_per_band,
+            layout.across,
+            layout.whole,
+            gain_unit(layout.block_elements),
+        ),
     )
     return fields, layout.batches * bands * panels_per_band

@@ -13,15 +13,18 @@ from qat_kernels.cpu.scales import FRACTION, boost_of, choose_scales
 
 @inlined
 def prefer_lower_error(
-    job: Record, panel: Panel, amax: Pointer, encode: Pointer, decode: Pointer
+    job: Record, panel: Panel, amax: Pointer, encode: Pointer, decode: Pointer, stored: Pointer
 ) -> int:
     """Put the second scale in place of the first where it gains. Return the first block's gain."""
     other_encode, other_decode = stack(BUFFER, float32), stack(BUFFER, float32)
+    other_stored = stack(BUFFER, float32)
     always, norm, gains = stack(BUFFER, int32), stack(BUFFER, float32), stack(BUFFER, int64)
     for i in range(panel.blocks):
         always[i] = 0
         norm[i] = float_of(INF - max(int32(amax[i] & INF), int32(FRACTION + 1)))
-    choose_scales(job, panel.blocks, amax, always, job.second_target, other_encode, other_decode)
+    choose_scales(
+        job, panel.blocks, amax, always, job.second_target, other_encode, other_decode, other_stored
+    )
     spread(panel, other_encode)
     spread(panel, other_decode)
     spread(panel, norm)
@@ -39,6 +42,7 @@ def prefer_lower_error(
         for i in range(block * panel.run, (block + 1) * panel.run):
             gain += gains[i]
         if gain > 0:
+            stored[block] = other_stored[block]
             for i in range(block * panel.run, (block + 1) * panel.run):
                 encode[i], decode[i] = other_encode[i], other_decode[i]
     return gain
@@ -64,7 +68,7 @@ def _add_gains(
             if directed:
                 thresholds_by_sign(job, count, values, thresholds)
             for scale, result in ((first, before), (second, after)):
-                mode = directed, thresholds, boolean(True)
+                mode = directed, thresholds, boolean(True), job.limit
                 round_values(job, count, values, boost, scale[0], scale[1], *mode, result)
             for i in range(count):
                 old, new = (values[i] - before[i]) * norm[i], (values[i] - after[i]) * norm[i]

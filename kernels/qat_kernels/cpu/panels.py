@@ -116,8 +116,7 @@ def random_fractions(job: Record, panel: Panel, fractions: Pointer) -> None:
     if job.whole:
         row, block = int64(0), int64(0)
     elif job.across:
-        per_batch = (job.width + job.block_width - 1) // job.block_width
-        row, block = panel.batch * per_batch + first, band
+        row, block = panel.batch * job.blocks_per_band + first, band
     else:
         row, block = source_line(job, band), first
     draw(job.seed, row, job.across, ~block, job.across - 1, panel.blocks, words)

@@ -43,21 +43,22 @@ def round_values(
     directed: bool,
     thresholds: Pointer,
     saturate: bool,
+    limit: float,
     result: Pointer,
 ) -> None:
     """result = round((values * boost) * encode) * decode."""
     low, high, step, zero, largest = job.low, job.high, job.step, job.zero, job.largest
     overflow = largest if saturate else job.overflow
-    limit = job.dtype_max if saturate else float_of(INF)
 
     def cast(i: int, directed: bool, threshold: float) -> None:
         scaled = (values[i] * boost) * encode[i]
         rounded = round_magnitude(abs(scaled), low, high, step, directed, threshold)
         rounded = overflow if rounded > largest else rounded
+        cap = rounded if rounded > largest else limit  # an Inf stays one
         # Adding +0 turns -0 into +0, and adding -0 changes nothing.
         sign = bits_of(float_of(bits_of(rounded) | bits_of(scaled) & SIGN) + zero) & SIGN
         restored = rounded * decode[i]
-        result[i] = float_of(bits_of(limit if restored > limit else restored) | sign)
+        result[i] = float_of(bits_of(cap if restored > cap else restored) | sign)
 
     if directed:
         for i in range(count):

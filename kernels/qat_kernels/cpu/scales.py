@@ -30,6 +30,7 @@ def choose_scales(
     target: float,
     encode: Pointer,
     decode: Pointer,
+    stored: Pointer,
 ) -> None:
     """An e8m0 scale goes up where amax's fraction reaches `bump_from`; an e4m3fn one maps amax
     to `target`. A block with NaN or Inf gets NaN, which then reaches each of its elements."""
@@ -38,7 +39,7 @@ def choose_scales(
         encode[0] = decode[0] = 1
         return
     if job.scale == E4M3_SCALE:
-        _two_level(job, count, amax, target, encode, decode)
+        _two_level(job, count, amax, target, encode, decode, stored)
     elif job.scale == E8M0_SCALE:
         emax = job.emax
         for i in range(count):
@@ -50,9 +51,11 @@ def choose_scales(
             value = float_of(amax[i] if given < 0 else given)
             scale = float32(1) if value == float32(0) else _quotient(largest, value)
             encode[i], decode[i] = scale, _quotient(float32(1), scale)
+    kept = stored if job.scale == E4M3_SCALE else decode
     for i in range(count):
         poisoned = max(amax[i], given) >= int32(INF)
         encode[i] = float_of(NAN) if poisoned else encode[i]
+        stored[i] = float_of(NAN) if poisoned else kept[i]
 
 
 @inlined
@@ -82,7 +85,13 @@ def _quotient(numerator: float, denominator: float) -> float:
 
 @inlined
 def _two_level(
-    job: Record, count: int, amax: Pointer, target: float, encode: Pointer, decode: Pointer
+    job: Record,
+    count: int,
+    amax: Pointer,
+    target: float,
+    encode: Pointer,
+    decode: Pointer,
+    kept: Pointer,
 ) -> None:
     one, boost = float32(1), boost_of(job)
     top = float32(_SCALE_LARGEST) * job.target
@@ -93,7 +102,7 @@ def _two_level(
     for i in range(count):
         wanted = _capped((float_of(amax[i]) * boost) * per_amax, _SCALE_LARGEST)
         stored = round_magnitude(wanted, _SCALE_LOW, INF, float32(_SCALE_STEP), False, one)
-        encode[i] = _quotient(one, stored * inverse)
+        encode[i], kept[i] = _quotient(one, stored * inverse), stored
         scale = (stored * tensor_amax) * per_top
         scale = stored * (tensor_amax * per_top) if scale > float32(FP32_MAX) else scale
         decode[i] = _capped(scale * unboost, FP32_MAX)

@@ -50,19 +50,46 @@ def fake_quant(
 ) -> Tensor:
     """The values that `x` has after the cast, in x's dtype."""
     plan, blocks = plan_for(cast, x.dtype), _Blocks(x, cast, dim, numbers)
-    scale = _choose_scale(blocks, plan, seed, amax)
-    noise = None
+    elements, scale = _quantize(blocks, plan, seed, amax)
+    return to_dtype(blocks.join(rescaled(elements, scale.decode, plan)), x.dtype)
+
+
+def elements_and_scales(
+    matrix: Tensor, cast: Cast, seed: Tensor | None, amax: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The values that a matrix's codes stand for, and the stored scale of each block."""
+    blocks = _Blocks(matrix, cast, 1, None)
+    elements, scale = _quantize(blocks, plan_for(cast, matrix.dtype), seed, amax)
+    return blocks.join(elements), scale.stored.expand_as(blocks.amax)[:, 0, :, 0]
+
+
+def rescaled(elements: Tensor, decode: Tensor, plan: Plan) -> Tensor:
+    result = elements * decode
+    return torch.where(elements.isfinite(), result.clamp(-plan.limit, plan.limit), result)
+
+
+def to_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    result = x.to(dtype)
+    return result.masked_fill(result.isnan(), torch.nan)  # one NaN, whatever the payload was
+
+
+def _quantize(
+    blocks: _Blocks, plan: Plan, seed: Tensor | None, amax: Tensor | None
+) -> tuple[Tensor, Scale]:
+    scale, noise = _choose_scale(blocks, plan, seed, amax), None
     if seed is not None and plan.rounding == "stochastic":
         noise = blocks.cut(element_noise(seed, blocks.numbers, blocks.length))
-
     rounded = round_to_grid(_scaled(blocks, scale), plan.grid, plan.rounding, noise)
-    result = _saturated(rounded, scale, plan)
-    if plan.overflow != "saturate":
-        overflowed = settle_overflow(rounded, plan.grid, plan.overflow) * scale.decode
-        result = torch.where(_fits_by_construction(blocks, plan, amax), result, overflowed)
-    result = torch.where(_poisoned(blocks, plan, amax), torch.nan, result)
-    result = blocks.join(result).to(x.dtype)
-    return result.masked_fill(result.isnan(), torch.nan)  # one NaN, whatever the payload was
+    elements = torch.where(
+        _fits_by_construction(blocks, plan, amax),
+        settle_overflow(rounded, plan.grid, "saturate"),
+        settle_overflow(rounded, plan.grid, plan.overflow),
+    )
+    poisoned = _poisoned(blocks, plan, amax)
+    decode, stored = (
+        torch.where(poisoned, torch.nan, part) for part in (scale.decode, scale.stored)
+    )
+    return torch.where(poisoned, torch.nan, elements), scale._replace(decode=decode, stored=stored)
 
 
 def clip_gradient(
@@ -92,7 +119,7 @@ def _widen(x: Tensor, cast: Cast) -> Tensor:
 def _choose_scale(blocks: _Blocks, plan: Plan, seed: Tensor | None, given: Tensor | None) -> Scale:
     if plan.scale == "none":
         one = blocks.values.new_ones(())
-        return Scale(one, one)
+        return Scale(one, one, one)
     if plan.scale == "e4m3fn":
         tensor_amax = blocks.amax.max() if given is None else given.abs()
         scale = two_level_scale(blocks.amax, tensor_amax, plan, plan.target)
@@ -121,26 +148,23 @@ def _better(first: Scale, second: Scale, blocks: _Blocks, plan: Plan) -> Scale:
 
     def error(scale: Scale) -> Tensor:
         rounded = round_to_grid(_scaled(blocks, scale), plan.grid, plan.trial.rounding)
-        return (blocks.values - _saturated(rounded, scale, plan)) * norm
+        saturated = settle_overflow(rounded, plan.grid, "saturate")
+        return (blocks.values - rescaled(saturated, scale.decode, plan)) * norm
 
     before, after = error(first), error(second)
     gain = ((before - after) * (before + after)).nan_to_num(0).clamp(-16, 16)
     total = (gain * gain_unit(blocks.height * blocks.run)).long().sum(_WITHIN_BLOCK, keepdim=True)
-    encode = torch.where(total > 0, second.encode, first.encode)
-    return Scale(encode, torch.where(total > 0, second.decode, first.decode), first.boost)
+    pairs = zip(second[:3], first[:3], strict=True)
+    encode, decode, stored = (torch.where(total > 0, *pair) for pair in pairs)
+    return Scale(encode, decode, stored, first.boost)
 
 
 def _scaled(blocks: _Blocks, scale: Scale) -> Tensor:
     return (blocks.values * scale.boost) * scale.encode
 
 
-def _saturated(rounded: Tensor, scale: Scale, plan: Plan) -> Tensor:
-    result = settle_overflow(rounded, plan.grid, "saturate") * scale.decode
-    return result.clamp(-plan.dtype_max, plan.dtype_max)
-
-
 def _fits_by_construction(blocks: _Blocks, plan: Plan, given: Tensor | None) -> Tensor:
-    """An fp32 scale from an amax that covers the block passes the largest value only by rounding."""
+    """Under an fp32 scale whose amax covers the block, only rounding passes the largest value."""
     if plan.scale == "fp32" and given is not None:
         return blocks.amax <= given.abs()
     return torch.full_like(blocks.amax, plan.scale == "fp32", dtype=torch.bool)

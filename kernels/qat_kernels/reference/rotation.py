@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from qat_kernels.plan import HADAMARD_SIGNS
+from qat_kernels.reference.cast import to_dtype
 
 
 def rotate(x: Tensor, size: int, dim: int, inverse: bool) -> Tensor:
@@ -14,8 +15,7 @@ def rotate(x: Tensor, size: int, dim: int, inverse: bool) -> Tensor:
     negative = ((HADAMARD_SIGNS >> (position % 16)) ^ (HADAMARD_SIGNS >> (position // 16))) & 1
     factor = (1 - 2 * negative).to(runs.dtype) * size**-0.5
     runs = _butterflies(runs) * factor if inverse else _butterflies(runs * factor)
-    result = runs.flatten(-2).movedim(-1, dim).to(x.dtype)
-    return result.masked_fill(result.isnan(), torch.nan)
+    return to_dtype(runs.flatten(-2).movedim(-1, dim), x.dtype)
 
 
 def _butterflies(runs: Tensor) -> Tensor:

@@ -10,10 +10,11 @@ from qat_kernels.reference.rounding import power_of_two, round_to_grid, signific
 
 
 class Scale(NamedTuple):
-    """x becomes round((x * boost) * encode) * decode."""
+    """x becomes round((x * boost) * encode) * decode. Packing keeps `stored`."""
 
     encode: Tensor
     decode: Tensor
+    stored: Tensor
     boost: Tensor | float = 1.0
 
 
@@ -22,28 +23,45 @@ def e8m0_scale(amax: Tensor, plan: Plan, bump: Tensor | bool) -> Scale:
     _, exponent = significand_and_exponent(amax)
     shared = (exponent - plan.grid.emax + bump).clamp(-E8M0_LIMIT, E8M0_LIMIT)
     shared = torch.where(amax == 0, -E8M0_LIMIT, shared)
-    return Scale(power_of_two(-shared), power_of_two(shared))
+    return Scale(power_of_two(-shared), power_of_two(shared), power_of_two(shared))
 
 
 def fp32_scale(amax: Tensor, plan: Plan) -> Scale:
     """The scale that maps amax to the largest value, in Transformer Engine's order."""
     encode = torch.where(amax == 0, 1.0, _quotient(plan.grid.largest, amax))
-    return Scale(encode, _quotient(1.0, encode))
+    decode = _quotient(1.0, encode)
+    return Scale(encode, decode, decode)
 
 
 def two_level_scale(amax: Tensor, tensor_amax: Tensor, plan: Plan, target: float) -> Scale:
     """An e4m3fn scale that maps amax to `target`, under an fp32 scale for the tensor (NVFP4)."""
+    top, boost, peak = _tensor_level(tensor_amax, plan)
+    overall = _quotient(top, peak)
+    wanted = (amax * boost) * (overall * (1 / target))
+    stored = round_to_grid(wanted.clamp(max=SCALE_GRID.largest), SCALE_GRID, "nearest_even")
+    encode = _quotient(1.0, stored * _quotient(1.0, overall))
+    return Scale(encode, two_level_decode(stored, tensor_amax, plan), stored, boost)
+
+
+def tensor_scale(tensor_amax: Tensor, plan: Plan) -> Tensor:
+    """The fp32 multiplier above e4m3fn scales."""
+    top, boost, peak = _tensor_level(tensor_amax, plan)
+    return _quotient(top, peak / boost)
+
+
+def two_level_decode(stored: Tensor, tensor_amax: Tensor, plan: Plan) -> Tensor:
+    """What an element is multiplied by, given its block's e4m3fn scale."""
+    top, boost, peak = _tensor_level(tensor_amax, plan)
+    decode = (stored * peak) * (1 / top)
+    decode = torch.where(decode.isinf(), stored * (peak * (1 / top)), decode)
+    return (decode / boost).clamp(max=FP32_MAX)
+
+
+def _tensor_level(tensor_amax: Tensor, plan: Plan) -> tuple[float, Tensor, Tensor]:
+    """The largest product of scale and element, the boost, and the amax that maps to it."""
     top = SCALE_GRID.largest * plan.target
     boost = torch.where(tensor_amax < 1 / BOOST, BOOST, 1.0).float()
-    tensor_amax = torch.where(tensor_amax == 0, top, tensor_amax * boost)
-    tensor_scale = _quotient(top, tensor_amax)
-
-    wanted = (amax * boost) * (tensor_scale * (1 / target))
-    stored = round_to_grid(wanted.clamp(max=SCALE_GRID.largest), SCALE_GRID, "nearest_even")
-    encode = _quotient(1.0, stored * _quotient(1.0, tensor_scale))
-    decode = (stored * tensor_amax) * (1 / top)
-    decode = torch.where(decode.isinf(), stored * (tensor_amax * (1 / top)), decode)
-    return Scale(encode, (decode / boost).clamp(max=FP32_MAX), boost)
+    return top, boost, torch.where(tensor_amax == 0, top, tensor_amax * boost)
 
 
 def _quotient(numerator: float, denominator: Tensor) -> Tensor:

@@ -15,18 +15,19 @@ def round_magnitude(magnitude: tl.tensor, threshold: tl.tensor, GRID: tl.constex
     """Round to nearest even or, given a `threshold`, away from zero where the excess tops it."""
     step = constant(GRID.step)
     magic = constant(GRID.step * 1.5 * 2**23)
-    if GRID.low == GRID.high:
-        binade = tl.full((), (GRID.low + 127) << 23, tl.int32)
-    else:
-        binade = tl.maximum(bits_of(magnitude) & INF, (GRID.low + 127) << 23)
-    normalised = magnitude * float_of(INF.value - binade)
+    # The binade, halved beforehand wherever its half is a normal number, which saves a product.
+    HALF: tl.constexpr = 1 << 23 if GRID.low > -126 else 0
+    binade = tl.full((), ((GRID.low + 127) << 23) - HALF, tl.int32)
+    if GRID.low != GRID.high:
+        binade = tl.maximum((bits_of(magnitude) & INF) - HALF, binade)
+    normalised = magnitude * float_of(-binade + (INF - HALF))
     if threshold is None:
         rounded = (normalised + magic) - magic
     else:
         # A value on the grid may land a whole step low; every threshold then lifts it back.
         below = ((normalised - 0.5 * step) + magic) - magic
         rounded = tl.where(normalised - below > threshold, below + step, below)
-    return (rounded * 0.5) * float_of(binade)
+    return (rounded if HALF else rounded * 0.5) * float_of(binade)
 
 
 @triton.jit
@@ -37,9 +38,9 @@ def round_scaled(
     fits: tl.tensor,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    """round(scaled) * decode. Where the block `fits` its scale, it saturates in either mode."""
+    """round(scaled), times any `decode`. A block that `fits` its scale always saturates."""
     GRID: tl.constexpr = PLAN.grid
-    largest, limit = constant(GRID.largest), constant(PLAN.dtype_max)
+    largest, limit = constant(GRID.largest), constant(PLAN.limit)
     # Inf has no binade to round in, so the largest fp32 stands in for it.
     magnitude = capped(
         tl.abs(scaled), largest if PLAN.overflow == "saturate" else constant(FP32_MAX)
@@ -54,11 +55,13 @@ def round_scaled(
             past = past | (tl.abs(scaled) > magnitude)
         special = float_of(tl.full((), INF if PLAN.overflow == "inf" else NAN, tl.int32))
         rounded = tl.where(past, tl.where(fits, largest, special), rounded)
-        limit = tl.where(fits, limit, constant(float("inf")))
+        limit = tl.where(rounded > largest, rounded, limit)  # an Inf stays one
     sign = bits_of(scaled) & SIGN
     if not GRID.signed_zero:
         sign = tl.where(rounded == 0, 0, sign)
-    return float_of(bits_of(capped(rounded * decode, limit)) | sign)
+    if decode is not None:
+        rounded = capped(rounded * decode, limit)
+    return float_of(bits_of(rounded) | sign)
 
 
 @triton.jit

@@ -35,14 +35,14 @@ def choose_scales(
     bump_from: tl.tensor,
     TARGET: tl.constexpr,
     PLAN: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """An e8m0 scale goes up where amax's fraction reaches `bump_from`; an e4m3fn one maps amax
     to `TARGET`. A block with NaN or Inf gets NaN, which then reaches each of its elements."""
     source, worst = amax, amax
     if tensor_amax is not None:
         source, worst = tensor_amax, tl.maximum(amax, tensor_amax)
     if PLAN.scale == "e4m3fn":
-        encode, decode = _two_level(amax, tensor_amax, TARGET, PLAN)
+        encode, decode, stored = _two_level(amax, tensor_amax, TARGET, PLAN)
     elif PLAN.scale == "e8m0":
         encode, decode = _power_of_two(source, bump_from, PLAN.grid.emax)
     elif PLAN.scale == "fp32":
@@ -51,9 +51,12 @@ def choose_scales(
     else:
         encode = tl.full(amax.shape, 1.0, tl.float32)
         decode = encode
+    if PLAN.scale != "e4m3fn":
+        stored = decode
     if PLAN.scale != "none":
-        encode = tl.where(worst >= INF, float_of(tl.full((), NAN, tl.int32)), encode)
-    return encode, decode
+        nan = float_of(tl.full((), NAN, tl.int32))
+        encode, stored = tl.where(worst >= INF, nan, encode), tl.where(worst >= INF, nan, stored)
+    return encode, decode, stored
 
 
 @triton.jit
@@ -75,7 +78,7 @@ def _power_of_two(
 @triton.jit
 def _two_level(
     amax: tl.tensor, tensor_amax: tl.tensor, TARGET: tl.constexpr, PLAN: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     GRID: tl.constexpr = PLAN.scale_grid
     TOP: tl.constexpr = GRID.largest * PLAN.target
     peak = tl.where(tensor_amax == 0, TOP, boosted(float_of(tensor_amax), tensor_amax, PLAN))
@@ -86,4 +89,4 @@ def _two_level(
     decode = (stored * peak) * constant(1 / TOP)
     decode = tl.where(decode > FP32_MAX, stored * (peak * constant(1 / TOP)), decode)
     decode = decode * tl.where(float_of(tensor_amax) < 1 / _BOOST, 1 / _BOOST, 1.0)
-    return encode, capped(decode, constant(FP32_MAX))
+    return encode, capped(decode, constant(FP32_MAX)), stored

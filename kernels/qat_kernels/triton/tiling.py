@@ -53,6 +53,11 @@ class Tiling:
     def one_pass(self) -> bool:
         return not (self.whole or self.lines.chunked or self.columns.chunked)
 
+    def programs(self, layout: Layout) -> tuple[int, int]:
+        """How many programs cover one matrix, down and along."""
+        down = self.lines.programs(layout.lines, layout.block_lines)
+        return down, self.columns.programs(layout.width, layout.block_width)
+
     @property
     def warps(self) -> int:
         # Across lines, each thread works out a scale per column, which more lines then share.

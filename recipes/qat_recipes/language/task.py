@@ -17,11 +17,11 @@ from qat_recipes.recipe import Recipe, Task, file_stamps
 class LanguageTask(Task):
     metric = "perplexity"
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, with_data: bool = True) -> None:
         super().__init__(config)
         transformers.logging.disable_progress_bar()
-        name, held_out = config.required("model"), config.required("eval")
-        for source in filter(None, (config.train, held_out)):
+        name, held_out = config.required("model"), config.required("eval") if with_data else ""
+        for source in filter(None, (config.train, held_out) if with_data else ()):
             Path(source).expanduser().open("rb").close()
         self.architecture = _architecture(name, config.seq_len)
         self.tokenizer = _load(AutoTokenizer, name)
@@ -30,6 +30,8 @@ class LanguageTask(Task):
             and _load(AutoTokenizer, config.teacher).get_vocab() != self.tokenizer.get_vocab()
         ):
             raise ValueError(f"the teacher {config.teacher} must have the tokenizer of {name}")
+        if not with_data:
+            return
 
         self.held_out = Windows(
             tokens_of(held_out, self.tokenizer), held_out, config.seq_len, False

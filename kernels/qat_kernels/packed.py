@@ -1,0 +1,171 @@
+"""`pack` and `Packed`: a tensor as the codes and scales that hardware would hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from qat_kernels import packing
+from qat_kernels.cast import Cast, CastLike
+from qat_kernels.checks import integer
+from qat_kernels.functional import (
+    DTYPES,
+    check_dense,
+    checked_amax,
+    checked_backend,
+    checked_dim,
+    checked_seed,
+    tensor_amax,
+    unrotated_cast,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A packed tensor, seen as rows that run along `dim`. It is checked when built.
+
+    Attributes:
+        codes: uint8, [rows, bytes]. A row's codes lie end to end, lowest bit first, and it is
+            padded to a whole byte. Integers are in two's complement.
+        scales: [rows of blocks, blocks in a row], as fp32 multipliers or as e8m0 or e4m3fn bytes.
+            NaN marks a block that held NaN or Inf. Empty for a cast with no scale.
+        amax: The fp32 tensor-level amax under e4m3fn scales, and otherwise None.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    amax: Tensor | None
+    cast: Cast
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    dim: int
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise TypeError(f"dtype must be one of {DTYPES}; got {self.dtype!r}")
+        codes, scales, scale_dtype = packing.packed_shapes(
+            self.cast, *_as_matrix(self.shape, self.dim)
+        )
+        expected = {
+            "codes": (codes, torch.uint8),
+            "scales": (scales, scale_dtype),
+            "amax": ((), torch.float32) if self.cast.scale == "e4m3fn" else None,
+        }
+        for name, wanted in expected.items():
+            part = getattr(self, name)
+            found = None if part is None else (tuple(part.shape), part.dtype)
+            if found != wanted:
+                raise ValueError(
+                    f"{name} of {self.cast} in shape {self.shape} must be {wanted}; got {found}"
+                )
+            if part is not None and part.device != self.codes.device:
+                raise ValueError(
+                    f"{name} must be on {self.codes.device}, with the codes; got {part.device}"
+                )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts)
+
+    def unpack(self, backend: str | None = None) -> Tensor:
+        """The tensor that `fake_quant` gives, bit for bit."""
+        backend = checked_backend(self.codes.new_empty(0, dtype=self.dtype), backend)
+        _, length = _as_matrix(self.shape, self.dim)
+        parts = self.codes, self.scales, self.amax
+        matrix = packing.unpack(*parts, self.cast.key, length, self.dtype, backend)
+        if not self.shape:
+            return matrix.view(())
+        others = [size for dim, size in enumerate(self.shape) if dim != self.dim]
+        return matrix.view(*others, length).movedim(-1, self.dim)
+
+    def to(self, device: torch.device | str) -> Packed:
+        amax = None if self.amax is None else self.amax.to(device)
+        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), amax=amax)
+
+    def to_bytes(self) -> Tensor:
+        """One flat uint8 tensor: the codes, the scales, then any amax."""
+        return torch.cat(
+            [part.reshape(-1).view(torch.uint8) for part in self._parts if part.numel()]
+            or [self.codes.flatten()]
+        )
+
+    @classmethod
+    def from_bytes(
+        cls, data: Tensor, cast: Cast, shape: Sequence[int], dtype: torch.dtype, dim: int = -1
+    ) -> Packed:
+        """The inverse of `to_bytes`."""
+        dim = integer("dim", dim, -max(len(shape), 1), max(len(shape), 1) - 1) % max(len(shape), 1)
+        sizes = _part_sizes(cast, shape, dim)
+        if not isinstance(data, Tensor) or data.dtype != torch.uint8:
+            raise TypeError(
+                f"data must be a uint8 tensor; got {getattr(data, 'dtype', type(data))}"
+            )
+        if data.shape != (sum(sizes),):
+            raise ValueError(
+                f"{cast} in shape {tuple(shape)} takes {sum(sizes)} bytes; got {tuple(data.shape)}"
+            )
+        code_shape, scale_shape, scale_dtype = packing.packed_shapes(cast, *_as_matrix(shape, dim))
+        codes, scales, amax = data.split(sizes)
+        return cls(
+            codes.reshape(code_shape),
+            reinterpreted(scales, scale_dtype).view(scale_shape),
+            reinterpreted(amax, torch.float32).view(()) if len(amax) else None,
+            *(cast, tuple(shape), dtype, dim),
+        )
+
+    @property
+    def _parts(self) -> list[Tensor]:
+        return [part for part in (self.codes, self.scales, self.amax) if part is not None]
+
+
+def pack(
+    x: Tensor,
+    cast: CastLike,
+    dim: int = -1,
+    backend: str | None = None,
+    *,
+    amax: Tensor | None = None,
+    seed: Tensor | int | None = None,
+) -> Packed:
+    """Quantize `x` to codes and scales at their true size. The arguments are `fake_quant`'s."""
+    check_dense(x)
+    cast, backend, dim = unrotated_cast(cast), checked_backend(x, backend), checked_dim(x, dim)
+    if cast.block is None and not cast.format.has_nan and x.isnan().any():
+        raise ValueError(
+            f"x holds NaN, and {cast.format} has no code for it, nor a scale to carry it"
+        )
+    amax = checked_amax(x, cast, amax)
+    if amax is None and cast.scale == "e4m3fn":
+        amax = tensor_amax(x, backend)
+    matrix = torch.atleast_1d(x.detach()).movedim(dim, -1).reshape(_as_matrix(x.shape, dim))
+    codes, scales = packing.pack(matrix, cast.key, checked_seed(x, cast, seed), amax, backend)
+    kept = amax.abs() if amax is not None and cast.scale == "e4m3fn" else None
+    return Packed(codes, scales, kept, cast, tuple(x.shape), x.dtype, dim)
+
+
+def packed_nbytes(cast: Cast, shape: Sequence[int]) -> int:
+    """The size of a tensor of this shape, once packed along its last dimension."""
+    return sum(_part_sizes(cast, shape, max(len(shape) - 1, 0)))
+
+
+def reinterpreted(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bytes as a flat tensor of `dtype`. They are copied, since they may not be aligned."""
+    result = data.new_empty(data.numel() // dtype.itemsize, dtype=dtype)
+    if data.numel():
+        result.view(torch.uint8).view(data.shape).copy_(data)
+    return result
+
+
+def _part_sizes(cast: Cast, shape: Sequence[int], dim: int) -> list[int]:
+    codes, scales, dtype = packing.packed_shapes(cast, *_as_matrix(shape, dim))
+    return [math.prod(codes), math.prod(scales) * dtype.itemsize, 4 * (cast.scale == "e4m3fn")]
+
+
+def _as_matrix(shape: Sequence[int], dim: int) -> tuple[int, int]:
+    sizes = [integer("each size in shape", size, 0, 2**48) for size in shape] or [1]
+    length = sizes.pop(integer("dim", dim, 0, len(sizes) - 1))
+    return math.prod(sizes), length

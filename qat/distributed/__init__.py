@@ -1,0 +1,7 @@
+"""Collectives that send packed bytes, on `torch.distributed`."""
+
+from qat.distributed.amax import sync_amax
+from qat.distributed.collectives import all_gather, all_to_all
+from qat.distributed.ddp import register_ddp_hook
+
+__all__ = ["all_gather", "all_to_all", "register_ddp_hook", "sync_amax"]

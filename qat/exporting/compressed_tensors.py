@@ -1,0 +1,128 @@
+"""The compressed-tensors checkpoint format, which vLLM and transformers load."""
+
+import copy
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat import huggingface
+from qat.exporting.schemes import layer_schemes
+from qat.exporting.weights import Weights
+from qat.swap import float_class
+from qat_kernels import Cast, Packed
+from qat_kernels.plan import plan_for
+from qat_kernels.reference.scales import fp32_scale, tensor_scale
+
+
+def writer(model: Any, weights: Weights) -> Callable[[Path], None]:
+    """Check and gather everything, and return what writes it to a folder."""
+    schemes = layer_schemes(model)
+    layers = {name: model.get_submodule(name) for name in schemes}
+    input_amax = _input_amax(model, layers)
+    tensors, replaced = {}, set()
+    for name, layer in layers.items():
+        ((_, packed),) = weights.packed(layer)
+        if not packed.unpack().isfinite().all():
+            raise ValueError(f"cannot export {name}: its cast weight holds NaN or Inf")
+        parts = _weight_tensors(packed)
+        if name in input_amax:
+            parts |= _input_tensors(layer.spec.input, input_amax[name])
+        tensors |= {f"{name}.{part}": values for part, values in parts.items()}
+        replaced |= {f"{name}.{part}" for part in ("weight", *layer.amax_records)}
+
+    # Tied weights are stored once. A cast head is no longer the embedding, and so is untied.
+    head = model.get_output_embeddings()
+    config = copy.deepcopy(model.config)
+    if head in layers.values():
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    with torch.device("meta"):
+        skeleton = float_class(model)(config)
+    tied = getattr(skeleton, "all_tied_weights_keys", None) or {}
+    for key in weights.state:
+        if key not in replaced and not (
+            key in tied and id(weights.state[key]) == id(weights.state.get(tied[key]))
+        ):
+            tensors[key] = weights.stored(key)
+
+    def write(folder: Path) -> None:
+        # Transformers' own writer shards, and gives each weight the name that checkpoints use.
+        if model.can_generate():
+            skeleton.generation_config = model.generation_config
+        skeleton.save_pretrained(folder, state_dict=tensors)
+        config.quantization_config = _quantization_config(model, schemes)
+        # The MX and NVFP4 loaders decode to bf16, and fail in a model of any other dtype.
+        only_fp8 = all(scheme["format"] == "float-quantized" for scheme in schemes.values())
+        config.dtype = model.dtype if only_fp8 else torch.bfloat16
+        config.save_pretrained(folder)
+
+    return write
+
+
+def _weight_tensors(packed: Packed) -> dict[str, Tensor]:
+    cast, scales = packed.cast, packed.scales
+    if cast.format.bits == 8:
+        codes = {"weight": packed.codes.view(torch.float8_e4m3fn)}
+    else:
+        codes = {"weight_packed": packed.codes}
+    if packed.amax is None:
+        return codes | {"weight_scale": scales.view(1) if cast.block == "tensor" else scales}
+    return codes | {
+        "weight_scale": scales.view(torch.float8_e4m3fn),
+        "weight_global_scale": tensor_scale(packed.amax, plan_for(cast, torch.float32)).view(1),
+    }
+
+
+def _input_tensors(cast: Cast, amax: Tensor) -> dict[str, Tensor]:
+    plan = plan_for(cast, torch.float32)
+    if cast.scale == "e4m3fn":
+        return {"input_global_scale": tensor_scale(amax, plan).view(1)}
+    return {"input_scale": fp32_scale(amax, plan).decode.view(1)}
+
+
+def _input_amax(model: nn.Module, layers: dict[str, Any]) -> dict[str, Tensor]:
+    """The amax of each input whose scale goes in the file."""
+    found = {}
+    for name, layer in layers.items():
+        cast = layer.spec.input
+        if cast is not None and cast.amax != "current":
+            found[name] = (
+                layer.input_amax.max().cpu()
+                if cast.stores_amax
+                else torch.tensor(cast.amax, dtype=torch.float32)
+            )
+            if not found[name] > 0:
+                raise ValueError(
+                    f"cannot export {name}: its input amax is not calibrated; train, or call qat.calibrate"
+                )
+    names = {layer: name for name, layer in layers.items()}
+    for group in huggingface.fused_groups(model):
+        casts = {layer.spec.input for layer in group if layer in names}  # type: ignore[union-attr]
+        if len({cast.amax for cast in casts if cast is not None}) > 1:
+            raise ValueError(
+                f"runtimes fuse {names[group[0]]} with its siblings; give their inputs one amax"
+            )
+    return found
+
+
+def _quantization_config(model: nn.Module, schemes: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    groups: dict[str, dict[str, Any]] = {}
+    for name, scheme in schemes.items():
+        groups.setdefault(json.dumps(scheme), {"targets": [], **scheme})["targets"].append(name)
+    if len(groups) == 1:
+        next(iter(groups.values()))["targets"] = ["Linear"]
+    formats = {group["format"] for group in groups.values()}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "ignore": [
+            name
+            for name, m in model.named_modules()
+            if isinstance(m, nn.Linear) and name not in schemes
+        ],
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups.values())},
+    }

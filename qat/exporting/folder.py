@@ -1,0 +1,121 @@
+"""An export's folder. It appears whole, and only an earlier export is ever replaced."""
+
+import json
+import shutil
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import distributed as dist
+from torch import nn
+
+from qat import atomic, huggingface
+
+MANIFEST = "qat.json"
+FORMAT_VERSION = 1
+
+
+def write_folder(
+    folder: Path,
+    format: str,
+    model: nn.Module,
+    tokenizer: Any,
+    write: Callable[[Path], None],
+    sharded: bool,
+) -> Path:
+    folder = folder.expanduser()
+    if not sharded:
+        _write(folder, format, model, tokenizer, write)
+        return folder
+    # The other ranks wait for the first, and fail if it does.
+    failure: list[str | None] = [None]
+    try:
+        if dist.get_rank() == 0:
+            _write(folder, format, model, tokenizer, write)
+    except Exception as error:
+        failure = [str(error)]
+        raise
+    finally:
+        dist.broadcast_object_list(failure)
+    if failure[0] is not None:
+        raise OSError(f"the first rank could not write {folder}: {failure[0]}")
+    return folder
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        version, _, _ = manifest["format_version"], manifest["format"], set(manifest["files"])
+    except FileNotFoundError:
+        raise ValueError(f"{folder} is not an export: it has no {MANIFEST}") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ValueError(f"{path} is damaged") from None
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version!r}; this release reads {FORMAT_VERSION}"
+        )
+    return manifest
+
+
+def others_files(folder: Path) -> list[Path]:
+    """What people have added to an earlier export in `folder`. Any other contents are an error."""
+    if folder.exists() and (not folder.is_dir() or Path.cwd().is_relative_to(folder.resolve())):
+        raise ValueError(
+            f"{folder} is a file or holds the working directory; export to a folder of its own"
+        )
+    entries = list(folder.iterdir()) if folder.exists() else []
+    if entries and not (folder / MANIFEST).exists():
+        raise ValueError(
+            f"{folder} is not empty, and is not an earlier export; choose another folder"
+        )
+    ours = {MANIFEST, *read_manifest(folder)["files"]} if entries else set()
+    return [entry for entry in entries if entry.name not in ours]
+
+
+def _write(
+    folder: Path, format: str, model: nn.Module, tokenizer: Any, write: Callable[[Path], None]
+) -> None:
+    from safetensors import SafetensorError
+
+    kept = others_files(folder)
+    with atomic.replacing(folder) as draft:
+        draft.mkdir()
+        if tokenizer is not None or (tokenizer := _own_tokenizer(model)) is not None:
+            tokenizer.save_pretrained(draft)
+        try:
+            write(draft)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {folder}: {error}") from None
+        files = sorted(entry.name for entry in draft.iterdir())
+        manifest = {"format_version": FORMAT_VERSION, "format": format, "files": files}
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        for entry in kept:
+            if entry.name in files:
+                raise ValueError(
+                    f"the export would overwrite {entry}, which is not its own; move it first"
+                )
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.copytree(entry, draft / entry.name, symlinks=True)
+            else:
+                shutil.copy2(entry, draft, follow_symlinks=False)
+
+
+def _own_tokenizer(model: nn.Module) -> Any:
+    pretrained = next(iter(huggingface.pretrained_models(model)), None)
+    if (
+        pretrained is None
+        or not pretrained.name_or_path
+        or pretrained.main_input_name != "input_ids"
+    ):
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(pretrained.name_or_path, trust_remote_code=False)
+    except (OSError, ValueError):
+        warnings.warn(
+            f"{pretrained.name_or_path} has no tokenizer to export; pass tokenizer=", stacklevel=5
+        )
+        return None

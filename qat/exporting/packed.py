@@ -1,0 +1,203 @@
+"""The "packed" format: any model as one safetensors file, with its cast weights at true size."""
+
+import copy
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from qat import huggingface
+from qat.convert import convert_exactly, quant_layers
+from qat.exporting.folder import read_manifest
+from qat.exporting.weights import Weights, unwrapped
+from qat.layers.base import QuantLayer
+from qat.spec import Spec
+from qat_kernels import Packed
+from qat_kernels.functional import DTYPES
+
+FILE = "packed.safetensors"
+_DTYPES = {str(dtype): dtype for dtype in DTYPES}
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def writer(model: nn.Module, weights: Weights) -> Callable[[Path], None]:
+    """Gather everything, and return what writes it to a folder."""
+    tensors: dict[str, Tensor] = {}
+    index: dict[str, Any] = {"layers": {}, "aliases": {}}
+    replaced = set()
+    for name, layer in quant_layers(model).items():
+        spec, dtype = layer.spec if layer.enabled else Spec(), None
+        if layer.enabled and _packable(layer):
+            for number, (part, packed) in enumerate(weights.packed(layer)):
+                tensors[_key(name, f"{part.name}:{number}")], dtype = (
+                    packed.to_bytes(),
+                    str(packed.dtype),
+                )
+                replaced |= {_key(alias, part.name) for alias in _names(model, layer)}
+        index["layers"][name] = {
+            "spec": spec.to_dict(),
+            "packed": dtype,
+            "already_cast": layer.weight_is_cast,
+        }
+
+    first_keys: dict[int, str] = {}
+    idle = {
+        _key(name, record)
+        for name, layer in quant_layers(model).items()
+        if not layer.enabled
+        for record in layer.amax_records
+    }
+    for key, value in weights.state.items():
+        if key in replaced or key in idle:
+            continue
+        if first_keys.setdefault(id(value), key) == key:
+            tensors[key] = weights.stored(key)
+        else:
+            index["aliases"][key] = first_keys[id(value)]
+
+    def write(folder: Path) -> None:
+        from safetensors.torch import save_file
+
+        text = json.dumps(index)
+        save_file(tensors, folder / FILE, {"index": text, "sha256": _digest(text, tensors)})
+        for pretrained in huggingface.pretrained_models(model)[:1]:
+            pretrained.config.save_pretrained(folder)
+
+    return write
+
+
+def load(model: Model, folder: str | os.PathLike[str]) -> Model:
+    """Restore a "packed" export into `model`, in place, and return the model.
+
+    `model` has the architecture of the one that was exported, with any weights. Afterwards it
+    computes what that one did in eval mode. Its weights hold the cast values, frozen;
+    activations are cast as before. After an error, the model is as it was.
+    """
+    inner, path = unwrapped(model), Path(folder).expanduser() / FILE
+    if (format := read_manifest(path.parent)["format"]) != "packed":
+        raise ValueError(
+            f"{path.parent} is a {format} export, which transformers loads; qat.load reads format='packed'"
+        )
+    index, tensors = _read(path)
+    try:
+        specs = {name: Spec.from_dict(entry["spec"]) for name, entry in index["layers"].items()}
+        # A trial on a copy that holds no memory finds every mismatch before the model changes.
+        state = _state(convert_exactly(_without_values(inner), specs), index, tensors)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"{path} does not fit this {type(inner).__name__}: {error}") from None
+
+    convert_exactly(inner, specs)
+    cast = [
+        name for name, entry in index["layers"].items() if entry["already_cast"] or entry["packed"]
+    ]
+    layers: list[Any] = [inner.get_submodule(name) for name in cast]
+    for layer in layers:
+        for name in {part.name for part in layer.weight_parts()}:
+            _freeze(inner, layer, name)
+    inner.load_state_dict(state)
+    for layer in layers:
+        layer.weight_is_cast = True
+    return model
+
+
+def _packable(layer: QuantLayer) -> bool:
+    """A rotated, parametrized or unknown weight is stored in float, and cast when it is used."""
+    cast, parts = layer.spec.weight, layer.weight_parts()
+    plain = all(part.name in layer._parameters for part in parts)
+    return (
+        cast is not None
+        and cast.hadamard is None
+        and bool(parts)
+        and plain
+        and not layer.weight_is_cast
+    )
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, tensors = (
+                file.metadata() or {},
+                {key: file.get_tensor(key) for key in file.keys()},
+            )  # noqa: SIM118
+    except (SafetensorError, RuntimeError) as error:
+        raise ValueError(f"{path} is cut short or damaged: {error}") from None
+    if metadata.get("sha256") != _digest(metadata.get("index", ""), tensors):
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum")
+    return json.loads(metadata["index"]), tensors
+
+
+def _state(
+    model: nn.Module, index: dict[str, Any], tensors: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """The state dict that the file stands for, checked against that of a converted `model`."""
+    state, wanted = dict(tensors), model.state_dict()
+    for name, entry in index["layers"].items():
+        layer: Any = model.get_submodule(name)
+        for number, part in enumerate(layer.weight_parts() if entry["packed"] else ()):
+            key, dtype = _key(name, part.name), _DTYPES[entry["packed"]]
+            if key not in state:
+                whole = torch.empty(wanted[key].shape, dtype=dtype)
+                state |= {_key(alias, part.name): whole for alias in _names(model, layer)}
+            shape, view = part.matrix(wanted[key]).shape, part.view(state[key])
+            packed = Packed.from_bytes(
+                state.pop(f"{key}:{number}"), layer.spec.weight, shape, dtype
+            )
+            view.copy_(packed.unpack().view(view.shape))
+    state |= {key: state[first] for key, first in index["aliases"].items()}
+    for key in sorted(state.keys() | wanted.keys()):
+        found, expected = (
+            tuple(side[key].shape) if key in side else "absent" for side in (state, wanted)
+        )
+        if found != expected:
+            raise ValueError(f"{key} is {found} in the file and {expected} in the model")
+    return state
+
+
+def _without_values(model: nn.Module) -> nn.Module:
+    stand_ins: dict[int, Any] = {}
+    for x in (*model.parameters(), *model.buffers()):
+        if x.is_meta or hasattr(x, "full_tensor"):
+            raise ValueError(
+                "the model must hold its own weights: load before sharding, and not on the meta device"
+            )
+        empty = torch.empty_like(x, device="meta")
+        stand_ins[id(x)] = (
+            nn.Parameter(empty, x.requires_grad) if isinstance(x, nn.Parameter) else empty
+        )
+    return copy.deepcopy(model, stand_ins)
+
+
+def _freeze(model: nn.Module, layer: nn.Module, name: str) -> None:
+    """A cast weight no longer equals one that it was tied to, and training would uncast it."""
+    weight = getattr(layer, name)
+    others = (
+        p for module in model.modules() if module is not layer for p in module._parameters.values()
+    )
+    if any(weight is other for other in others):
+        setattr(layer, name, nn.Parameter(weight.detach().clone()))
+    getattr(layer, name).requires_grad_(False)
+
+
+def _digest(index: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(index.encode())
+    for key, x in sorted(tensors.items()):
+        digest.update(f"{key} {x.dtype} {tuple(x.shape)}".encode())
+        digest.update(x.reshape(-1).view(torch.uint8).numpy().data if x.numel() else b"")
+    return digest.hexdigest()
+
+
+def _names(model: nn.Module, layer: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules(remove_duplicate=False) if module is layer]
+
+
+def _key(module: str, name: str) -> str:
+    return f"{module}.{name}" if module else name

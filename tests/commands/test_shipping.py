@@ -1,0 +1,136 @@
+"""`qat export`, and `qat train` on two processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import qat
+from qat_recipes.cli import main
+from qat_recipes.config import RunConfig
+from qat_recipes.tasks import task_for
+from qat_recipes.training import score
+from support import environment
+
+
+def loss_of(inputs, load):
+    config = RunConfig(
+        model=str(inputs / "model"), eval=str(inputs / "eval.txt"), seq_len=32, batch_size=4
+    )
+    task = task_for(config)
+    module = task.build(config)
+    module.model = load(module.model)
+    return score(task, module).loss
+
+
+@pytest.mark.parametrize(("name", "stage"), [("train", "qat"), ("eval", "direct_cast")])
+def test_the_export_is_the_model_that_the_run_scored(command, inputs, tmp_path, name, stage):
+    from transformers import AutoModelForCausalLM
+
+    result = command(name, spec="nvfp4")
+    main(
+        [
+            "export",
+            "--run",
+            str(tmp_path / "run"),
+            "--out",
+            str(tmp_path / "packed"),
+            "--format",
+            "packed",
+        ]
+    )
+    assert (
+        loss_of(inputs, lambda model: qat.load(model, tmp_path / "packed")) == result["loss"][stage]
+    )
+    main(["export", "--run", str(tmp_path / "run"), "--out", str(tmp_path / "ct")])
+    assert loss_of(
+        inputs, lambda _: AutoModelForCausalLM.from_pretrained(tmp_path / "ct")
+    ) == pytest.approx(result["loss"][stage], abs=0.01)
+    assert (tmp_path / "ct/tokenizer_config.json").exists()
+
+
+def test_a_direct_cast_needs_data_only_for_a_stored_amax(inputs, tmp_path):
+    flags = [
+        "export",
+        "--model",
+        str(inputs / "model"),
+        "--seq-len",
+        "32",
+        "--out",
+        str(tmp_path / "out"),
+    ]
+    main([*flags, "--spec", "mxfp4"])
+    with pytest.raises(SystemExit, match="give --train"):
+        main([*flags, "--spec", "fp8"])
+    main([*flags, "--spec", "fp8", "--train", str(inputs / "train.txt")])
+    assert (
+        json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["format"]
+        == "float-quantized"
+    )
+    with pytest.raises(SystemExit, match="finished run"):
+        main(["export", "--run", str(tmp_path), "--out", str(tmp_path / "out")])
+
+
+def test_train_says_first_if_the_result_could_not_be_exported(command, capsys):
+    command("train", steps=1, spec="{weight: mxfp4, input: {preset: mxfp4, scale_rounding: floor}}")
+    printed = capsys.readouterr().err
+    assert printed.index("set scale_rounding='even'") < printed.index("direct cast")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_two_ranks_survive_a_kill_and_match_one_process(command, flags, inputs, tmp_path, strategy):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    # Without dropout, whose draws depend on how a batch is split.
+    AutoModelForCausalLM.from_pretrained(inputs / "model", attention_dropout=0.0).save_pretrained(
+        tmp_path / "model"
+    )
+    AutoTokenizer.from_pretrained(inputs / "model").save_pretrained(tmp_path / "model")
+    settings = {
+        "model": tmp_path / "model",
+        "spec": "mxfp8",
+        "steps": 40,
+        "learning_rate": 0.001,
+        "checkpoint_every": 4,
+    }
+    placement = {"trainer.strategy": strategy, "trainer.devices": 2, "trainer.accelerator": "cpu"}
+    line = [
+        sys.executable,
+        "-m",
+        "qat_recipes",
+        "train",
+        *flags(**settings, **placement, batch_size=2),
+    ]
+    variables = environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
+
+    with subprocess.Popen(line, env=variables, start_new_session=True) as first:
+        while first.poll() is None and not list(tmp_path.glob("run/checkpoints/step-*")):
+            time.sleep(0.01)
+        os.killpg(first.pid, signal.SIGKILL)
+    assert not (tmp_path / "run/result.json").exists()
+    subprocess.run(line, env=variables, check=True, timeout=600)
+
+    result = json.loads((tmp_path / "run/result.json").read_text())
+    single = command("train", **settings, out=tmp_path / "single")
+    assert result["loss"] == pytest.approx(single["loss"], rel=1e-3)
+    assert result["loss"]["direct_cast"] == pytest.approx(single["loss"]["direct_cast"], rel=1e-6)
+    main(
+        [
+            "export",
+            "--run",
+            str(tmp_path / "run"),
+            "--out",
+            str(tmp_path / "packed"),
+            "--format",
+            "packed",
+        ]
+    )
+    with torch.no_grad():
+        assert loss_of(inputs, lambda model: qat.load(model, tmp_path / "packed")) == pytest.approx(
+            result["loss"]["qat"], rel=1e-5
+        )

@@ -1,0 +1,158 @@
+"""Whole models of each family, and Hugging Face's experts, attention and LoRA."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import qat
+from qat import Spec, fake_quant
+from support.models import Defined, family, llama, results, tokens
+
+FAMILIES = ["gpt2", "llama", "falcon", "bert", "t5", "vit", "resnet", "mixtral", "gpt_oss", "dlrm"]
+UNCAST = Spec(compute_dtype="fp32")
+
+
+@pytest.mark.parametrize("spec", ["mxfp4", "nvfp4", "fp8_pretrain"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_trains_with_verify_clean(name, spec):
+    model, batch = family(name)
+    qat.prepare(model, spec)
+    optimizer, losses = torch.optim.Adam(model.parameters(), 3e-3), []
+    for _ in range(12):
+        loss = model(**batch)["loss"]
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < 0.9 * losses[0]
+    report = qat.verify(model, **batch)
+    assert report.ok, report
+    assert not [
+        row
+        for row in qat.summary(model).rows
+        if "qat.register" in (row.reason or "") and name != "vit"
+    ]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_is_unchanged_by_the_swap_alone(name):
+    model, batch = family(name)
+    converted = qat.prepare(copy.deepcopy(model.eval()), None, {"*": UNCAST})
+    assert_close(results(converted, **batch), results(model, **batch), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("spec", [Spec.preset("mxfp4"), Spec.preset("fp8_pretrain")], ids=str)
+def test_each_expert_is_a_quantized_linear_and_may_get_no_token(spec):
+    def definition(experts, x, chosen, weights):
+        y = torch.zeros_like(x)
+        for expert in chosen.unique():
+            token, slot = torch.where(chosen == expert)
+            gate, up = qat.contract(
+                "ti,oi->to", x[token], experts.gate_up_proj[expert], spec=spec
+            ).chunk(2, 1)
+            down = qat.contract(
+                "ti,oi->to", experts.act_fn(gate) * up, experts.down_proj[expert], spec=spec
+            )
+            y = y.index_add(0, token, down * weights[token, slot, None])
+        return y
+
+    experts = family("mixtral")[0].model.layers[0].mlp.experts
+    inputs = (
+        torch.randn(5, 32),
+        torch.tensor([[1, 3], [3, 2], [1, 2], [2, 3], [3, 1]]),
+        torch.rand(5, 2),
+    )
+    actual = results(qat.prepare(copy.deepcopy(experts), spec), *inputs)
+    assert_close(actual, results(Defined(experts, definition), *inputs))
+    assert (actual[-1][0] == 0).all()
+
+
+def test_each_expert_keeps_its_own_amax_and_the_router_waits_for_a_rule():
+    model, batch = family("mixtral")
+    block = qat.prepare(model, "fp8").model.layers[0].mlp
+    block.experts(
+        torch.tensor([[2.0], [5.0]]).expand(2, 32), torch.tensor([[0, 1], [1, 3]]), torch.ones(2, 2)
+    )
+    assert block.experts.up_input_amax.tolist() == [2, 5, 0, 5]
+    assert "expert router" in qat.summary(model)
+    qat.prepare(model, "fp8", {"*.gate": Spec(weight="mxfp4")})
+    x = torch.randn(3, 32)
+    assert_close(block.gate(x)[0], x @ fake_quant(block.gate.weight, "mxfp4").T)
+    assert qat.verify(model, **batch).ok
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2", "gpt_oss", "bert", "t5", "vit"])
+def test_attention_keeps_each_models_own_masks_caps_and_biases(name):
+    model, batch = family(name)
+    if name != "vit":
+        batch["attention_mask"] = (torch.arange(12) < torch.tensor([[12], [7]])).long()
+    implementation, expected = model.config._attn_implementation, results(model.eval(), **batch)
+    assert_close(
+        results(qat.prepare(model, None, attention=UNCAST), **batch), expected, atol=1e-5, rtol=1e-4
+    )
+    qat.prepare(model, "mxfp4", attention="mxfp4")
+    report = qat.verify(model, **batch)
+    assert report.ok
+    assert not [p for p in report.float_products if "att" in p.module.lower()]
+    assert qat.restore(model).config._attn_implementation == implementation
+    assert_close(results(model, **batch), expected, rtol=0, atol=0)
+
+
+def test_attention_products_equal_their_definition():
+    from transformers import AttentionInterface
+    from transformers.masking_utils import AttentionMaskInterface, eager_mask
+
+    def definition(module, q, k, v, mask, scaling, **_):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        weights = (fake_quant(q, "mxfp8") @ fake_quant(k, "mxfp4").mT * scaling + mask).softmax(-1)
+        return (fake_quant(weights, "mxfp8") @ fake_quant(v, "mxfp4", 2)).transpose(1, 2), weights
+
+    AttentionInterface.register("definition", definition)
+    AttentionMaskInterface.register("definition", eager_mask)
+    expected, batch = llama(), tokens(40)
+    model = qat.prepare(copy.deepcopy(expected), None, attention=Spec("mxfp8", "mxfp4"))
+    expected.set_attn_implementation("definition")
+    assert_close(results(model, **batch), results(expected, **batch))
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"), [("llama", ["q_proj", "v_proj", "down_proj"]), ("gpt2", ["c_attn"])]
+)
+@pytest.mark.parametrize("spec", ["mxfp4", "nvfp4"])
+def test_the_merged_lora_model_is_the_one_that_was_trained(name, targets, spec):
+    import peft
+
+    base, batch = family(name)
+    config = peft.LoraConfig(
+        r=4, target_modules=targets, lora_dropout=0.1, fan_in_fan_out=name == "gpt2"
+    )
+    model = qat.prepare(peft.get_peft_model(base, config), spec)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.03)
+    before = model.eval()(**batch).loss
+    for _ in range(10):
+        optimizer.zero_grad()
+        model.train()(**batch).loss.backward()
+        optimizer.step()
+    trained = model.eval()(**batch)
+    assert trained.loss < before
+    assert qat.verify(model, **batch).ok
+    merged = model.merge_and_unload()
+    assert torch.equal(merged(**batch).logits, trained.logits)
+    assert torch.equal(qat.prepare(merged, spec)(**batch).logits, trained.logits)
+
+
+def test_lora_that_cannot_be_merged_first_is_refused_or_reported():
+    import peft
+
+    with pytest.raises(ValueError, match="plain LoRA"):
+        qat.prepare(peft.get_peft_model(llama(), peft.LoraConfig(use_dora=True)), "mxfp4")
+    added_later = peft.get_peft_model(qat.prepare(llama(), "mxfp4"), peft.LoraConfig())
+    assert not qat.verify(added_later, **tokens()).ok
+
+
+def test_attention_needs_a_model_that_has_the_interface():
+    with pytest.raises(ValueError, match="AttentionInterface"):
+        qat.prepare(nn.Linear(4, 4), "mxfp4", attention="mxfp8")

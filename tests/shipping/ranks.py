@@ -1,0 +1,273 @@
+"""What each of two gloo processes runs. `test_distributed` starts them."""
+
+import copy
+import json
+import sys
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import qat
+from qat import Cast, Spec, fake_quant, wire
+from qat.distributed import all_gather, all_to_all, register_ddp_hook
+from support.models import llama, mlp, tokens
+
+
+def of_rank(rank, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(rank)) * (1 + rank)
+
+
+def received(x, cast):
+    return x if cast is None else cast(x) if isinstance(cast, wire.Codec) else fake_quant(x, cast)
+
+
+def same_on_both(x):
+    both = [torch.empty_like(x) for _ in range(2)]
+    dist.all_gather(both, x.contiguous())
+    return torch.equal(*both)
+
+
+def shard(model, **options):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            fully_shard(module, mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+PAIRS = [
+    ("mxfp4", None),
+    ("nvfp4", "mxfp8"),
+    (wire.PaddedFP8Rowwise(row_dim=16), wire.FP8Rowwise(False)),
+    (wire.BF16(), wire.MX4()),
+]
+
+
+def check_all_gather_and_its_gradient(rank, _):
+    for cast, backward in PAIRS:
+        x = of_rank(rank, 3, 50).requires_grad_()
+        y = all_gather(x, cast, backward_cast=backward)
+        assert torch.equal(y, torch.cat([received(of_rank(r, 3, 50), cast) for r in range(2)]))
+        y.backward(of_rank(rank, 6, 50))
+        assert torch.equal(
+            x.grad, sum(received(of_rank(r, 6, 50).chunk(2)[rank], backward) for r in range(2))
+        )
+    x = torch.tensor([1.0, 7.0], requires_grad=True)
+    all_gather(x, Cast("e2m1", 2, "e8m0", gradient="clipped")).sum().backward()
+    assert x.grad.tolist() == [2, 0]
+
+
+def check_all_to_all_with_uneven_splits_and_its_gradient(rank, _):
+    sends = [[1, 4], [0, 3]]
+    gets = [sends[0][rank], sends[1][rank]]
+    for (cast, backward), given in zip(PAIRS, (gets, None, gets, None), strict=True):
+        x = of_rank(rank, sum(sends[rank]), 2, 50).requires_grad_()
+        y = all_to_all(
+            x, cast, input_splits=sends[rank], output_splits=given, backward_cast=backward
+        )
+        assert torch.equal(
+            y,
+            torch.cat(
+                [
+                    received(of_rank(r, sum(sends[r]), 2, 50).split(sends[r])[rank], cast)
+                    for r in range(2)
+                ]
+            ),
+        )
+        y.backward(y.detach() / 3)
+        assert torch.equal(
+            x.grad,
+            torch.cat(
+                [received(received(piece, cast) / 3, backward) for piece in x.split(sends[rank])]
+            ),
+        )
+    even = all_to_all(of_rank(rank, 128).bfloat16(), "mxfp8")
+    assert torch.equal(
+        even,
+        torch.cat(
+            [fake_quant(of_rank(r, 128).bfloat16().chunk(2)[rank], "mxfp8") for r in range(2)]
+        ),
+    )
+    with pytest.raises(ValueError, match="must sum to"):
+        all_to_all(torch.ones(3, 32), "mxfp4", input_splits=[1, 1])
+
+
+def check_the_bytes_that_are_sent(rank, _):
+    x = of_rank(rank, 8, 256).requires_grad_()
+    with (
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as scatter,
+        warnings.catch_warnings(action="error"),
+    ):
+        all_gather(x, "mxfp4")
+        all_to_all(x, "mxfp6", backward_cast=wire.PaddedFP8Rowwise()).sum().backward()
+        assert [call.args[1].nbytes for call in gather.call_args_list + scatter.call_args_list] == [
+            8 * 136,
+            8 * 200,
+            8 * 264,
+        ]
+        gather.reset_mock()
+        scatter.reset_mock()
+        model = DistributedDataParallel(nn.Linear(256, 8, bias=False))
+        register_ddp_hook(model, "mxfp8")
+        model(x).sum().backward()
+        assert [call.args[1].nbytes for call in scatter.call_args_list + gather.call_args_list] == [
+            8 * 264,
+            4 * 264,
+        ]
+    with pytest.warns(UserWarning, match="sends 2112 bytes for a tensor that holds 2048"):
+        all_gather(x[:, :64], wire.PaddedFP8Rowwise())
+
+
+def check_the_ddp_hook_converges_and_leaves_the_ranks_identical(rank, _):
+    for cast in (Cast.preset("mxfp4", rounding="stochastic"), wire.PaddedFP8Rowwise(False)):
+        target, model = (
+            nn.Linear(32, 32).requires_grad_(False),
+            DistributedDataParallel(mlp(), bucket_cap_mb=0.001),
+        )
+        register_ddp_hook(model, cast)
+        optimizer, x, losses = torch.optim.Adam(model.parameters(), 0.01), of_rank(rank, 16, 32), []
+        for _ in range(100):
+            optimizer.zero_grad()
+            losses.append((model(x) - target(x)).square().mean())
+            losses[-1].backward()
+            optimizer.step()
+        assert losses[-1] < 0.02 * losses[0]
+        assert all(same_on_both(p.detach()) for p in model.parameters())
+
+
+def check_the_ddp_hook_averages(rank, _):
+    model = DistributedDataParallel(nn.Linear(33, 1, bias=False))
+    register_ddp_hook(model, Cast("fp16"))
+    model(torch.arange(33.0) * (1 + 2 * rank)).backward()
+    assert torch.equal(model.module.weight.grad[0], torch.arange(33.0) * 2)
+
+
+def check_two_ranks_match_one_process(rank, _):
+    x = of_rank(0, 64, 32)
+    wrappers = {
+        "ddp": lambda model, spec: DistributedDataParallel(qat.prepare(model, spec)),
+        "prepared, then sharded": lambda model, spec: shard(qat.prepare(model, spec)),
+        "sharded, then prepared": lambda model, spec: qat.prepare(shard(model), spec),
+    }
+    for name, wrap in wrappers.items():
+        for spec in ("mxfp4", "mxfp8_pretrain"):
+            single = mlp()
+            parallel = wrap(copy.deepcopy(single), spec)
+            qat.prepare(single, spec)(x).square().mean().backward()
+            parallel(x.chunk(2)[rank]).square().mean().backward()
+            grads = [
+                p.grad if name == "ddp" else p.grad.full_tensor() for p in parallel.parameters()
+            ]
+            assert_close(grads, [p.grad for p in single.parameters()])
+    assert isinstance(parallel[0], FSDPModule)
+    assert isinstance(qat.restore(parallel)[0], FSDPModule)
+    assert_close(parallel(x), qat.restore(single)(x))
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.always, self.sometimes = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, x, both):
+        return self.always(x) + self.sometimes(x) if both else self.always(x)
+
+
+def check_stored_amax_is_the_maximum_even_for_a_layer_that_one_rank_skips(rank, _):
+    for source in ("running", "delayed"):
+        model = qat.prepare(Branching(), Spec.preset("fp8_pretrain", amax=source))
+        ddp = DistributedDataParallel(model, find_unused_parameters=True)
+        for _ in range(2):
+            (ddp(torch.full((4, 32), 1.0 + 4 * rank), rank == 1).sum() * (1 + 2 * rank)).backward()
+            assert all(same_on_both(value) for value in model.state_dict().values())
+            assert [
+                model.always.input_amax.max(),
+                model.sometimes.input_amax.max(),
+                model.always.grad_output_for_grad_weight_amax.max(),
+            ] == [5, 5, 3]
+    sharded = shard(qat.prepare(mlp(), "fp8"), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    sharded(torch.full((4, 32), 1.0 + 4 * rank)).sum().backward()
+    assert (sharded[0].input_amax, sharded[0].input_amax.dtype) == (5, torch.float32)
+    assert qat.calibrate(sharded, [torch.full((4, 32), 2.0 + rank)])[0].input_amax == 3
+    if rank == 0:  # a model of one rank's own starts no collective
+        qat.prepare(mlp(), "fp8")(torch.ones(2, 32))
+
+
+def check_tensor_parallel_layers_are_refused(rank, _):
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    def split(model):
+        return parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel()})
+
+    with pytest.raises(ValueError, match="tensor-parallel"):
+        qat.prepare(split(mlp()), "mxfp4")
+    with pytest.raises(TypeError, match="tensor-parallel"):
+        split(qat.prepare(mlp(), "mxfp4"))(torch.ones(2, 32))
+
+
+def check_a_sharded_export_goes_through_the_dtype_that_training_cast(rank, folder):
+    whole = qat.calibrate(qat.prepare(llama(), "nvfp4"), [tokens()])
+    sharded = shard(copy.deepcopy(whole), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    for format, file in (
+        ("compressed-tensors", "model.safetensors"),
+        ("packed", "packed.safetensors"),
+    ):
+        from safetensors.torch import load_file
+
+        exports = {
+            "sharded": qat.export(sharded, folder / "sharded", format),
+            "bf16": qat.export(whole, folder / f"bf16-{rank}", format, dtype=torch.bfloat16),
+            "fp32": qat.export(whole, folder / f"fp32-{rank}", format),
+        }
+        stored = {
+            name: {
+                k: v.reshape(-1).view(torch.uint8).tolist()
+                for k, v in load_file(path / file).items()
+            }
+            for name, path in exports.items()
+        }
+        assert stored["sharded"] == stored["bf16"] != stored["fp32"]
+        dist.barrier()
+    with pytest.raises((ValueError, OSError), match="not an earlier export"):
+        qat.export(sharded, folder)
+
+
+CHECKS = {
+    name.removeprefix("check_"): check
+    for name, check in dict(globals()).items()
+    if name.startswith("check_")
+}
+
+
+def main(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), 2, rank)
+    outcomes = {}
+    for name, check in CHECKS.items():
+        torch.manual_seed(0)
+        try:
+            check(rank, folder)
+            outcomes[name] = "passed"
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+            break  # the ranks are out of step now
+        finally:
+            (folder / f"rank-{rank}.json").write_text(json.dumps(outcomes))
+    else:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
