@@ -18,6 +18,7 @@ from qat_kernels import Cast, Format, Packed, fake_quant, pack
 
 if TYPE_CHECKING:
     from qat import lightning as lightning
+    from qat import metrics as metrics
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,7 +46,7 @@ __all__ = [
 ]
 
 # These import slow libraries, so each loads when it is first used.
-_LAZY = ("lightning",)
+_LAZY = ("lightning", "metrics")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """A cast as a layer applies it: with its rotation, its stored or shared amax, and its seed."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from qat.stored_amax import Memory
 from qat.wire import Codec
 from qat_kernels import Cast
-from qat_kernels.functional import draw_seed, quantize, rotate, tensor_amax
+from qat_kernels.functional import clip_gradient, draw_seed, quantize, rotate, tensor_amax
 
 
 class Caster(NamedTuple):
@@ -17,12 +18,14 @@ class Caster(NamedTuple):
     Attributes:
         shared_amax: The current amax, where it covers more than the tensor being cast.
         codec: A wire format that stands in place of an output's cast.
+        observer: Is shown the tensor, its cast, and where it was clipped.
     """
 
     cast: Cast | None = None
     memory: Memory | None = None
     shared_amax: Tensor | None = None
     codec: Codec | None = None
+    observer: Callable[[Tensor, Tensor, Tensor], None] | None = None
 
     def draw(self, x: Tensor, in_forward: bool = True) -> tuple[Tensor | None, Tensor | None]:
         """The seed and the amax for casting `x`. With these two, the cast can be repeated."""
@@ -41,8 +44,19 @@ class Caster(NamedTuple):
             )
         if self.cast is None:
             return x
-        seed, amax = self.draw(x)
-        return quantize(x, self.cast, dim, seed=seed, amax=amax)
+        return self.run(x, dim, *self.draw(x))
+
+    def run(self, x: Tensor, dim: int, seed: Tensor | None, amax: Tensor | None) -> Tensor:
+        assert self.cast is not None
+        result = quantize(x, self.cast, dim, seed=seed, amax=amax)
+        self.show(x, result, dim, seed=seed, amax=amax)
+        return result
+
+    def show(self, x: Tensor, result: Tensor, dim: int, **draws: Tensor | None) -> None:
+        if self.observer is not None and self.cast is not None and x.dim() > 0:
+            clipping, rows = self.cast.replace(gradient="clipped"), draws.get("rows")
+            passed = clip_gradient(torch.ones_like(result), x, clipping, dim, **draws)
+            self.observer(x if rows is None else x[rows], result, passed == 0)
 
 
 def rotated(x: Tensor, cast: Cast | None, dim: int) -> Tensor:

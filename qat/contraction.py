@@ -193,8 +193,7 @@ def _cast_anew(
     x, dim = product.unfold(step, index, original)
     x = rotated(x, caster.cast, dim)
     seed, amax = caster.draw(x, in_forward=step == "forward")
-    x = quantize(x, caster.cast, dim, seed=seed, amax=amax)
-    return product.fold(step, index, x, original), seed, amax
+    return product.fold(step, index, caster.run(x, dim, seed, amax), original), seed, amax
 
 
 def _convert(x: Tensor, dtypes: _Dtypes) -> Tensor:

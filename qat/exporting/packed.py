@@ -127,7 +127,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             metadata, tensors = (
                 file.metadata() or {},
                 {key: file.get_tensor(key) for key in file.keys()},
-            )  # noqa: SIM118
+            )
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"{path} is cut short or damaged: {error}") from None
     if metadata.get("sha256") != _digest(metadata.get("index", ""), tensors):

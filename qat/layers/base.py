@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -48,6 +49,7 @@ class QuantLayer(nn.Module):
         sites: One name for each product in the layer, so that each keeps its own amax.
         enabled: False inside `qat.disabled`.
         weight_is_cast: True after `qat.load`, which puts the cast values in the weight.
+        observer: Is shown each cast: its role, the tensor, the result, and where it clipped.
         amax_peers: The layers, this one included, whose weights share a tensor-level amax.
     """
 
@@ -55,6 +57,7 @@ class QuantLayer(nn.Module):
     enabled: bool = True
     calibrating: bool = False
     weight_is_cast: bool = False
+    observer: Callable[[str, Tensor, Tensor, Tensor], None] | None = None
     amax_peers: tuple[Any, ...] = ()
     _spec: Spec = Spec()
     _quantizes: bool = False
@@ -151,7 +154,8 @@ class QuantLayer(nn.Module):
             shares = role == "weight" or (
                 role == "weight_for_grad_input" and self._measures_alike()
             )
-            return Caster(cast, memory, weight_amax if shares else None)
+            observer = None if self.observer is None else partial(self.observer, role)
+            return Caster(cast, memory, weight_amax if shares else None, observer=observer)
 
         return caster
 

@@ -74,7 +74,10 @@ class _QuantTable(QuantLayer):
             caster = caster._replace(shared_amax=tensor_amax(table))
         padding = -1 if self.padding_idx is None else self.padding_idx
         backward_options = padding, self.scale_grad_by_freq, self.sparse
-        return _Lookup.apply(table, indices.long(), cast, *caster.draw(table), backward_options)
+        indices, (seed, amax) = indices.long(), caster.draw(table)
+        rows = _Lookup.apply(table, indices, cast, seed, amax, backward_options)
+        caster.show(table, rows, 1, seed=seed, amax=amax, rows=indices)
+        return rows
 
     def _limit_norms(self, indices: Tensor) -> None:
         if self.max_norm is not None:

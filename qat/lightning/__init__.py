@@ -2,5 +2,6 @@
 
 from qat.lightning.callback import QATCallback
 from qat.lightning.checkpoints import load_from_checkpoint
+from qat.lightning.diagnostics import CastDiagnostics
 
-__all__ = ["QATCallback", "load_from_checkpoint"]
+__all__ = ["CastDiagnostics", "QATCallback", "load_from_checkpoint"]

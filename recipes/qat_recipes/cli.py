@@ -4,21 +4,21 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-_EXTRA = ("jsonargparse", "transformers", "rich", "filelock")
+_EXTRA = ("jsonargparse", "transformers", "rich", "filelock", "matplotlib", "jinja2")
+_INSTALL = "Install qat-layers with its recipes extra: pip install '.[recipes]' in a clone"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
-        sys.exit(
-            f"qat: error: the command needs {', '.join(missing)}. Install qat-layers with its "
-            "recipes extra: pip install '.[recipes]' in a clone, or 'qat-layers[recipes] @ URL'"
-        )
+        sys.exit(f"qat: error: the command needs {', '.join(missing)}. {_INSTALL}")
     try:
         from qat_recipes.commands import run
 
         run(sys.argv[1:] if arguments is None else list(arguments))
     except (ValueError, TypeError, OSError) as error:
         sys.exit(f"qat: error: {_one_line(error)}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"qat: error: this needs {error.name}. {_INSTALL}")
     except KeyboardInterrupt:
         print("qat: interrupted; the same command resumes", file=sys.stderr)
         sys.exit(130)

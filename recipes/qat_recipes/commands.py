@@ -1,6 +1,7 @@
 """The subcommands of `qat`. Each imports what it needs once its arguments have been read."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,9 +9,12 @@ from typing import Any
 
 import qat
 from qat.files import read_values
-from qat_kernels.checks import one_of
+from qat_kernels.checks import integer, one_of
 from qat_recipes.arguments import Parser, given_flags, parser_for, with_underscores
 from qat_recipes.config import RunConfig
+
+_STUDIES = {path.stem: path for path in sorted((Path(__file__).parent / "studies").glob("*.yaml"))}
+_FORMATS = ("mxfp4", "nvfp4", "mxfp8")
 
 
 def run(arguments: list[str]) -> None:
@@ -76,6 +80,74 @@ def _export(arguments: list[str]) -> None:
     print(f"Exported to {out}")
 
 
+def _ablate(arguments: list[str]) -> None:
+    parser = Parser(prog="qat ablate", description=_COMMANDS["ablate"][1])
+    parser.add_argument(
+        "study", type=str, help=f"A YAML or JSON file, or one of {', '.join(_STUDIES)}."
+    )
+    parser.add_argument("--out", type=str, required=True, help="The study's folder.")
+    parser.add_argument("--workers", type=int, default=1, help="Processes, spread over any GPUs.")
+    for name in ("model", "train", "eval"):
+        parser.add_argument(f"--{name}", type=str, help=f"Overrides run.{name} in the study.")
+    flags = parser.parse_args(arguments).as_dict()
+    workers = integer("workers", flags["workers"], 1, 256)
+
+    from qat_recipes import tables, training
+    from qat_recipes.ablation import Study, ablate
+    from qat_recipes.ablation.workers import run_in_processes
+
+    training.quieten()
+    path = Path(flags["study"])
+    study = Study.load(path if path.is_file() else _STUDIES.get(flags["study"], path))
+    given = {name: flags[name] for name in ("model", "train", "eval") if flags[name]}
+    study = dataclasses.replace(study, run={**study.run, **given})
+    if workers > 1:
+        run_in_processes(study, flags["out"], workers)
+    rows = ablate(study, flags["out"])
+    tables.print_ranking(rows)
+    print(f"Report: {Path(flags['out']) / 'report.html'}")
+    if failed := [row for row in rows if row.status.startswith("failed")]:
+        raise ValueError(
+            f"{len(failed)} variants have a cell that failed; the same command tries those again"
+        )
+
+
+def _sensitivity(arguments: list[str]) -> None:
+    config = _run_config(_flags(parser_for(RunConfig, "sensitivity"), arguments))
+
+    from qat_recipes import analysis, training
+
+    training.quieten()
+    analysis.sensitivity(config)
+
+
+def _search(arguments: list[str]) -> None:
+    parser = parser_for(RunConfig, "search")
+    parser.add_argument(
+        "--bits", type=float, nargs="+", help="One or more budgets of average weight bits."
+    )
+    parser.add_argument(
+        "--formats",
+        type=str,
+        nargs="+",
+        help=f"The presets to choose among ({' '.join(_FORMATS)}).",
+    )
+    parser.add_argument(
+        "--trials", type=int, help="Random choices of the same size to compare with (3)."
+    )
+    flags = _flags(parser, arguments)
+    budgets, formats = flags.pop("bits", None), flags.pop("formats", _FORMATS)
+    trials = integer("trials", flags.pop("trials", 3), 0)
+    if not budgets or "spec" in flags:
+        raise ValueError("qat search needs --bits, and takes --formats in place of --spec")
+    config = _run_config(flags)
+
+    from qat_recipes import analysis, training
+
+    training.quieten()
+    analysis.search_formats(config, budgets, [name.strip().lower() for name in formats], trials)
+
+
 def _demo(arguments: list[str]) -> None:
     Parser(prog="qat demo", description=_COMMANDS["demo"][1]).parse_args(arguments)
 
@@ -89,5 +161,8 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], None], str]] = {
     "train": (partial(_train, train=True), "Train a model with its layers quantized."),
     "eval": (partial(_train, train=False), "Compare a float model with its direct cast."),
     "export": (_export, "Write a trained or directly cast model for vLLM and transformers."),
+    "ablate": (_ablate, "Run a grid of specs, and write a report."),
+    "sensitivity": (_sensitivity, "Rank layers by the loss that casting each one adds."),
+    "search": (_search, "Choose a format for each layer under a budget of bits."),
     "demo": (_demo, "Train, cast and recover a small model, with no download."),
 }

@@ -16,16 +16,43 @@ from qat_recipes.arguments import build
 _CONFIGS = Path(__file__).parent / "configs"
 RECIPES = sorted(path.stem for path in _CONFIGS.glob("*.yaml"))
 
+_LANGUAGE = ("finetune", "distill", "lora", "pretrain")
+# The settings that have an effect in some recipes only.
+_RECIPES_OF = {
+    "seq_len": _LANGUAGE,
+    "smoothing": ("finetune", "distill"),
+    "lora_rank": ("lora",),
+    "image_size": ("image",),
+    "pretrain_steps": ("finetune", "image", "recommender"),
+    **dict.fromkeys(("teacher", "hidden_weight"), ("distill",)),
+    **dict.fromkeys(("label", "dense", "features", "table_rows"), ("recommender",)),
+}
+_WHOLE_NUMBERS = {
+    **dict.fromkeys(("steps", "batch_size", "calibration_batches", "lora_rank"), (1, None)),
+    **dict.fromkeys(("eval_batches", "checkpoint_every", "diagnostics"), (1, None)),
+    "seq_len": (2, None),
+    "seed": (0, 2**32 - 1),
+    "image_size": (8, 4096),
+    "table_rows": (1, 2**31),
+    "pretrain_steps": (0, None),
+}
+_UPPER_LIMITS = {
+    **dict.fromkeys(
+        ("learning_rate", "pretrain_learning_rate", "weight_decay", "hidden_weight"), math.inf
+    ),
+    **dict.fromkeys(("warmup", "smoothing"), 1),
+}
+
 
 @dataclass(frozen=True)
 class RunConfig:
     """A flag overrides --config, which overrides the recipe's own settings.
 
     Attributes:
-        recipe: What to train, and how: finetune or distill.
-        model: A Hugging Face model's name or folder.
-        train: The training text.
-        eval: The held-out text.
+        recipe: What to train, and how: finetune, distill, lora, pretrain, image or recommender.
+        model: A Hugging Face model's name or folder; for images, a timm model or cnn.
+        train: The training data: text, JSON Lines or a data set's name; a folder of images; a CSV.
+        eval: The held-out data, in the same forms.
         spec: A preset's name, a YAML or JSON file, or a mapping.
         rules: Patterns over layer names, each with a spec or null: a file or a mapping.
         steps: Optimizer steps.
@@ -35,11 +62,20 @@ class RunConfig:
         warmup: The share of the steps over which the rate rises.
         weight_decay: AdamW's decay, for matrices only.
         start_step: Steps to take in float before quantizing.
-        gradient: Sets this gradient (identity or clipped) in the casts of a preset.
         smoothing: Before training, move this share of each channel's range from the activations
             to the weights, by folding scales into the norms. 0 turns it off.
         teacher: The model to distill from. By default, the model itself in float.
         hidden_weight: In distillation, the weight of matching the teacher's hidden states.
+        lora_rank: The rank of LoRA's adapters.
+        image_size: The side to which images are cropped and scaled.
+        label: The CSV's column to predict. By default, the one called rating, click or label.
+        dense: The CSV's numeric columns, as in [price,age].
+        features: The CSV's categorical columns. By default, all the others but timestamp.
+        table_rows: The rows of each embedding table, into which values are hashed.
+        pretrain_steps: For a model with random weights, float steps to take before anything else.
+        pretrain_learning_rate: The peak rate of those steps.
+        diagnostics: Send each layer's SQNR, clipping, flushing and flips to the trainer's logger
+            once in this many steps.
         control: Also train in float on the same batches, to tell recovery from adaptation.
         eval_batches: Evaluate on only this many batches.
         calibration_batches: Batches from which stored amax and smoothing are measured.
@@ -62,10 +98,18 @@ class RunConfig:
     warmup: float = 0.1
     weight_decay: float = 0.0
     start_step: int = 0
-    gradient: str | None = None
     smoothing: float = 0.0
     teacher: str | None = None
     hidden_weight: float = 0.0
+    lora_rank: int = 16
+    image_size: int = 28
+    label: str | None = None
+    dense: list[str] | None = None
+    features: list[str] | None = None
+    table_rows: int = 2**16
+    pretrain_steps: int = 0
+    pretrain_learning_rate: float = 4e-3
+    diagnostics: int | None = None
     control: bool = False
     eval_batches: int | None = None
     calibration_batches: int = 8
@@ -75,25 +119,21 @@ class RunConfig:
     out: str | None = None
 
     def __post_init__(self) -> None:
-        for name in (
-            "steps",
-            "batch_size",
-            "eval_batches",
-            "calibration_batches",
-            "checkpoint_every",
-        ):
-            if getattr(self, name) is not None or name in ("steps", "batch_size"):
-                integer(name, getattr(self, name), 1)
-        integer("seq_len", self.seq_len, 2)
-        integer("seed", self.seed, 0, 2**32 - 1)
+        for name, limits in _WHOLE_NUMBERS.items():
+            if getattr(self, name) is not None or getattr(RunConfig, name) is not None:
+                integer(name, getattr(self, name), *limits)
         integer("start_step", self.start_step, 0, self.steps - 1)
-        limits = dict.fromkeys(("learning_rate", "weight_decay", "hidden_weight"), math.inf)
-        for name, high in (limits | {"warmup": 1, "smoothing": 1}).items():
+        for name, high in _UPPER_LIMITS.items():
             value = getattr(self, name)
             if value is None or not (math.isfinite(value) and 0 <= value <= high):
                 raise ValueError(f"{name} must be a finite number from 0 to {high}; got {value!r}")
-        if self.recipe != "distill" and (self.teacher or self.hidden_weight):
-            raise ValueError(f"teacher and hidden_weight need recipe distill; got {self.recipe}")
+        for name, recipes in _RECIPES_OF.items():
+            if self.recipe not in recipes and getattr(self, name) != getattr(RunConfig, name):
+                raise ValueError(
+                    f"{name} has no effect in the recipe {self.recipe}, only in {', '.join(recipes)}"
+                )
+        if self.diagnostics and not self.trainer.get("logger"):
+            raise ValueError("diagnostics go to a logger; add --trainer.logger true")
 
     @classmethod
     def resolve(cls, *layers: Mapping[str, Any]) -> "RunConfig":
@@ -113,9 +153,7 @@ class RunConfig:
         if self.spec is None:
             return None, rules
         if isinstance(self.spec, str) and self.spec.strip().lower() in SPEC_PRESETS:
-            return Spec.preset(
-                self.spec, **({"gradient": self.gradient} if self.gradient else {})
-            ), rules
+            return Spec.preset(self.spec), rules
         if isinstance(self.spec, str) and (Path(self.spec).suffix or Path(self.spec).is_file()):
             return Spec.load(self.spec), rules
         return as_spec(self.spec), rules

@@ -1,45 +1,46 @@
 """`qat demo`: the whole story on a small model, with text that comes with Python."""
 
-import dataclasses
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import torch
-from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM, logging
-
 from qat_recipes import pipeline, tables, training
+from qat_recipes.ablation import ablate
 from qat_recipes.config import RunConfig
 from qat_recipes.tasks import task_for
 
+STUDY = {
+    "name": "The demo's model, cast directly",
+    "grid": {
+        "format": ["e2m1", "e2m3", "e4m3fn", "int4"],
+        "scale_rounding": ["floor", "even", "rceil"],
+    },
+}
+
 
 def run(pretraining_steps: int = 450, recovery_steps: int = 100) -> None:
-    logging.disable_progress_bar()
     folder = Path(tempfile.mkdtemp(prefix="qat-demo-"))
-    settings = {
-        "model": str(folder / "model"),
-        **_write_text(folder),
-        "batch_size": 16,
-        "seq_len": 64,
-    }
-    _write_model(folder / "model")
+    data = {**_write_text(folder), "batch_size": 16, "seq_len": 64}
 
     print("Training a small byte-level transformer on Python's reference manual.", flush=True)
-    config = RunConfig.resolve(settings, {"steps": pretraining_steps, "learning_rate": 4e-3})
+    config = RunConfig.resolve(data, {"recipe": "pretrain", "steps": pretraining_steps})
     task = task_for(config)
-    module = task.build(config)
+    module = training.start(task, config)
     training.fit(task, module, quantized=False, folder=None, label="pretraining")
-    module.model.save_pretrained(folder / "model")  # type: ignore[operator]
+    for part in (module.model, task.tokenizer):
+        part.save_pretrained(folder / "model")  # type: ignore[operator]
+    trained = {**data, "model": str(folder / "model")}
 
     print("Casting its weights and activations to MXFP4, and recovering with QAT.", flush=True)
-    recovery = {
-        "steps": recovery_steps,
-        "learning_rate": 1e-3,
-        "control": True,
-        "out": str(folder / "run"),
-    }
-    result, _ = pipeline.run(dataclasses.replace(config, spec="mxfp4", **recovery), train=True)  # type: ignore[arg-type]
+    recovery = {"spec": "mxfp4", "steps": recovery_steps, "learning_rate": 1e-3, "control": True}
+    result, _ = pipeline.run(
+        RunConfig.resolve(trained, recovery, {"out": str(folder / "run")}), train=True
+    )
+
+    print("Comparing formats and scale rules.", flush=True)
+    ablate({**STUDY, "run": {**trained, "eval_batches": 16}}, folder / "study")
     tables.print_result(result)
+    print(f"Open the comparison of formats: {(folder / 'study/report.html').as_uri()}")
 
 
 def _write_text(folder: Path) -> dict[str, str]:
@@ -54,17 +55,3 @@ def _write_text(folder: Path) -> dict[str, str]:
     for name, part in parts.items():
         (folder / f"{name}.txt").write_text("\n\n".join(part), encoding="utf-8")
     return {name: str(folder / f"{name}.txt") for name in parts}
-
-
-def _write_model(folder: Path) -> None:
-    tokenizer = ByT5Tokenizer(extra_ids=0)
-    shape = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=96,
-        intermediate_size=256,
-        num_hidden_layers=3,
-        num_attention_heads=3,
-    )
-    torch.manual_seed(0)
-    LlamaForCausalLM(shape).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)

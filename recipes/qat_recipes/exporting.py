@@ -15,6 +15,7 @@ from qat_kernels.checks import one_of
 from qat_recipes import training
 from qat_recipes.config import RunConfig
 from qat_recipes.folders import read_json
+from qat_recipes.recipe import merged
 from qat_recipes.tasks import task_for
 
 
@@ -40,7 +41,7 @@ def export_run(run: Path, out: Path, format: str) -> None:
     if "true" in str(record["config"]["trainer"].get("precision")):
         module.to(next(x.dtype for name, x in state.items() if name.endswith("weight")))
     module.load_state_dict(state)
-    qat.export(module.shippable(), out, format, tokenizer=task.tokenizer)
+    qat.export(merged(module.model), out, format, tokenizer=task.tokenizer)
 
 
 def export_direct_cast(config: RunConfig, out: Path, format: str) -> None:
@@ -49,9 +50,9 @@ def export_direct_cast(config: RunConfig, out: Path, format: str) -> None:
         replace(config, eval=config.eval or config.train),
         with_data=bool(config.train or config.eval),
     )
-    module = task.build(config)
+    module = training.start(task, config)
     training.cast_directly(task, module)
-    qat.export(module.shippable(), out, format, tokenizer=task.tokenizer)
+    qat.export(merged(module.model), out, format, tokenizer=task.tokenizer)
 
 
 def _checked(out: Path, format: str) -> str:

@@ -17,11 +17,11 @@ from qat.exporting.schemes import layer_schemes
 from qat_recipes import training
 from qat_recipes.config import RunConfig
 from qat_recipes.folders import claimed, digest, is_main_process, read_json, write_json
-from qat_recipes.recipe import Score, Task
+from qat_recipes.recipe import Score, Task, merged
 from qat_recipes.tasks import task_for
 
 # These change no score, though a control adds some. Data counts by its digest, not by its name.
-_INCIDENTAL = ("out", "checkpoint_every", "control", "train", "eval")
+_INCIDENTAL = ("out", "checkpoint_every", "diagnostics", "control", "train", "eval")
 
 
 def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
@@ -30,9 +30,11 @@ def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
     training.check_trainer(config)
     if train:
         config.required("train")
+    if config.recipe == "distill" and config.control and not config.teacher:
+        raise ValueError("a model distilled from itself is its own control; leave out --control")
     task = task_for(config)
     identity = {"command": "train" if train else "eval", **identity_of(task, config)}
-    folder = Path(config.out).expanduser() if config.out else _default_folder(config, identity)
+    folder = folder_for(config, identity)
 
     _check_conversion(task, config)
     with claimed(folder, identity, {"config": settings, "locations": config.locations()}):
@@ -41,14 +43,16 @@ def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
             _say(f"{folder} holds this run, finished; here is its result")
             return result, folder
         scores = _Scores(folder / "scores.json")
-        _score_before(task, scores)
+        _score_before(task, scores, folder)
         if train:
             _score_after(task, scores, folder)
         result = {
             "config": settings | {"out": str(folder)},
             "versions": versions(),
             "seed": config.seed,
-            **summarise(task.metric, scores.done),
+            **summarise(
+                task.metric, scores.done, config.recipe == "distill" and not config.teacher
+            ),
             "seconds": round(time.monotonic() - started, 1),
         }
         write_json(folder / "result.json", result)
@@ -64,7 +68,7 @@ def identity_of(task: Task, config: RunConfig) -> dict[str, Any]:
     } | task.identity
 
 
-def summarise(metric: str, scores: dict[str, Score]) -> dict[str, Any]:
+def summarise(metric: str, scores: dict[str, Score], distilled: bool) -> dict[str, Any]:
     """Each figure by stage, and the share of the direct cast's loss that training won back."""
     names = dict.fromkeys([metric, *scores["float"].metrics])
     figures: dict[str, Any] = {
@@ -73,6 +77,9 @@ def summarise(metric: str, scores: dict[str, Score]) -> dict[str, Any]:
     loss = figures["loss"] = {stage: score.loss for stage, score in scores.items()}
     if "control" in scores:
         figures["recovery"] = recovery(loss["control"], loss["control_cast"], loss["qat"])
+    elif "qat" in scores and distilled:
+        # Matching the float model teaches nothing else, so that model is its own control.
+        figures["recovery"] = recovery(loss["float"], loss["direct_cast"], loss["qat"])
     return {"metric": metric, **figures}
 
 
@@ -114,7 +121,8 @@ class _Scores:
 def _check_conversion(task: Task, config: RunConfig) -> None:
     """Fail on a bad rule or layer before anything is written, on a model that holds no memory."""
     with torch.device("meta"):
-        model = qat.prepare(task.skeleton(config), *config.quantization())
+        model = task.skeleton(config)
+    qat.prepare(model, *config.quantization())
     summary = qat.summary(model)
     _say(summary.splitlines()[-1])
     left = [
@@ -126,14 +134,15 @@ def _check_conversion(task: Task, config: RunConfig) -> None:
             f"  float: {', '.join(names[:3])}{f' and {len(names) - 3} more' if names[3:] else ''} ({reason})"
         )
     try:
-        layer_schemes(model)
+        if task.tokenizer is not None:
+            layer_schemes(merged(model))
     except ValueError as error:
         _say(f"note: {error}")
 
 
-def _score_before(task: Task, scores: _Scores) -> None:
+def _score_before(task: Task, scores: _Scores, folder: Path) -> None:
     if scores.lacks("float", "direct_cast"):
-        module = task.build(task.config)
+        module = training.start(task, task.config, folder)
         scores.fill("float", lambda: training.score(task, module, "float"))
         training.cast_directly(task, module)
         scores.fill("direct_cast", lambda: training.score(task, module, "direct cast"))
@@ -141,18 +150,20 @@ def _score_before(task: Task, scores: _Scores) -> None:
 
 def _score_after(task: Task, scores: _Scores, folder: Path) -> None:
     if scores.lacks("qat"):
-        module = task.build(task.config)
+        module = training.start(task, task.config, folder)
         training.fit(task, module, True, folder / "checkpoints", "QAT")
         scores.fill("qat", lambda: training.score(task, module, "after QAT"))
     if task.config.control and scores.lacks("control", "control_cast"):
-        module = task.build(task.config)
+        module = training.start(task, task.config, folder)
         training.fit(task, module, False, folder / "control", "float control")
         scores.fill("control", lambda: training.score(task, module, "after control"))
         training.cast_directly(task, module)
         scores.fill("control_cast", lambda: training.score(task, module, "control, cast"))
 
 
-def _default_folder(config: RunConfig, identity: dict[str, Any]) -> Path:
+def folder_for(config: RunConfig, identity: dict[str, Any]) -> Path:
+    if config.out:
+        return Path(config.out).expanduser()
     name = re.sub(r"[^\w.-]", "_", Path(config.model or config.recipe).name)
     return Path("runs") / f"{name}-{identity['command']}-{digest(identity)[:8]}"
 

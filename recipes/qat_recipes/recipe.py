@@ -63,10 +63,6 @@ class Recipe(LightningModule):
     def derived_metrics(self, loss: float) -> dict[str, float]:
         return {}
 
-    def shippable(self) -> nn.Module:
-        """The model to export."""
-        return self.model
-
     def before_training(self, batches: list[Batch]) -> None:
         """Change the float model in ways that leave its function as it is."""
 
@@ -152,18 +148,18 @@ class Task(ABC):
 
     def __init__(self, config: RunConfig) -> None:
         self.config = config
+        self.pretrained: dict[str, dict[str, Tensor]] = {}
 
     @abstractmethod
     def build(self, config: RunConfig) -> Recipe:
-        """A new float module, the same at every call with the same settings."""
+        """A new float module."""
 
     def skeleton(self, config: RunConfig) -> nn.Module:
         """The model's layers, without the cost of loading its weights."""
         return self.build(config).model
 
-    def calibration_batches(self) -> list[Batch]:
+    def calibration_batches(self, config: RunConfig) -> list[Batch]:
         """From the training data where there is some, so that held-out data stays unseen."""
-        config = self.config
         if not (config.train or config.eval):
             raise ValueError(
                 "the spec stores an amax, so it needs data to calibrate on; give --train"
@@ -185,3 +181,8 @@ def file_stamps(*names: str | None) -> str:
         file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])
     ]
     return digest([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()])
+
+
+def merged(model: Any) -> nn.Module:
+    """The model to export: any LoRA adapters are folded into its weights."""
+    return model.merge_and_unload() if hasattr(model, "merge_and_unload") else model

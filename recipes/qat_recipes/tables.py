@@ -35,16 +35,36 @@ def print_result(result: dict[str, Any]) -> None:
         if stage in loss
     ]
     print_table(("held out", metric, "loss"), rows)
-    if "control" in loss and result["recovery"] is None:
+    against = "a float model with the same training" if "control" in loss else "the float model"
+    if result.get("recovery") is not None:
+        print(f"QAT recovered {result['recovery']:.0%} of the loss from casting {against}.")
+    elif "recovery" in result:
         print(
-            "Casting the float model that had the same training lost nothing, so there was nothing to recover."
-        )
-    elif "control" in loss:
-        print(
-            f"QAT recovered {result['recovery']:.0%} of the loss from casting a float model with the same training."
+            f"There is no recovery to report: casting {against} lost nothing, or a loss is not finite."
         )
     elif "qat" in loss:
         print(
             "The QAT row includes adaptation to the training data, so it does not show how much of "
             "the cast's loss was recovered. Add --control to train a float model alongside."
         )
+
+
+def print_ranking(rows: Iterable[Any]) -> None:
+    """The rows of an ablation study."""
+
+    def cells(row: Any) -> list[str]:
+        interval = "" if row.low is None else f"{row.low:+.4f} to {row.high:+.4f}"
+        figures = [
+            "" if x is None else f"{x:.4f}" for x in (row.value, row.difference, row.seed_spread)
+        ]
+        return [
+            row.variant.name,
+            f"{row.bits:.2f}",
+            *figures,
+            interval if row.status == "ok" else row.status,
+        ]
+
+    print_table(
+        ("variant", "bits", "loss", "difference", "spread over seeds", "95% interval"),
+        map(cells, rows),
+    )

@@ -1,5 +1,6 @@
 """Running a recipe under Lightning: scoring it, and fitting it with checkpoints."""
 
+import dataclasses
 import logging
 import sys
 import time
@@ -7,6 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
@@ -92,11 +94,46 @@ def _sharded_strategy(settings: dict[str, Any]) -> ModelParallelStrategy:
     return ModelParallelStrategy(trainer.num_devices * trainer.num_nodes, tensor_parallel_size=1)
 
 
-def check_trainer(config: RunConfig) -> None:
+def check_trainer(config: RunConfig) -> int:
+    """The number of processes that the settings ask for."""
     try:
-        make_trainer(config, None)
+        trainer = make_trainer(config, None)
     except (MisconfigurationException, ImportError) as error:
         raise ValueError(f"trainer: {error}") from None
+    processes = trainer.num_devices * trainer.num_nodes
+    if processes > 1 and config.pretrain_steps:
+        raise ValueError(
+            "pretrain_steps needs one device; on several, use start_step and --pretrain-steps 0"
+        )
+    return processes
+
+
+def start(task: Task, config: RunConfig, folder: Path | None = None) -> Recipe:
+    """The float module that a run starts from, the same at every call with the same settings."""
+
+    def build(settings: RunConfig) -> Recipe:
+        with seeded(torch.device("cpu"), config.seed):
+            return task.build(settings)
+
+    module = build(config)
+    if config.pretrain_steps:
+        config.required("train")
+        stage = {"steps": config.pretrain_steps, "learning_rate": config.pretrain_learning_rate}
+        plain = {
+            "spec": None,
+            "rules": None,
+            "start_step": 0,
+            "smoothing": 0,
+            "pretrain_steps": 0,
+            "diagnostics": None,
+        }
+        settings = dataclasses.replace(config, **stage, **plain)  # type: ignore[arg-type]
+        if repr(settings) not in task.pretrained:
+            first = build(settings)
+            fit(task, first, False, folder and folder / "pretraining", "pretraining")
+            task.pretrained[repr(settings)] = first.model.state_dict()
+        module.model.load_state_dict(task.pretrained[repr(settings)])
+    return module
 
 
 def score(task: Task, module: Recipe, label: str | None = None) -> Score:
@@ -113,7 +150,7 @@ def cast_directly(task: Task, module: Recipe) -> None:
     if any(layer.amax_records for layer in quant_layers(module.model).values()):
         module.to(make_trainer(module.config, None).strategy.root_device)
         with seeded(module.device, module.config.seed):
-            qat.calibrate(module.model, task.calibration_batches(), module.predict)
+            qat.calibrate(module.model, task.calibration_batches(module.config), module.predict)
 
 
 def fit(
@@ -124,6 +161,8 @@ def fit(
     spec, rules = config.quantization()
     if quantized:
         callbacks.append(qat.lightning.QATCallback(spec, rules, config.start_step, "model"))
+    if quantized and config.diagnostics:
+        callbacks.append(qat.lightning.CastDiagnostics(config.diagnostics))
     if folder is not None:
         callbacks.append(
             _Checkpoints(folder, config.checkpoint_every or min(max(config.steps // 5, 10), 500))
@@ -131,10 +170,14 @@ def fit(
     trainer = make_trainer(config, label, *callbacks, max_steps=config.steps, limit_val_batches=0)
     if quantized and any(s is not None and s.input is not None for s in (spec, *rules.values())):
         device = trainer.strategy.root_device
-        module.to(device).before_training(move_data_to_device(task.calibration_batches(), device))
+        module.to(device).before_training(
+            move_data_to_device(task.calibration_batches(module.config), device)
+        )
     assert task.training is not None
     count = config.steps * trainer.accumulate_grad_batches
-    batches = _RankedBatches(trainer, task.training, config.batch_size, count, config.seed)
+    # After pretraining, the data goes on from a new shuffle and does not repeat its start.
+    order = config.seed + 2**32 * config.pretrain_steps
+    batches = _RankedBatches(trainer, task.training, config.batch_size, count, order)
     resumed = None if folder is None else newest_checkpoint(folder)
     trainer.fit(module, batches, ckpt_path=resumed, weights_only=True)
 

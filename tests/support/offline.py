@@ -27,7 +27,25 @@ TARGETS = {
 }
 # The instructions that issue to the integer, logic and min-max units.
 ALU = set(
-    "LOP3 PLOP3 IADD3 VIADD LEA SHF PRMT SEL FSEL ISETP FSETP F2FP FMNMX IMNMX VIMNMX VIMNMX3 VIADDMNMX".split()
+    [
+        "LOP3",
+        "PLOP3",
+        "IADD3",
+        "VIADD",
+        "LEA",
+        "SHF",
+        "PRMT",
+        "SEL",
+        "FSEL",
+        "ISETP",
+        "FSETP",
+        "F2FP",
+        "FMNMX",
+        "IMNMX",
+        "VIMNMX",
+        "VIMNMX3",
+        "VIADDMNMX",
+    ]
 )
 
 

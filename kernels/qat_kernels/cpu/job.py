@@ -27,7 +27,7 @@ def _record(**fields: str) -> list[tuple[str, str]]:
 
 # What follows from the cast and the dtype.
 PLAN_FIELDS = _record(
-    i4="dtype scale rule rounding threshold emax low high"
+    i4="dtype scale rule rounding threshold emax low high floor places"
     " bits is_integer precision rebias normal anchor top_code has_inf nan_code",
     f4="step zero largest overflow limit past_positive past_negative target second_target",
 )

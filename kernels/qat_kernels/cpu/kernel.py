@@ -1,6 +1,6 @@
 """The cast kernel. Each panel is measured, given its scales and rounded while it is in cache.
 
-The options are branches around whole loops, so one compilation serves every format and dtype.
+The options are branches around whole loops, so a compilation serves every format and dtype.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from qat_kernels.cpu.job import (
     BY_CHANCE,
     CLIP,
     DIRECTED,
+    FP32,
     FP32_SCALE,
     MEASURE_AMAX,
     MEASURE_GAIN,
@@ -37,14 +38,14 @@ from qat_kernels.cpu.panels import (
     source_line,
     spread,
 )
-from qat_kernels.cpu.rounding import round_values, thresholds_by_sign
+from qat_kernels.cpu.rounding import round_usual, round_values, thresholds_by_sign
 from qat_kernels.cpu.runtime import inlined
 from qat_kernels.cpu.scales import boost_of, choose_scales
 
 
-def cast_kernel(by_error: bool, packs: bool) -> Callable[[int, int, Record], None]:
-    """The "mse" rule and packing are slow to compile, so only their own kernels hold them."""
-
+def cast_kernel(usual: bool, by_error: bool, packs: bool) -> Callable[[int, int, Record], None]:
+    """The usual casts get a kernel that is quick to run and to compile; "mse" and packing, which
+    are slow to compile, are only in kernels of their own."""
     # Numba drops a branch on whether an argument is None.
     to_codes = True if packs else None
 
@@ -66,8 +67,9 @@ def cast_kernel(by_error: bool, packs: bool) -> Callable[[int, int, Record], Non
             if measure or job.stage == MEASURE_GAIN or index == begin:
                 for i in range(panel.blocks):
                     bump_from[i] = job.threshold
-                if job.rule == BY_CHANCE:
-                    random_fractions(job, panel, bump_from)
+                if not usual:  # noqa: SIM102 (Numba drops only a branch on a bare constant)
+                    if job.rule == BY_CHANCE:
+                        random_fractions(job, panel, bump_from)
                 choose_scales(
                     job, panel.blocks, amax, bump_from, job.target, encode, decode, stored
                 )
@@ -81,13 +83,35 @@ def cast_kernel(by_error: bool, packs: bool) -> Callable[[int, int, Record], Non
                 write_scales(job, panel, stored)
                 for i in range(panel.blocks * panel.run):
                     decode[i] = 1
-            _apply(job, panel, buffer, encode, decode, to_codes)
+            if usual:
+                _apply_usual(job, panel, buffer, encode, decode)
+            else:
+                _apply(job, panel, buffer, encode, decode, to_codes)
         if job.stage == MEASURE_AMAX:
             atomic_max(pointer(job.measured_amax, int32), peak)
         elif job.stage == MEASURE_GAIN:
             atomic_add(pointer(job.measured_gain, int64), gain)
 
     return cast_panels
+
+
+@inlined
+def _apply_usual(
+    job: Record, panel: Panel, buffer: Pointer, encode: Pointer, decode: Pointer
+) -> None:
+    spare = stack(BUFFER, float32)
+    one_piece = panel.bottom - panel.top == 1 and panel.right - panel.left <= PIECE
+    widened = one_piece and job.dtype != FP32 and not job.whole
+    # LLVM would not vectorise a loop that wrote where it reads.
+    direct = job.dtype == FP32 and job.source != job.result
+    for line in range(panel.top, panel.bottom):
+        for column in range(panel.left, panel.right, PIECE):
+            count, start = min(PIECE, panel.right - column), offset(job, panel, line, column)
+            values = buffer if widened else read(job, panel, line, column, count, buffer)
+            result = pointer(job.result + 4 * start, float32) if direct else spare
+            round_usual(job, count, values, encode, decode, result)
+            if not direct:
+                store(job.dtype, job.result, start, count, spare)
 
 
 @inlined

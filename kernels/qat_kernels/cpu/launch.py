@@ -15,7 +15,7 @@ from qat_kernels.cpu.codes import unpack_panels
 from qat_kernels.cpu.kernel import cast_kernel
 from qat_kernels.cpu.rotation import TILE, rotate_tiles
 from qat_kernels.layout import Layout
-from qat_kernels.plan import Plan, gain_unit, plan_for
+from qat_kernels.plan import BOOST, Plan, gain_unit, plan_for
 
 # Fewer elements than this are not worth waking another thread for.
 _GRAIN = 32768
@@ -29,6 +29,7 @@ _SCALES = {
 _RULES = {"threshold": job.BY_THRESHOLD, "stochastic": job.BY_CHANCE, "mse": job.BY_ERROR}
 _ROUNDINGS = {"nearest_even": job.NEAREST_EVEN, "stochastic": job.STOCHASTIC}
 _ANY_PLAN = plan_for(Cast("e4m3fn"), torch.float32)
+_LEAST_UNBOOSTED = int(np.float32(1 / BOOST).view(np.int32))
 _Measured = ctypes.c_int64 * 2
 
 _UNPACK_KERNEL = runtime.Kernel(unpack_panels, job.CAST_JOB)
@@ -51,15 +52,19 @@ def cast(call: Call) -> None:
         *(0 if seed is None else int(seed), tensor_amax, address, address + 8),
         *_packing_fields(packing),
     )
-    if layout.whole and plan.rule == "mse":
-        _launch(plan, x.dtype, layout, (job.MEASURE_GAIN, *rest))
     stage = job.PACK if packing is not None else job.CAST if grad is None else job.CLIP
-    _launch(plan, x.dtype, layout, (stage, *rest))
+    usual = stage == job.CAST and _is_usual(plan, given is not None, tensor_amax)
+    kernel = (
+        _cast_kernel(True) if usual else _cast_kernel(False, plan.rule == "mse", stage == job.PACK)
+    )
+    if layout.whole and plan.rule == "mse":
+        _launch(kernel, plan, x.dtype, layout, (job.MEASURE_GAIN, *rest))
+    _launch(kernel, plan, x.dtype, layout, (stage, *rest))
 
 
 def unpack(packing: Packing, out: Tensor, layout: Layout, plan: Plan) -> None:
     call = job.UNPACK, 0, out.data_ptr(), 0, 0, 0, -1, 0, 0, *_packing_fields(packing)
-    _launch(plan, out.dtype, layout, call)
+    _launch(_UNPACK_KERNEL, plan, out.dtype, layout, call)
 
 
 def _packing_fields(packing: Packing | None) -> tuple[int, ...]:
@@ -86,21 +91,30 @@ def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bo
 
 def _measure_amax(x: Tensor, address: int, layout: Layout | None = None, rows: int = 0) -> None:
     call = job.MEASURE_AMAX, x.data_ptr(), 0, 0, rows, 0, -1, address, 0, *_packing_fields(None)
-    _launch(_ANY_PLAN, x.dtype, layout or Layout.flat(x.numel()), call)
+    _launch(_cast_kernel(True), _ANY_PLAN, x.dtype, layout or Layout.flat(x.numel()), call)
 
 
 @cache
-def _cast_kernel(by_error: bool, packs: bool) -> runtime.Kernel:
-    return runtime.Kernel(cast_kernel(by_error, packs), job.CAST_JOB)
+def _cast_kernel(usual: bool, by_error: bool = False, packs: bool = False) -> runtime.Kernel:
+    return runtime.Kernel(cast_kernel(usual, by_error, packs), job.CAST_JOB)
 
 
-def _launch(plan: Plan, dtype: torch.dtype, layout: Layout, call: tuple[int, ...]) -> None:
-    setup, tasks, grain = _setup(plan, dtype, layout, runtime.threads())
-    kernel = (
-        _UNPACK_KERNEL
-        if call[0] == job.UNPACK
-        else _cast_kernel(plan.rule == "mse", call[0] == job.PACK)
+def _is_usual(plan: Plan, given: bool, tensor_amax: int) -> bool:
+    saturates = plan.overflow == "saturate" or (plan.scale == "fp32" and not given)
+    narrow = plan.grid.emax < 64 and plan.scale != "none"
+    boosted = plan.scale == "e4m3fn" and tensor_amax < _LEAST_UNBOOSTED
+    return (
+        (plan.rounding, plan.rule) == ("nearest_even", "threshold")
+        and saturates
+        and narrow
+        and not boosted
     )
+
+
+def _launch(
+    kernel: runtime.Kernel, plan: Plan, dtype: torch.dtype, layout: Layout, call: tuple[int, ...]
+) -> None:
+    setup, tasks, grain = _setup(plan, dtype, layout, runtime.threads())
     kernel.run(setup + job.pack_call(*call), tasks, grain)
 
 
@@ -114,6 +128,8 @@ def _setup(plan: Plan, dtype: torch.dtype, layout: Layout, threads: int) -> tupl
 
 def _plan_fields(plan: Plan, dtype: torch.dtype) -> tuple[float, ...]:
     grid = plan.grid
+    # An integer is a format whose values all lie in or below its one binade.
+    floor = grid.emax if grid.is_integer else grid.low
     past_positive, past_negative = plan.away_thresholds
     fields = {
         "dtype": _DTYPES[dtype],
@@ -123,6 +139,8 @@ def _plan_fields(plan: Plan, dtype: torch.dtype) -> tuple[float, ...]:
         "threshold": plan.threshold_bits,
         "low": (grid.low + 127) << 23,
         "high": (grid.high + 127) << 23,
+        "floor": (floor + 127) << 23,
+        "places": (23 - grid.precision - floor + grid.low) << 23,
         "zero": -0.0 if grid.signed_zero else 0.0,
         "overflow": {"saturate": grid.largest, "inf": math.inf, "nan": math.nan}[plan.overflow],
         "limit": plan.limit,

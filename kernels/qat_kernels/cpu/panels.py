@@ -62,7 +62,10 @@ def read(job: Record, panel: Panel, line: int, column: int, count: int, buffer: 
 
 @routine
 def block_amax(job: Record, panel: Panel, buffer: Pointer, amax: Pointer) -> None:
-    """Magnitudes compare as their bits do, and an integer maximum keeps NaN."""
+    """Magnitudes compare as their bits do, and an integer maximum keeps NaN.
+
+    A panel of one piece that had to be widened to fp32 is left in `buffer`.
+    """
     places = panel.blocks * panel.run
     if panel.bottom - panel.top == 1 and panel.right - panel.left == places:
         columns = reinterpret(read(job, panel, panel.top, panel.left, places, buffer), int32)

@@ -14,6 +14,11 @@ from qat_kernels.cpu.runtime import inlined, routine
 
 
 @inlined
+def _to_last_place(value: float, magic: float) -> float:
+    return (value + magic) - magic
+
+
+@inlined
 def round_magnitude(
     magnitude: float, low: int, high: int, step: float, directed: bool, threshold: float
 ) -> float:
@@ -22,14 +27,32 @@ def round_magnitude(
     `low` and `high` bound the exponent bits; `step` is the grid's spacing in [2, 4).
     """
     binade = min(max(int32(bits_of(magnitude) & INF), int32(low)), int32(high))
-    normalised = magnitude * float_of(INF - binade)
-    magic = step * float32(1.5 * 2**23)
-    rounded = (normalised + magic) - magic
+    normalised, magic = magnitude * float_of(INF - binade), step * float32(1.5 * 2**23)
+    rounded = _to_last_place(normalised, magic)
     if directed:
         # A value on the grid may land a whole step low; every threshold then lifts it back.
-        rounded = ((normalised - float32(0.5) * step) + magic) - magic
+        rounded = _to_last_place(normalised - float32(0.5) * step, magic)
         rounded += step if normalised - rounded > threshold else float32(0)
     return (rounded * float32(0.5)) * float_of(binade)
+
+
+@routine
+def round_usual(
+    job: Record, count: int, values: Pointer, encode: Pointer, decode: Pointer, result: Pointer
+) -> None:
+    """`round_values` in half the instructions, for nearest even with saturation and a scale.
+
+    A saturated value is small enough for the constant to follow its binade, with no division.
+    """
+    floor, places, zero, largest, limit = job.floor, job.places, job.zero, job.largest, job.limit
+    for i in range(count):
+        scaled = values[i] * encode[i]
+        magnitude = abs(scaled) if abs(scaled) < largest else largest
+        magic = float_of(max(int32(bits_of(magnitude) & INF), floor) + places)
+        rounded = float_of(bits_of(_to_last_place(magnitude, magic)) | bits_of(scaled) & SIGN)
+        restored = (rounded + zero) * decode[i]
+        restored = limit if restored > limit else restored
+        result[i] = -limit if restored < -limit else restored
 
 
 @routine

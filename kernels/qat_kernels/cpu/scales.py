@@ -56,6 +56,7 @@ def choose_scales(
         poisoned = max(amax[i], given) >= int32(INF)
         encode[i] = float_of(NAN) if poisoned else encode[i]
         stored[i] = float_of(NAN) if poisoned else kept[i]
+        decode[i] = float_of(NAN) if poisoned else decode[i]
 
 
 @inlined

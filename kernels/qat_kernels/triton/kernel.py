@@ -5,7 +5,6 @@ import triton.language as tl
 
 from qat_kernels.triton.codes import encode_values, store_codes, store_scales
 from qat_kernels.triton.lowest_error import second_scale_gain
-from qat_kernels.triton.places import block_numbers, by_block, places
 from qat_kernels.triton.noise import grouped_noise, random_fraction, scattered_noise
 from qat_kernels.triton.numbers import (
     MAGNITUDE,
@@ -14,6 +13,7 @@ from qat_kernels.triton.numbers import (
     load_fp32,
     store_rounded,
 )
+from qat_kernels.triton.places import block_numbers, by_block, places
 from qat_kernels.triton.rounding import directed_threshold, round_scaled
 from qat_kernels.triton.scales import boosted, choose_scales
 

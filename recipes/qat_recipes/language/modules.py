@@ -11,7 +11,7 @@ from qat_recipes.batches import Batch
 from qat_recipes.config import RunConfig
 from qat_recipes.language.divergence import chunked_divergence
 from qat_recipes.language.smoothing import smooth
-from qat_recipes.language.text import IGNORED
+from qat_recipes.language.windows import IGNORED
 from qat_recipes.recipe import Prediction, Recipe
 
 
@@ -99,8 +99,6 @@ def _next_tokens(batch: Batch) -> Tensor:
 
 def _mismatch(states: tuple[Tensor, ...], targets: tuple[Tensor, ...]) -> Tensor:
     """The squared error of each block's output over its size, token by token, on average."""
-    if [x.shape for x in states] != [x.shape for x in targets]:
-        raise ValueError("a teacher of another width or depth needs --hidden-weight 0")
     errors = [
         (
             (x.float() - target).square().sum(-1) / target.float().square().sum(-1).clamp(min=1e-12)

@@ -1,17 +1,28 @@
 """Loading a causal language model, its tokenizer and its text."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, LlamaConfig
 
 from qat_recipes.config import RunConfig
 from qat_recipes.language.modules import Distill, Finetune
-from qat_recipes.language.text import Windows, tokens_of
+from qat_recipes.language.sources import is_data_set, tokens_of
+from qat_recipes.language.windows import Windows
 from qat_recipes.recipe import Recipe, Task, file_stamps
+
+# A byte-level Llama with random weights, small enough to train on a CPU in a minute.
+TINY = "tiny"
+_TINY_SHAPE = {
+    "hidden_size": 96,
+    "intermediate_size": 256,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 3,
+}
 
 
 class LanguageTask(Task):
@@ -20,43 +31,76 @@ class LanguageTask(Task):
     def __init__(self, config: RunConfig, with_data: bool = True) -> None:
         super().__init__(config)
         transformers.logging.disable_progress_bar()
-        name, held_out = config.required("model"), config.required("eval") if with_data else ""
-        for source in filter(None, (config.train, held_out) if with_data else ()):
-            Path(source).expanduser().open("rb").close()
-        self.architecture = _architecture(name, config.seq_len)
-        self.tokenizer = _load(AutoTokenizer, name)
-        if (
-            config.teacher
-            and _load(AutoTokenizer, config.teacher).get_vocab() != self.tokenizer.get_vocab()
-        ):
-            raise ValueError(f"the teacher {config.teacher} must have the tokenizer of {name}")
+        self.name = name = config.required("model")
+        for source in (config.required("eval"), config.train) if with_data else ():
+            if source and not is_data_set(source):
+                Path(source).expanduser().open("rb").close()
+        self.built_in = name == TINY and not Path(name).is_dir()
+        if self.built_in:
+            self.tokenizer = ByT5Tokenizer(extra_ids=0)
+            self.architecture = LlamaConfig.from_dict(
+                {"vocab_size": len(self.tokenizer), **_TINY_SHAPE}
+            )
+        else:
+            self.architecture = _architecture(name, config.seq_len if with_data else 0)
+            self.tokenizer = _load(AutoTokenizer, name)
+        if config.teacher:
+            self._check_teacher(config.teacher)
         if not with_data:
             return
 
-        self.held_out = Windows(
-            tokens_of(held_out, self.tokenizer), held_out, config.seq_len, False
+        self.held_out = held_out = self._windows(
+            config.required("eval"), ("validation", "test"), False
         )
-        self.training = None
+        self.training = training = (
+            self._windows(config.train, ("train",), True) if config.train else None
+        )
         self.identity = {
-            "eval data": self.held_out.digest,
+            "eval data": held_out.digest,
             "model files": file_stamps(name, config.teacher),
         }
-        if config.train:
-            self.training = Windows(
-                tokens_of(config.train, self.tokenizer), config.train, config.seq_len, True
-            )
-            self.identity["train data"] = self.training.digest
+        if training is not None:
+            self.identity["train data"] = training.digest
 
     def skeleton(self, config: RunConfig) -> nn.Module:
-        return AutoModelForCausalLM.from_config(self.architecture, trust_remote_code=False)
+        return _adapted(self._random_model(), config)
 
     def build(self, config: RunConfig) -> Recipe:
-        model = _weights(config.required("model"))
+        from_scratch = self.built_in or config.recipe == "pretrain"
+        model = self._random_model() if from_scratch else _weights(self.name)
         if config.recipe == "distill":
-            return Distill(
-                model, config, lambda: _weights(config.teacher or config.required("model"))
-            )
-        return Finetune(model, config)
+            return Distill(model, config, partial(_weights, config.teacher or self.name))
+        return Finetune(_adapted(model, config), config)
+
+    def _check_teacher(self, name: str) -> None:
+        teacher = _architecture(name, self.config.seq_len)
+        if _load(AutoTokenizer, name).get_vocab() != self.tokenizer.get_vocab():
+            raise ValueError(f"the teacher {name} must have the tokenizer of {self.name}")
+        if self.config.hidden_weight and _outline(teacher) != _outline(self.architecture):
+            raise ValueError("a teacher of another width or depth needs --hidden-weight 0")
+
+    def _random_model(self) -> nn.Module:
+        options = {"dtype": torch.float32, "trust_remote_code": False}
+        return AutoModelForCausalLM.from_config(self.architecture, **options)
+
+    def _windows(self, source: str, splits: tuple[str, ...], whole_only: bool) -> Windows:
+        return Windows(
+            tokens_of(source, self.tokenizer, splits), source, self.config.seq_len, whole_only
+        )
+
+
+def _adapted(model: Any, config: RunConfig) -> nn.Module:
+    if config.recipe != "lora":
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    rank = config.lora_rank
+    return get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"))
+
+
+def _outline(architecture: Any) -> tuple[int, int]:
+    text = architecture.get_text_config()
+    return text.hidden_size, text.num_hidden_layers
 
 
 def _architecture(name: str, seq_len: int) -> Any:

@@ -1,10 +1,8 @@
-"""Text as windows of tokens. The tokens lie in a temporary file, so a corpus need not fit in memory."""
+"""Text as windows of tokens. They lie in a temporary file, so a corpus need not fit in memory."""
 
 import hashlib
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -12,7 +10,6 @@ import torch
 from qat_recipes.batches import Batch
 
 IGNORED = -100
-_CHUNK = 2**18
 
 
 class Windows:
@@ -53,24 +50,3 @@ class Windows:
             "input_ids": torch.where(stored < 0, ~stored, stored),
             "labels": stored.masked_fill(stored < 0, IGNORED),
         }
-
-
-def read_lines(path: Path) -> Iterator[str]:
-    """A UTF-8 file in pieces that end where lines do, with any BOM and line ending."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            while piece := file.read(_CHUNK) + file.readline(_CHUNK):
-                if "\0" in piece:
-                    raise ValueError(f"{path} is not UTF-8 text: it holds NUL bytes")
-                yield piece
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
-
-
-def tokens_of(source: str, tokenizer: Any) -> Iterator[Sequence[int]]:
-    blank = True
-    for piece in read_lines(Path(source).expanduser()):
-        blank = blank and piece.isspace()
-        yield tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
-    if blank:
-        raise ValueError(f"{source} is empty")

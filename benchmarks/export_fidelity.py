@@ -1,0 +1,59 @@
+"""A model's perplexity as prepared, and once exported and loaded by transformers alone.
+
+python benchmarks/export_fidelity.py HuggingFaceTB/SmolLM2-135M CALIBRATION_TEXT HELD_OUT_TEXT
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+WINDOWS, LENGTH = 16, 256
+
+
+def windows(model: str, text: str) -> torch.Tensor:
+    ids = AutoTokenizer.from_pretrained(model)(Path(text).read_text()[:100_000], verbose=False)[
+        "input_ids"
+    ]
+    return torch.tensor(ids[: WINDOWS * LENGTH]).view(WINDOWS, LENGTH)
+
+
+@torch.no_grad()
+def perplexity(model: Any, ids: torch.Tensor) -> float:
+    return float(
+        torch.stack([model(batch, labels=batch).loss for batch in ids.split(2)]).mean().exp()
+    )
+
+
+def compare(name: str, calibration: str, held_out: str) -> None:
+    import qat
+
+    cases: dict[str, Any] = {
+        f"{p} weights": (qat.Spec(weight=p), None) for p in ("mxfp4", "nvfp4", "fp8")
+    }
+    cases |= {preset: (preset, None) for preset in ("mxfp4", "nvfp4", "fp8")}
+    cases["mxfp4, down_proj in mxfp8"] = "mxfp4", {"*.down_proj": "mxfp8"}
+    for label, (spec, rules) in cases.items():
+        model = qat.prepare(
+            AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), spec, rules
+        )
+        qat.calibrate(model, windows(name, calibration).split(2)[:4])
+        prepared = perplexity(model, windows(name, held_out))
+        with tempfile.TemporaryDirectory() as folder:
+            qat.export(model, folder)
+            exported = float(subprocess.check_output([sys.executable, __file__, folder, held_out]))
+        print(
+            f"| {label} | {prepared:.2f} | {exported:.2f} | {exported / prepared - 1:+.2%} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:  # the child process, which never imports qat
+        print(perplexity(AutoModelForCausalLM.from_pretrained(sys.argv[1]), windows(*sys.argv[1:])))
+    else:
+        compare(*sys.argv[1:])

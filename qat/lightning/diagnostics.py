@@ -1,0 +1,102 @@
+"""`CastDiagnostics`: logs what each layer's casts do."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torchmetrics import Metric
+
+from qat.convert import quant_layers
+from qat.exporting.weights import Weights
+from qat.layers.base import QuantLayer
+from qat.metrics import SQNR, ClippedShare, FlipRate, FlushedShare
+from qat.seeding import seeded
+from qat_kernels import Packed
+from qat_kernels.checks import integer
+
+_KINDS = {"sqnr": SQNR, "clipped": ClippedShare, "flushed": FlushedShare, "flips": FlipRate}
+
+
+class CastDiagnostics(Callback):
+    """Logs `qat/METRIC/LAYER/ROLE` on every nth optimizer step, and does nothing on the others.
+
+    The metrics are `sqnr`, `clipped` and `flushed` for each cast that runs, and `flips` for each
+    weight: the share of its codes that this step changed. They describe the first rank's batch.
+
+    Attributes:
+        latest: What was last logged.
+    """
+
+    def __init__(self, every_n_steps: int = 50) -> None:
+        self.every_n_steps = integer("every_n_steps", every_n_steps, 1)
+        self.latest: dict[str, float] = {}
+        self._watched: dict[str, QuantLayer] = {}
+        self._metrics: dict[str, dict[str, Metric]] = defaultdict(dict)
+        self._codes: dict[str, list[Packed]] = {}
+        self._step = 0
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if self._watched or trainer.global_step % self.every_n_steps:
+            return
+        self._watched, self._step = quant_layers(pl_module), trainer.global_step
+        self._codes = self._weight_codes(pl_module)
+        for name, layer in self._watched.items():
+            layer.observer = partial(self._observe, name)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if not self._watched or trainer.global_step == self._step:
+            return
+        for name, parts in self._weight_codes(pl_module).items():
+            for pair in zip(self._codes[name], parts, strict=True):
+                self._metric("flips", f"{name}/weight").update(*pair)
+        self.latest = {
+            f"qat/{kind}/{where}": float(metric.compute())
+            for kind, metrics in self._metrics.items()
+            for where, metric in metrics.items()
+        }
+        for logger in trainer.loggers:
+            logger.log_metrics(self.latest, self._step)
+        self._stop()
+
+    def on_train_end(self, *_: Any) -> None:
+        self._stop()
+
+    def on_exception(self, *_: Any) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        for layer in self._watched.values():
+            vars(layer).pop("observer", None)
+        self._watched, self._codes = {}, {}
+        self._metrics.clear()
+
+    def _observe(
+        self, layer: str, role: str, original: Tensor, cast: Tensor, clipped: Tensor
+    ) -> None:
+        self._metric("sqnr", f"{layer}/{role}").update(original, cast)
+        self._metric("flushed", f"{layer}/{role}").update(original, cast)
+        self._metric("clipped", f"{layer}/{role}").update(clipped)
+
+    def _metric(self, kind: str, where: str) -> Any:
+        if where not in self._metrics[kind]:
+            # Ranks may run different layers, so a collective here could hang.
+            self._metrics[kind][where] = _KINDS[kind](sync_on_compute=False)
+        return self._metrics[kind][where]
+
+    def _weight_codes(self, pl_module: LightningModule) -> dict[str, list[Packed]]:
+        weights = Weights(pl_module, None)
+        casts = {name: layer.spec.weight for name, layer in self._watched.items()}
+        # The same draws before and after, and none taken from training.
+        with torch.no_grad(), seeded(pl_module.device, 0):
+            return {
+                name: [packed for _, packed in weights.packed(self._watched[name])]
+                for name, cast in casts.items()
+                if cast is not None and cast.hadamard is None
+            }

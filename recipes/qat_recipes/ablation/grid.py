@@ -1,0 +1,220 @@
+"""A study as its author writes it, and the variants that its grid stands for."""
+
+import dataclasses
+import itertools
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from qat.files import read_values
+from qat.rules import Rules, as_rules
+from qat.spec import FIELDS, ROLES, Spec, as_spec
+from qat_kernels import Cast
+from qat_kernels.checks import integer, known_keys, one_of
+from qat_recipes.arguments import with_underscores
+from qat_recipes.config import RunConfig
+
+FLOAT = "float"
+MAX_CELLS = 10_000
+_CAST_FIELDS = [f.name for f in dataclasses.fields(Cast)]
+# The run settings that leave the data, and so the held-out batches, as they are.
+_SETTINGS = (
+    "steps",
+    "learning_rate",
+    "warmup",
+    "weight_decay",
+    "start_step",
+    "smoothing",
+    "hidden_weight",
+    "lora_rank",
+)
+
+
+class Variant(NamedTuple):
+    """One point of the grid. The float model has no labels, spec or rules."""
+
+    labels: dict[str, str]
+    spec: Spec | None
+    rules: Rules
+    settings: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(f"{axis}={label}" for axis, label in self.labels.items()) or FLOAT
+
+
+@dataclass(frozen=True)
+class Study:
+    """A grid over specs.
+
+    Attributes:
+        grid: Each axis with its values, as a list or as a mapping from names to values. An axis
+            is `spec`, `rules`, a `Spec` field, a `Cast` field (which moves input and weight
+            together), `role.field`, `role+role.field`, or a training setting.
+        name: The report's title.
+        spec: The spec that the axes change.
+        rules: The rules of every variant, unless they are an axis.
+        seeds: Each variant runs once with each.
+        train: Whether each variant is trained, and not only cast.
+        baseline: "float", or the labels that pick one variant.
+        exclude: Sets of labels. A variant that has all those of a set is left out.
+        run: For `qat ablate`, the settings of `qat train`.
+    """
+
+    grid: Mapping[str, Any]
+    name: str = "Ablation study"
+    spec: Any = "mxfp4"
+    rules: Any = None
+    seeds: Any = (0,)
+    train: bool = False
+    baseline: Any = FLOAT
+    exclude: Any = ()
+    run: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, kinds, wanted in (
+            ("grid", Mapping, "a mapping from axes to values"),
+            ("run", Mapping, "a mapping of settings"),
+            ("seeds", list | tuple, "a list"),
+            ("exclude", list | tuple, "a list of mappings"),
+            ("train", bool, "true or false"),
+        ):
+            if not isinstance(getattr(self, name), kinds):
+                raise TypeError(f"{name} must be {wanted}; got {getattr(self, name)!r}")
+        seeds = [integer("each seed", seed, 0, 2**32 - 1) for seed in self.seeds]
+        if not self.grid or not seeds or len(set(seeds)) < len(seeds):
+            raise ValueError("a study needs an axis in grid, and one or more different seeds")
+        if misplaced := {"spec", "rules", "seed", "out", "control"} & set(self.run):
+            raise ValueError(f"run cannot set {min(misplaced)}: the study does")
+
+    @classmethod
+    def from_dict(cls, values: Any) -> "Study":
+        given = known_keys("a study", values, [f.name for f in dataclasses.fields(cls)])
+        return cls(**({"grid": {}} | given))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Study":
+        return cls.from_dict(read_values(path))
+
+    def variants(self) -> list[Variant]:
+        """The float model, then every point of the grid. One that cannot be built is an error."""
+        axes = self.axes()
+        if math.prod(map(len, axes.values())) * len(self.seeds) > MAX_CELLS:
+            raise ValueError(f"the grid has more than {MAX_CELLS:,} cells; split the study")
+        excluded = [self._selection("exclude", labels) for labels in self.exclude]
+        variants = [Variant({}, None, {}, {})]
+        for chosen in itertools.product(*axes.values()):
+            labels = dict(zip(axes, chosen, strict=True))
+            if not any(_matches(labels, selection) for selection in excluded):
+                try:
+                    variants.append(
+                        self._variant(
+                            labels, {axis: axes[axis][label] for axis, label in labels.items()}
+                        )
+                    )
+                except (ValueError, TypeError) as error:
+                    raise ValueError(
+                        f"{Variant(labels, None, {}, {}).name}: {error}; fix it, or list it under exclude"
+                    ) from None
+        if len(variants) == 1:
+            raise ValueError("exclude leaves nothing of the grid")
+        return variants
+
+    def baseline_of(self, variants: list[Variant]) -> Variant:
+        if isinstance(self.baseline, str):
+            one_of("baseline", self.baseline, [FLOAT], also="a mapping from axes to labels")
+            return variants[0]
+        selection = self._selection("baseline", self.baseline)
+        found = [variant for variant in variants[1:] if _matches(variant.labels, selection)]
+        if len(found) != 1:
+            raise ValueError(f"baseline must pick one variant; {self.baseline} picks {len(found)}")
+        return found[0]
+
+    def run_config(self, variant: Variant, seed: int) -> RunConfig:
+        """The settings of one cell of a recipe's study."""
+        config = RunConfig.resolve(with_underscores(self.run), variant.settings, {"seed": seed})
+        rules = {pattern: spec and spec.to_dict() for pattern, spec in variant.rules.items()}
+        own_rules = self.rules is not None or "rules" in self.axes() or variant.spec is None
+        spec = variant.spec and variant.spec.to_dict()
+        return dataclasses.replace(
+            config, spec=spec, rules=rules if own_rules or rules else config.rules, control=False
+        )
+
+    def axes(self) -> dict[str, dict[str, Any]]:
+        """Each axis with its values, by label."""
+        axes = {}
+        for axis, values in self.grid.items():
+            if not isinstance(values, list | tuple | Mapping) or not values:
+                raise ValueError(
+                    f"the axis {axis} must be a list or a mapping, with a value; got {values!r}"
+                )
+            pairs = (
+                values.items() if isinstance(values, Mapping) else zip(values, values, strict=True)
+            )
+            named = {_label(name): value for name, value in pairs}
+            if len(named) < len(values) or _axis(axis) in axes:
+                raise ValueError(f"the axis {axis}, or one of its values, is given twice")
+            axes[_axis(axis)] = named
+        if not self.train and (idle := set(axes) & set(_SETTINGS)):
+            raise ValueError(f"the axis {min(idle)} has no effect without train: true")
+        return axes
+
+    def _selection(self, field: str, labels: Any) -> dict[str, set[str]]:
+        axes, selection = self.axes(), {}
+        for axis, given in known_keys(field, with_underscores(labels), axes).items():
+            known = {label.lower(): label for label in axes[axis]}
+            several = isinstance(given, list) and _label(given).lower() not in known
+            names = [_label(value) for value in (given if several else [given])]
+            selection[axis] = {known[one_of(f"{axis} in {field}", name, known)] for name in names}
+        return selection
+
+    def _variant(self, labels: dict[str, str], values: dict[str, Any]) -> Variant:
+        spec = as_spec(values.get("spec", self.spec))
+        whole: dict[str, Any] = {}
+        changes: dict[str, dict[str, Any]] = {}
+        for axis, value in values.items():
+            roles, _, name = axis.rpartition(".")
+            if name in _CAST_FIELDS:
+                for role in roles.split("+") if roles else ("input", "weight"):
+                    changes.setdefault(role, {})[name] = value
+            elif name not in ("spec", "rules", *_SETTINGS):
+                whole |= dict.fromkeys(name.split("+"), value)
+        spec = spec.replace(**whole)
+        casts = {
+            role: cast.replace(**changes[role])
+            for role, cast in spec.casts.items()
+            if role in changes
+        }
+        for axis in values:
+            roles, _, name = axis.rpartition(".")
+            if name in _CAST_FIELDS and not set(
+                roles.split("+") if roles else ("input", "weight")
+            ) & set(casts):
+                raise ValueError(f"the axis {axis} has no cast to change")
+        settings = {axis: value for axis, value in values.items() if axis in _SETTINGS}
+        return Variant(
+            labels, spec.replace(**casts), as_rules(values.get("rules", self.rules)), settings
+        )
+
+
+def _axis(name: Any) -> str:
+    roles, dot, last = str(name).replace("-", "_").rpartition(".")
+    if dot:
+        checked = [
+            one_of(f"each role in the axis {name}", role, ROLES) for role in roles.split("+")
+        ]
+        return f"{'+'.join(checked)}.{one_of(f'the field in the axis {name}', last, _CAST_FIELDS)}"
+    choices = ROLES if "+" in last else ("spec", "rules", *FIELDS, *_CAST_FIELDS, *_SETTINGS)
+    return "+".join(one_of("an axis", part, choices) for part in last.split("+"))
+
+
+def _label(value: Any) -> str:
+    plain = value is None or isinstance(value, Mapping | list | tuple | bool)
+    return json.dumps(value, default=str) if plain else str(value).strip()
+
+
+def _matches(labels: dict[str, str], selection: dict[str, set[str]]) -> bool:
+    return all(labels[axis] in wanted for axis, wanted in selection.items())

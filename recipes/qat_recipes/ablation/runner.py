@@ -1,0 +1,160 @@
+"""Running a study's cells. Each is a file named after all that it depends on, and has a lock.
+
+So a killed study resumes, an edited one reuses only what is unchanged, and any number of
+processes can work through one folder.
+"""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import nn
+
+import qat
+from qat.convert import quant_layers
+from qat.layers.intercepted import ATTENTION
+from qat_recipes.ablation.grid import Study, Variant
+from qat_recipes.ablation.report import write_report
+from qat_recipes.ablation.statistics import Outcome, Row, compare
+from qat_recipes.ablation.subjects import OwnSubject, RecipeSubject, Subject
+from qat_recipes.bits import FLOAT_BITS, layer_size
+from qat_recipes.folders import digest, read_json, write_json
+from qat_recipes.recipe import Score
+
+_MARKER = "study.json"
+
+
+def ablate(
+    study: Study | Mapping[str, Any] | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    evaluate: Callable[[nn.Module], Iterable[float]] | None = None,
+    *,
+    train: Callable[..., Iterable[float] | None] | None = None,
+    calibration: Iterable[Any] | None = None,
+    metric: str = "loss",
+    higher_is_better: bool = False,
+    tag: str = "",
+) -> list[Row]:
+    """Run the cells that `out` lacks, write results.csv and report.html, and return the ranking.
+
+    Without `model`, the study's `run` settings say what to run.
+
+    Args:
+        model: Your own float model. Each cell gets a copy.
+        evaluate: Gives the metric on each held-out batch, in the same order at every call.
+        train: Trains a copy, with any training settings of the grid as keywords. It may return
+            its losses, for the report.
+        calibration: Batches for `qat.calibrate`.
+        tag: Change it when a result would change in a way that cannot be seen from here, as when
+            `train` reads other data.
+    """
+    if not isinstance(study, Study):
+        study = Study.from_dict(study) if isinstance(study, Mapping) else Study.load(study)
+    if (model is None) != (evaluate is None) or (model is None and train is not None):
+        raise ValueError("give both model and evaluate, or neither")
+    if model is not None and study.train and train is None:
+        raise ValueError("the study has train: true, so it needs a train function")
+    study = dataclasses.replace(study, train=study.train or train is not None)
+    variants = study.variants()
+    baseline = study.baseline_of(variants)
+    subject: Subject
+    if model is None or evaluate is None:
+        subject = RecipeSubject(study)
+    else:
+        subject = OwnSubject(model, evaluate, train, calibration, metric, higher_is_better, tag)
+
+    bits, folder = _check_and_size(subject, variants), _claim(Path(out).expanduser())
+    cells = {
+        (number, seed): folder
+        / "cells"
+        / f"{digest([qat.__version__, study.train, subject.identity(variant, seed)])[:24]}.json"
+        for seed in study.seeds
+        for number, variant in enumerate(variants)
+    }
+    for done, ((number, seed), path) in enumerate(cells.items(), 1):
+        _run_cell(subject, variants[number], seed, path, f"[{done}/{len(cells)}]")
+    with FileLock(folder / ".lock"):
+        outcomes = [
+            [_outcome(cells[number, seed]) for seed in study.seeds]
+            for number in range(len(variants))
+        ]
+        rows = compare(variants, bits, outcomes, variants.index(baseline), subject.higher_is_better)
+        write_report(folder, study, baseline, subject.metric, subject.higher_is_better, rows)
+    return rows
+
+
+def _check_and_size(subject: Subject, variants: list[Variant]) -> list[float]:
+    """Convert every variant before any runs, and give each one's bits for each weight."""
+    sizes: list[dict[str, tuple[int, int]]] = []
+    for variant in variants:
+        try:
+            layers = quant_layers(subject.prepared(variant))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{variant.name}: {error}") from None
+        sizes.append(
+            {
+                name: layer_size(layer)
+                for name, layer in layers.items()
+                if not name.endswith(ATTENTION)
+            }
+        )
+    # Over the layers that any variant converts, so that the averages can be compared.
+    elements = {name: count for layers in sizes for name, (count, _) in layers.items()}
+    return [
+        sum(
+            layers[name][1] if name in layers else FLOAT_BITS * count
+            for name, count in elements.items()
+        )
+        / sum(elements.values())
+        for layers in sizes
+    ]
+
+
+def _claim(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if read_json(folder / _MARKER) is None:
+            if found := [
+                name for name in ("results.csv", "report.html") if (folder / name).exists()
+            ]:
+                raise ValueError(
+                    f"{folder} already holds a {found[0]} that is not a study's; use another --out"
+                )
+            write_json(folder / _MARKER, {})
+    (folder / "cells").mkdir(exist_ok=True)
+    return folder
+
+
+def _run_cell(subject: Subject, variant: Variant, seed: int, path: Path, progress: str) -> None:
+    lock = FileLock(path.with_suffix(".lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        return
+    try:
+        if _outcome(path).score is not None:
+            return
+        try:
+            score, curve = subject.run(variant, seed)
+            stored, note = (
+                {"score": dataclasses.asdict(score), "curve": curve},
+                f"{subject.metric} {score.loss:.4f}",
+            )
+        except Exception as error:  # one cell's failure must not stop the rest
+            stored = {"error": (note := f"failed: {type(error).__name__}: {error}")}
+        write_json(path, {"variant": variant.name, "seed": seed, **stored})
+        print(f"{progress} {variant.name}, seed {seed}: {note}", file=sys.stderr, flush=True)
+    finally:
+        lock.release()
+
+
+def _outcome(path: Path) -> Outcome:
+    stored = read_json(path) or {"error": "still running"}
+    if "error" in stored:
+        return Outcome(None, [], stored["error"])
+    return Outcome(Score(**stored["score"]), stored["curve"], None)

@@ -1,0 +1,146 @@
+"""What a study runs on: a recipe, or the user's own model and metric."""
+
+import copy
+import hashlib
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+import qat
+from qat.calibration import evaluating
+from qat.rules import rules_to_dict
+from qat.seeding import seeded
+from qat_recipes import training
+from qat_recipes.ablation.grid import Study, Variant
+from qat_recipes.pipeline import identity_of
+from qat_recipes.recipe import Score
+from qat_recipes.tasks import task_for
+
+
+class Subject(Protocol):
+    metric: str
+    higher_is_better: bool
+
+    def prepared(self, variant: Variant) -> nn.Module:
+        """The variant's layers, converted but perhaps without weights."""
+
+    def identity(self, variant: Variant, seed: int) -> Any:
+        """All that the cell's result depends on, as plain values."""
+
+    def run(self, variant: Variant, seed: int) -> tuple[Score, list[float]]:
+        """The cell's score and its training curve."""
+
+
+class RecipeSubject:
+    metric, higher_is_better = "loss", False
+
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        config = study.run_config(Variant({}, None, {}, {}), study.seeds[0])
+        if training.check_trainer(config) > 1:
+            raise ValueError("each cell of a study runs on one device; use --workers for several")
+        if study.train:
+            config.required("train")
+        self.task = task_for(config)
+
+    def prepared(self, variant: Variant) -> nn.Module:
+        config = self.study.run_config(variant, 0)
+        with torch.device("meta"):
+            model = self.task.skeleton(config)
+        return model if variant.spec is None else qat.prepare(model, *config.quantization())
+
+    def identity(self, variant: Variant, seed: int) -> Any:
+        return identity_of(self.task, self.study.run_config(variant, seed))
+
+    def run(self, variant: Variant, seed: int) -> tuple[Score, list[float]]:
+        module = training.start(self.task, self.study.run_config(variant, seed))
+        if self.study.train:
+            training.fit(self.task, module, variant.spec is not None, None)
+        elif variant.spec is not None:
+            training.cast_directly(self.task, module)
+        return training.score(self.task, module), module.curve
+
+
+class OwnSubject:
+    def __init__(
+        self,
+        model: nn.Module,
+        evaluate: Callable[[nn.Module], Iterable[float]],
+        train: Callable[..., Iterable[float] | None] | None,
+        calibration: Iterable[Any] | None,
+        metric: str,
+        higher_is_better: bool,
+        tag: str,
+    ) -> None:
+        self.model, self.evaluate, self.train = model, evaluate, train
+        self.calibration = None if calibration is None else list(calibration)
+        self.metric, self.higher_is_better = metric, higher_is_better
+        # The data hides in the functions, so the float model's own scores stand in for it.
+        scores = [f"{value:.5g}" for value in self._score(copy.deepcopy(model), 0).batch_losses]
+        tensors = torch.utils._pytree.tree_leaves((dict(model.state_dict()), self.calibration))
+        self._fingerprint = [
+            tag,
+            repr(model),
+            _digest(tensors),
+            _source(evaluate),
+            _source(train),
+            scores,
+        ]
+
+    def prepared(self, variant: Variant) -> nn.Module:
+        model = copy.deepcopy(self.model)
+        return (
+            qat.restore(model)
+            if variant.spec is None
+            else qat.prepare(model, variant.spec, variant.rules)
+        )
+
+    def identity(self, variant: Variant, seed: int) -> Any:
+        spec = variant.spec and variant.spec.to_dict()
+        return [self._fingerprint, spec, rules_to_dict(variant.rules), variant.settings, seed]
+
+    def run(self, variant: Variant, seed: int) -> tuple[Score, list[float]]:
+        model, curve = self.prepared(variant), None
+        with seeded(self._device, seed):
+            if self.calibration is not None and variant.spec is not None:
+                qat.calibrate(model, self.calibration)
+            if self.train is not None:
+                curve = self.train(model.train(), **variant.settings)
+            losses = [float(loss) for loss in (() if curve is None else curve)]
+        return self._score(model, seed), losses
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def _score(self, model: nn.Module, seed: int) -> Score:
+        with seeded(self._device, seed), evaluating(model):
+            found = self.evaluate(model)
+            several = isinstance(found, Iterable) and getattr(found, "ndim", 1) > 0
+            values = [float(value) for value in (found if several else [found])]  # type: ignore[arg-type]
+        if not values:
+            raise ValueError("evaluate must give one value for each batch; it gave none")
+        return Score(values, [1.0] * len(values), {})
+
+
+def _source(function: Any) -> str:
+    with suppress(OSError, TypeError):
+        return inspect.getsource(function)
+    # A partial, or a function typed at a prompt. A repr with an address is simply never reused.
+    return repr(function)
+
+
+def _digest(values: list[Any]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        is_tensor = isinstance(value, torch.Tensor)
+        digest.update(
+            value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
+            if is_tensor
+            else repr(value).encode()
+        )
+    return digest.hexdigest()

@@ -1,0 +1,39 @@
+"""Working through one study with several processes."""
+
+import multiprocessing
+import os
+from contextlib import suppress
+
+import torch
+
+from qat_recipes import training
+from qat_recipes.ablation.grid import Study
+from qat_recipes.ablation.runner import ablate
+
+
+def run_in_processes(study: Study, out: str, workers: int) -> None:
+    """Return when all have stopped. The caller's own pass reports, and redoes what they lost."""
+    study.baseline_of(study.variants())
+    count = torch.cuda.device_count()
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    threads, context = (
+        max(1, torch.get_num_threads() // workers),
+        multiprocessing.get_context("spawn"),
+    )
+    processes = [
+        context.Process(target=_work, args=(study, out, gpus[i % len(gpus)], threads), daemon=True)
+        for i in range(workers)
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+
+
+def _work(study: Study, out: str, gpu: str, threads: int) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    torch.set_num_threads(threads)
+    training.quieten()
+    # The caller meets the same bad input, and reports it once.
+    with suppress(ValueError, TypeError, OSError, KeyboardInterrupt):
+        ablate(study, out)

@@ -1,0 +1,26 @@
+"""How many bits a model's weights take."""
+
+import math
+
+from torch import nn
+
+from qat.layers.base import QuantLayer
+from qat.summaries import own_weights
+from qat_kernels.packed import packed_nbytes
+
+# A weight left in float ships in 16 bits.
+FLOAT_BITS = 16
+
+
+def layer_size(layer: nn.Module) -> tuple[int, int]:
+    """The elements in a layer's matrices, and their bits with those of the scales."""
+    elements = sum(weight.numel() for weight in own_weights(layer) if weight.dim() > 1)
+    if not isinstance(layer, QuantLayer) or layer.spec.weight is None or not layer.weight_parts():
+        return elements, FLOAT_BITS * elements
+    shapes = [
+        part.matrix(getattr(layer, part.name).detach().to("meta")).shape
+        for part in layer.weight_parts()
+    ]
+    return sum(map(math.prod, shapes)), sum(
+        8 * packed_nbytes(layer.spec.weight, shape) for shape in shapes
+    )

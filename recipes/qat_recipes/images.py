@@ -1,0 +1,189 @@
+"""Image classification, from a folder of images or from Fashion-MNIST's files."""
+
+import gzip
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import nn
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassAccuracy
+
+from qat_recipes.batches import Batch
+from qat_recipes.config import RunConfig
+from qat_recipes.folders import digest
+from qat_recipes.recipe import Prediction, Recipe, Task, file_stamps
+
+BUILT_IN = "cnn"
+# Where Debian's dataset-fashion-mnist puts its files.
+_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+
+class ImageFolder:
+    """A folder with one folder of images for each class. Images are read as they are needed."""
+
+    def __init__(self, folder: Path, size: int, classes: list[str] | None) -> None:
+        found = sorted(
+            path.name for path in folder.iterdir() if path.is_dir() and not _hidden(path)
+        )
+        self.classes, self.size = classes or found, size
+        if unknown := sorted(set(found) - set(self.classes)):
+            raise ValueError(
+                f"{folder} has the class {unknown[0]!r}, which the training folder lacks"
+            )
+        suffixes = Image.registered_extensions().keys() - {".pdf", ".eps", ".ps"}
+        self.files = [
+            (path, self.classes.index(name))
+            for name in found
+            for path in sorted((folder / name).rglob("*"))
+            if path.suffix.lower() in suffixes and not _hidden(path)
+        ]
+        if not self.files or len(self.classes) < 2:
+            raise ValueError(
+                f"{folder} must hold a folder of images for each of two or more classes"
+            )
+        for path, _ in self.files:
+            Image.open(path).close()  # reads the header only, and names a file that is no image
+        self.digest = file_stamps(*(str(path) for path, _ in self.files)) + digest(
+            [found, [label for _, label in self.files]]
+        )
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        images = []
+        for index in indices:
+            with Image.open(self.files[index][0]) as image:
+                upright = ImageOps.exif_transpose(image)
+                if upright.mode.startswith("I;16"):  # converting would clip these, not scale them
+                    upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+                images.append(
+                    np.asarray(ImageOps.fit(upright.convert("RGB"), (self.size, self.size)))
+                )
+        labels = torch.tensor([self.files[index][1] for index in indices])
+        return {
+            "images": torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 255,
+            "labels": labels,
+        }
+
+
+class IdxImages:
+    """Grey images in the IDX files of the MNIST family."""
+
+    def __init__(self, folder: Path, split: str, size: int) -> None:
+        paths = [folder / f"{split}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1")]
+        self.images, self.labels = map(_read_idx, paths)
+        if self.images.ndim != 3 or self.labels.shape != self.images.shape[:1]:
+            raise ValueError(
+                f"{folder} has {self.images.shape} images for {self.labels.shape} labels"
+            )
+        self.classes, self.size = [str(label) for label in range(int(self.labels.max()) + 1)], size
+        self.digest = file_stamps(*map(str, paths))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        images = torch.from_numpy(self.images[list(indices)])[:, None] / 255
+        images = nn.functional.interpolate(images, self.size, mode="bilinear").expand(-1, 3, -1, -1)
+        return {"images": images, "labels": torch.from_numpy(self.labels[list(indices)]).long()}
+
+
+class Classifier(Recipe):
+    def __init__(self, model: nn.Module, config: RunConfig, classes: int) -> None:
+        accuracy = MulticlassAccuracy(classes, average="micro")
+        super().__init__(model, config, MetricCollection({"accuracy": accuracy}))
+        expected = getattr(model, "pretrained_cfg", {})
+        self.mean, self.deviation = (
+            torch.tensor(expected.get(name, [0.5] * 3))[:, None, None] for name in ("mean", "std")
+        )
+
+    def predict(self, batch: Batch) -> Prediction:
+        images, labels = batch["images"], batch["labels"]
+        logits = self.model((images - self.mean.to(images)) / self.deviation.to(images)).float()
+        loss = nn.functional.cross_entropy(logits, labels, reduction="sum")
+        return Prediction(loss, labels.new_tensor(len(labels)), (logits.argmax(1), labels))
+
+
+class ImageTask(Task):
+    metric = "accuracy"
+
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(config)
+        self.training = training = _images(
+            config.required("train"), "train", config.image_size, None
+        )
+        self.classes = training.classes
+        self.held_out = held_out = _images(
+            config.required("eval"), "t10k", config.image_size, self.classes
+        )
+        self.identity = {"train data": training.digest, "eval data": held_out.digest}
+
+    def skeleton(self, config: RunConfig) -> nn.Module:
+        return _model(config.required("model"), len(self.classes), pretrained=False)
+
+    def build(self, config: RunConfig) -> Recipe:
+        return Classifier(
+            _model(config.required("model"), len(self.classes), pretrained=True),
+            config,
+            len(self.classes),
+        )
+
+
+def _images(
+    source: str, split: str, size: int, classes: list[str] | None
+) -> ImageFolder | IdxImages:
+    folder = Path(source).expanduser()
+    if source.strip().lower() == "fashion-mnist" and not folder.exists():
+        if not _FASHION_MNIST.exists():
+            raise ValueError(
+                "install Debian's dataset-fashion-mnist, or give the folder that holds its four files"
+            )
+        folder = _FASHION_MNIST
+    if (folder / f"{split}-images-idx3-ubyte.gz").exists():
+        return IdxImages(folder, split, size)
+    return ImageFolder(folder, size, classes)
+
+
+def _model(name: str, classes: int, pretrained: bool) -> nn.Module:
+    if name.strip().lower() == BUILT_IN:
+        return nn.Sequential(
+            *_stage(3, 32),
+            *_stage(32, 64),
+            *_stage(64, 128),
+            nn.AdaptiveAvgPool2d(2),
+            nn.Flatten(),
+            nn.Linear(512, classes),
+        )
+    import timm
+
+    try:
+        # A name with no tag, as in "resnet18", asks for no weights.
+        return timm.create_model(
+            name.removeprefix("timm/"), pretrained=pretrained and "." in name, num_classes=classes
+        )
+    except Exception as error:  # timm and the hub raise their own kinds
+        raise ValueError(
+            f"model must be {BUILT_IN} or a timm model; cannot load {name!r}: {error}"
+        ) from None
+
+
+def _stage(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    try:
+        data = gzip.decompress(path.read_bytes())
+        return np.frombuffer(data, np.uint8, offset=4 + 4 * data[3]).reshape(
+            np.frombuffer(data, ">u4", data[3], 4)
+        )
+    except (gzip.BadGzipFile, EOFError, IndexError, ValueError) as error:
+        raise ValueError(f"{path} is cut short, or is not a gzipped IDX file: {error}") from None
+
+
+def _hidden(path: Path) -> bool:
+    return path.name.startswith((".", "__"))

@@ -1,0 +1,126 @@
+"""Choosing a format for each layer under a budget of average weight bits."""
+
+import glob
+import random
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, TypeAlias
+
+from torch import nn
+
+from qat import huggingface
+from qat.exporting.schemes import scheme_of
+from qat.layers.linear import LinearLayer
+from qat.spec import Spec
+from qat_recipes.bits import FLOAT_BITS, layer_size
+
+
+class Option(NamedTuple):
+    """One way to store a group: a preset or None for float, its bits, and the loss that it adds."""
+
+    preset: str | None
+    bits: int
+    loss: float
+
+
+class Group(NamedTuple):
+    """Layers that must share a format, because runtimes fuse them."""
+
+    names: tuple[str, ...]
+    elements: int
+    options: list[Option]
+
+
+Choice: TypeAlias = list[Option]
+
+
+def groups_of(model: nn.Module, names: Sequence[str]) -> list[Group]:
+    """The named layers in groups, each with float as its one option so far."""
+    name_of = {model.get_submodule(name): name for name in names}
+    together = {name: (name,) for name in names}
+    for siblings in huggingface.fused_groups(model):
+        fused = tuple(name_of[layer] for layer in siblings if layer in name_of)
+        together |= dict.fromkeys(fused, fused)
+    groups = []
+    for members in dict.fromkeys(together.values()):
+        elements = sum(layer_size(model.get_submodule(name))[0] for name in members)
+        groups.append(Group(members, elements, [Option(None, FLOAT_BITS * elements, 0.0)]))
+    return groups
+
+
+def add_option(
+    groups: list[Group], model: nn.Module, preset: str, losses: dict[str, float]
+) -> None:
+    """Offer `preset`, with which `model` is prepared, to each group that could be exported in it."""
+    in_packed_format = not huggingface.pretrained_models(model)
+    for group in groups:
+        layers = [model.get_submodule(name) for name in group.names]
+        if in_packed_format or all(_exportable(layer, Spec.preset(preset)) for layer in layers):
+            bits, loss = (
+                sum(layer_size(layer)[1] for layer in layers),
+                sum(losses[name] for name in group.names),
+            )
+            group.options.append(Option(preset, bits, loss))
+
+
+def best_choice(groups: list[Group], budget: float) -> Choice:
+    """From the smallest choice, take the upgrade that saves most loss for each bit, while any fits."""
+
+    def steepest(upgrades: list[tuple[int, Option]], choice: Choice) -> tuple[int, Option] | None:
+        gains = {
+            (i, option): (choice[i].loss - option.loss) / (option.bits - choice[i].bits)
+            for i, option in upgrades
+        }
+        best = max(gains, key=gains.__getitem__)
+        return best if gains[best] > 0 else None
+
+    return _climb(groups, budget, steepest)
+
+
+def random_choice(groups: list[Group], budget: float, seed: int) -> Choice:
+    """From the smallest choice, take upgrades at random while any fits."""
+    draws = random.Random(seed)
+    return _climb(groups, budget, lambda upgrades, _: draws.choice(upgrades))
+
+
+def average_bits(groups: list[Group], choice: Choice) -> float:
+    return sum(option.bits for option in choice) / sum(group.elements for group in groups)
+
+
+def rules_of(groups: list[Group], choice: Choice) -> dict[str, str | None]:
+    return {
+        glob.escape(name): option.preset
+        for group, option in zip(groups, choice, strict=True)
+        for name in group.names
+    }
+
+
+def _climb(
+    groups: list[Group],
+    budget: float,
+    pick: Callable[[list[tuple[int, Option]], Choice], tuple[int, Option] | None],
+) -> Choice:
+    choice = [min(group.options, key=lambda option: (option.bits, option.loss)) for group in groups]
+    if average_bits(groups, choice) > budget:
+        raise ValueError(
+            f"bits must be at least {average_bits(groups, choice):.3f} with these formats; got {budget}"
+        )
+    spare = budget * sum(group.elements for group in groups) - sum(option.bits for option in choice)
+    while True:
+        upgrades = [
+            (i, o)
+            for i, group in enumerate(groups)
+            for o in group.options
+            if 0 < o.bits - choice[i].bits <= spare
+        ]
+        if not upgrades or (picked := pick(upgrades, choice)) is None:
+            return choice
+        number, option = picked
+        spare -= option.bits - choice[number].bits
+        choice[number] = option
+
+
+def _exportable(layer: nn.Module, spec: Spec) -> bool:
+    with suppress(ValueError):
+        return isinstance(layer, LinearLayer) and bool(scheme_of(spec, layer.matrix().shape[1]))
+    return False

@@ -1,0 +1,220 @@
+"""Ablation studies, from Python and from the command."""
+
+import csv
+import html.parser
+import json
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import qat
+from qat import Cast, Spec
+from qat_recipes.ablation import Study, ablate
+from qat_recipes.ablation.statistics import paired_interval
+from qat_recipes.cli import main
+from qat_recipes.commands import _STUDIES
+from support.models import mlp
+
+GRID = {"format": ["e2m1", "e4m3fn"], "scale_rounding": ["floor", "even"]}
+
+
+class Regression:
+    """A model and its metric, which counts its calls on quantized models."""
+
+    def __init__(self):
+        self.model, self.batches, self.seen = mlp(), torch.randn(6, 8, 32), []
+        self.targets = self.model(self.batches).detach()
+
+    def evaluate(self, model):
+        if spec := getattr(model[0], "spec", None):
+            self.seen.append(spec)
+        return (model(self.batches) - self.targets).square().mean((1, 2))
+
+    def run(self, folder, evaluate=None, train=None, **study):
+        return ablate(
+            {"grid": GRID} | study, folder, self.model, evaluate or self.evaluate, train=train
+        )
+
+
+def test_axes_move_the_roles_that_they_name():
+    grid = {
+        "spec": ["fp8_pretrain"],
+        "Rounding": ["up"],
+        "grad_output.format": ["e5m2fnuz"],
+        "input+grad_output.amax": [2.0],
+        "rules": {"keep": {"0": None}},
+        "output": [None, "mxfp8"],
+    }
+    _, first, second = Study(grid).variants()
+    assert first.spec == Spec(
+        Cast("e4m3fn", "tensor", rounding="up", amax=2),
+        Cast("e4m3fn", "tensor", rounding="up"),
+        Cast("e5m2fnuz", "tensor", amax=2),
+    )
+    assert (first.rules, second.spec.output, first.labels["output"]) == (
+        {"0": None},
+        Cast.preset("mxfp8"),
+        "null",
+    )
+
+
+def test_the_ranking_bits_and_paired_differences(tmp_path):
+    subject = Regression()
+    rows = subject.run(
+        tmp_path,
+        baseline={"format": "E2M1", "scale_rounding": "even"},
+        exclude=[{"format": "e4m3fn", "scale_rounding": ["floor"]}],
+    )
+    assert [(row.variant.name, row.bits) for row in rows[:2]] == [
+        ("float", 16),
+        ("format=e4m3fn, scale_rounding=even", pytest.approx(8.29, abs=0.01)),
+    ]
+    assert len(rows) == 4
+    fp4, fp8 = (
+        subject.evaluate(qat.prepare(subject.model, Spec.preset("mxfp4", format=name))).detach()
+        for name in GRID["format"]
+    )
+    assert rows[1].difference == pytest.approx(float((fp8 - fp4).mean()))
+    assert float((fp8 - fp4).min()) < rows[1].low < rows[1].difference < rows[1].high < 0
+
+
+def test_the_interval_has_its_stated_coverage():
+    random = np.random.default_rng(0)
+    differences = random.normal(size=400)
+    low, high = paired_interval(differences, np.ones(400))
+    assert high - low == pytest.approx(2 * 1.96 * differences.std() / 20, rel=0.07)
+
+
+def test_a_killed_study_resumes_and_an_edited_one_reruns_only_what_changed(tmp_path):
+    subject, stop = Regression(), [True]
+
+    def evaluate(model):
+        if len(subject.seen) == 2 and stop and stop.pop():
+            raise KeyboardInterrupt
+        return subject.evaluate(model)
+
+    with pytest.raises(KeyboardInterrupt):
+        subject.run(tmp_path, evaluate)
+    subject.run(tmp_path, evaluate)
+    assert len(subject.seen) == len(set(subject.seen)) == 4
+    subject.run(tmp_path, evaluate, grid=GRID | {"format": ["e2m1", "int4"]})
+    assert len(subject.seen) == 6
+    for edit in (lambda: subject.targets.add_(1), lambda: subject.model[0].bias.data.add_(1e-7)):
+        subject.seen.clear()
+        edit()
+        subject.run(tmp_path, evaluate)
+        assert len(subject.seen) == 4
+
+
+def test_a_failed_cell_does_not_stop_the_rest_and_is_tried_again(tmp_path):
+    subject, broken = Regression(), {"e2m1"}
+
+    def train(model, learning_rate=0.0):
+        if getattr(model[0], "quantizing", False) and model[0].spec.weight.format.name in broken:
+            raise RuntimeError("out of <memory>")
+        model[0].weight.data += learning_rate * torch.randn(48, 32)
+        return [3, 2, 1]
+
+    study = {
+        "grid": {"format": GRID["format"], "learning_rate": [0.01, float("inf")]},
+        "seeds": [0, 1],
+        "train": train,
+    }
+    rows = subject.run(tmp_path, **study)
+    assert sorted(row.status for row in rows) == [
+        *["failed: RuntimeError: out of <memory>"] * 2,
+        "not finite in 2 of 2 seeds",
+        "ok",
+        "ok",
+    ]
+    assert rows[1].seed_spread > 0 == rows[0].seed_spread
+    assert rows[1].curve == [3, 2, 1]
+    broken.clear()
+    assert sum(row.status == "ok" for row in subject.run(tmp_path, **study)) == 3
+
+
+@pytest.mark.parametrize(
+    ("study", "message"),
+    [
+        (
+            {"grid": {"format": ["e4m3fn", "e2m1"], "overflow": ["nonfinite"]}},
+            "format=e2m1, overflow=nonfinite: .*list it under exclude",
+        ),
+        ({"grid": {"rules": [None, {"3": None}]}}, "matches no module"),
+        ({"grid": {"formt": ["e2m1"]}}, "an axis must be one of"),
+        ({"grid": {"format": "e2m1"}}, "must be a list"),
+        ({"grid": {"grad_output.rounding": ["up"]}}, "no cast to change"),
+        ({"grid": {"steps": [1]}}, "no effect without train"),
+        ({"grid": {"block": list(range(1, 200)), "amax": list(range(1, 200))}}, "more than 10,000"),
+        ({"baseline": {"format": "e2m1"}}, "picks 2"),
+        ({"exclude": [{"format": "e2m2"}]}, "got 'e2m2'"),
+        ({"seeds": [1, 1]}, "different seeds"),
+        ({"sedes": [1]}, "got 'sedes'"),
+    ],
+)
+def test_the_whole_grid_is_checked_before_the_first_run(tmp_path, study, message):
+    subject = Regression()
+    with pytest.raises(ValueError, match=message):
+        subject.run(tmp_path / "out", **study)
+    assert not subject.seen
+    assert not (tmp_path / "out").exists()
+
+
+def test_names_stay_text_and_the_page_needs_nothing_else(tmp_path):
+    names = ["=1+1", "<script>alert(1)</script>", "$\\bad{$", '"a", b']
+    Regression().run(
+        tmp_path,
+        name="<b>mine</b>",
+        grid={"spec": dict.fromkeys(names, "mxfp4"), "rounding": ["up"]},
+    )
+    with (tmp_path / "results.csv").open(newline="") as file:
+        assert [row["spec"] for row in csv.DictReader(file)] == ["", "'=1+1", *names[1:]]
+
+    tags, texts, page = [], [], html.parser.HTMLParser()
+    page.handle_starttag, page.handle_data = (
+        lambda tag, attributes: tags.append((tag, dict(attributes))),
+        texts.append,
+    )
+    page.feed((tmp_path / "report.html").read_text())
+    assert {*names, "<b>mine</b>"} <= set(texts)
+    assert not {"script", "link"} & {tag for tag, _ in tags}
+    assert [attributes["src"][:5] for _, attributes in tags if "src" in attributes] == ["data:"] * 2
+
+
+@pytest.mark.parametrize("name", _STUDIES)
+def test_the_shipped_studies_are_sound(name):
+    study = Study.load(_STUDIES[name])
+    variants = study.variants()
+    assert (
+        len({study.run_config(variant, 0).quantization()[0] for variant in variants})
+        == len(variants)
+        > 8
+    )
+
+
+def test_the_command_splits_cells_among_workers_and_agrees_with_train(command, inputs, tmp_path):
+    data = {
+        "model": str(inputs / "model"),
+        "train": str(inputs / "train.txt"),
+        "eval": str(inputs / "eval.txt"),
+    }
+    run = data | {"steps": 6, "batch-size": 4, "seq_len": 32, "learning_rate": 0.01}
+    (tmp_path / "study.yaml").write_text(
+        yaml.safe_dump({"run": run, "train": True, "grid": {"spec": ["mxfp4", "fp8"]}})
+    )
+    main(
+        ["ablate", str(tmp_path / "study.yaml"), "--out", str(tmp_path / "study"), "--workers", "2"]
+    )
+    cells = {
+        cell["variant"]: cell
+        for cell in (json.loads(path.read_text()) for path in tmp_path.glob("study/cells/*.json"))
+    }
+    assert [len(cell["curve"]) for cell in cells.values()] == [6] * 3
+    with (tmp_path / "study/results.csv").open(newline="") as file:
+        losses = {row["variant"]: float(row["loss"]) for row in csv.DictReader(file)}
+    trained = command("train", control=True)["loss"]
+    assert (losses["float"], losses["spec=mxfp4"]) == pytest.approx(
+        (trained["control"], trained["qat"]), rel=1e-3
+    )

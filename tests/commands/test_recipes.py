@@ -1,0 +1,312 @@
+"""Each recipe, and each form of data."""
+
+import gzip
+import json
+import struct
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.testing import assert_close
+from transformers import ByT5Tokenizer
+
+import qat
+from qat_recipes.cli import main
+from qat_recipes.config import RunConfig
+from qat_recipes.interactions import Interactions
+from qat_recipes.language import divergence
+from qat_recipes.language.modules import Distill
+from qat_recipes.language.smoothing import smooth
+from qat_recipes.language.sources import tokens_of
+from qat_recipes.tasks import task_for
+from support.models import family, llama, tokens
+
+NOT_TEXT = {"seq_len": None, "model": None, "learning_rate": None}
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
+def test_distillation_is_the_divergence_of_the_models_own_logits(name, monkeypatch):
+    monkeypatch.setattr(divergence, "CHUNK", 5)
+    (student, batch), (teacher, _) = family(name), family(name)
+    for model in (student, teacher):
+        model.get_output_embeddings().weight.data *= 50
+    module = Distill(student, RunConfig(recipe="distill"), lambda: teacher).eval()
+    module.on_fit_start()
+    sizes = []
+    with student.get_output_embeddings().register_forward_hook(
+        lambda _, __, y: sizes.append(y.shape[:-1].numel())
+    ):
+        loss = module.training_loss(batch)
+    own, target = (
+        model(batch["input_ids"]).logits[:, :-1].log_softmax(-1) for model in (student, teacher)
+    )
+    expected = (target.exp() * (target - own)).sum(-1).mean()
+    assert_close(loss, expected)
+    assert_close(
+        *(torch.autograd.grad(value, list(student.parameters())) for value in (loss, expected)),
+        atol=1e-4,
+        rtol=1e-3,
+    )
+    assert max(sizes) == 5
+    assert not any("teacher" in key for key in module.state_dict())
+
+
+@pytest.mark.parametrize(("name", "folds"), [("llama", 8), ("gemma2", 4), ("gpt2", 0)])
+def test_smoothing_keeps_the_function_and_skips_a_fold_that_would_not(name, folds):
+    model, batch = family(name)
+    expected = model.eval()(**batch).logits
+    assert smooth(model, [batch["input_ids"]], 0.5) == folds
+    assert_close(model(**batch).logits, expected)
+
+
+def test_smoothing_takes_the_harm_out_of_an_outlier_channel():
+    model, batch = llama().eval(), tokens(64)
+    for block in model.model.layers:
+        block.post_attention_layernorm.weight.data[3] = 100
+        for reader in (block.mlp.gate_proj, block.mlp.up_proj):
+            reader.weight.data[:, 3] /= 100
+    exact = model(**batch).logits
+    before = (qat.prepare(model, "mxfp4")(**batch).logits - exact).norm()
+    smooth(qat.restore(model), [batch["input_ids"]], 0.5)
+    assert (qat.prepare(model, "mxfp4")(**batch).logits - exact).norm() < 0.7 * before
+
+
+def test_distill_reports_recovery_and_takes_a_teacher(command, inputs, tmp_path):
+    result = command("train", recipe="distill", learning_rate=1e-4)
+    loss = result["loss"]
+    lost = loss["direct_cast"] - loss["float"]
+    assert result["recovery"] == (
+        pytest.approx((loss["direct_cast"] - loss["qat"]) / lost) if lost > 0 else None
+    )
+
+    llama(vocab_size=259, hidden_size=64, max_position_embeddings=64).save_pretrained(
+        tmp_path / "teacher"
+    )
+    ByT5Tokenizer(extra_ids=0).save_pretrained(tmp_path / "teacher")
+    taught = {"recipe": "distill", "teacher": tmp_path / "teacher", "out": tmp_path / "taught"}
+    with pytest.raises(SystemExit, match="--hidden-weight 0"):
+        command("train", **taught)
+    assert "recovery" not in command("train", **taught, hidden_weight=0)
+
+
+def test_lora_trains_adapters_only_and_exports_them_merged(command, inputs, tmp_path):
+    from safetensors.torch import load_file
+
+    result = command("train", recipe="lora", spec="mxfp8")
+    assert result["loss"]["qat"] < result["loss"]["direct_cast"]
+    main(["export", "--run", str(tmp_path / "run"), "--out", str(tmp_path / "out")])
+    exported, original = (
+        load_file(folder / "model.safetensors") for folder in (tmp_path / "out", inputs / "model")
+    )
+    assert not [key for key in exported if "lora" in key or "base_" in key]
+    assert torch.equal(exported["lm_head.weight"], original["lm_head.weight"])
+    key = "model.layers.0.mlp.up_proj.weight"
+    assert not torch.equal(exported[key].view(torch.uint8), qat.pack(original[key], "mxfp8").codes)
+
+
+def test_pretraining_quantizes_gradients_and_logs_diagnostics(command, tmp_path):
+    logged = {
+        "diagnostics": 3,
+        "trainer.logger": json.dumps(
+            {"class_path": "CSVLogger", "init_args": {"save_dir": str(tmp_path)}}
+        ),
+    }
+    result = command("train", recipe="pretrain", model=None, **logged)
+    assert result["loss"]["qat"] == pytest.approx(result["loss"]["control"], rel=0.05)
+    assert result["loss"]["qat"] < 0.8 * result["loss"]["float"]
+    assert (
+        "qat/sqnr/model.model.layers.0.mlp.up_proj/grad_output"
+        in next(tmp_path.rglob("metrics.csv")).read_text()
+    )
+
+
+def stream(source, template=None):
+    tokenizer = ByT5Tokenizer(extra_ids=0, chat_template=template)
+    ids = [
+        token
+        for piece in tokens_of(str(source), tokenizer, ["validation", "test"])
+        for token in piece
+    ]
+    return "".join("$" if i == 1 else chr(i - 3) if i > 0 else chr(~i - 3).upper() for i in ids)
+
+
+CHAT = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
+
+
+def test_json_lines_and_chat_with_the_loss_on_the_replies(tmp_path):
+    turns = [
+        {"role": role, "content": text}
+        for role, text in zip(["system", *["user", "assistant"] * 2], "vwxyz", strict=True)
+    ]
+    lines = [json.dumps({"text": "one"}), "", json.dumps({"messages": turns}), " "]
+    (tmp_path / "data.JSONL").write_text("\n".join(lines), "utf-8-sig", newline="\r\n")
+    assert (
+        stream(tmp_path / "data.JSONL", CHAT) == "one$S:V;U:W;A:x;U:Y;A:z;"
+    )  # capitals have no loss
+    with pytest.raises(ValueError, match=r"line 3: .*chat template"):
+        stream(tmp_path / "data.JSONL")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "a"', "one JSON object"),
+        ('{"txt": "a"}', 'must have "text"'),
+        ('{"messages": [{"role": "user", "content": "a"}]}', "needs a reply"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line(tmp_path, line, message):
+    (tmp_path / "data.jsonl").write_text('{"text": "fine"}\n' + line)
+    with pytest.raises(ValueError, match=f"line 2: .*{message}"):
+        stream(tmp_path / "data.jsonl", CHAT)
+
+
+def test_a_data_set_and_its_splits(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "set").mkdir()
+    for split in ("train", "test"):
+        (tmp_path / f"set/{split}.jsonl").write_text(json.dumps({"text": split}))
+    assert (stream(tmp_path / "set"), stream(f"{tmp_path / 'set'}@train")) == ("test$", "train$")
+    with pytest.raises(ValueError, match="has the splits train, test"):
+        stream(f"{tmp_path / 'set'}@dev")
+    with pytest.raises(ValueError, match="neither a file nor a data set"):
+        stream("nobody/nothing")
+
+
+def stripes(label, random):
+    image = random.integers(0, 100, (20, 20), dtype=np.uint8)
+    (image if label else image.T)[::4] += 150
+    return image
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    random = np.random.default_rng(0)
+    for number in range(24):
+        folder = tmp_path / "pictures" / ("across" if number % 2 else "down")
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(stripes(number % 2, random)).convert("RGBA" if number % 3 else "L").save(
+            folder / f"{number}.PNG"
+        )
+        (folder / ".DS_Store").touch()
+        (folder / "._0.png").touch()
+    return tmp_path / "pictures"
+
+
+def test_images_from_a_folder(command, pictures, tmp_path):
+    result = command(
+        "train",
+        recipe="image",
+        train=pictures,
+        eval=pictures,
+        pretrain_steps=40,
+        batch_size=8,
+        **NOT_TEXT,
+    )
+    assert result["accuracy"]["float"] == result["accuracy"]["qat"] == 1
+    main(
+        [
+            "export",
+            "--run",
+            str(tmp_path / "run"),
+            "--out",
+            str(tmp_path / "out"),
+            "--format",
+            "packed",
+        ]
+    )
+    assert (tmp_path / "out/packed.safetensors").stat().st_size < 80_000
+    (pictures / "down/broken.jpg").write_text("no image")
+    with pytest.raises(SystemExit, match=r"broken\.jpg"):
+        command("eval", recipe="image", train=pictures, eval=pictures, **NOT_TEXT)
+
+
+def test_a_timm_model(command, pictures):
+    settings = NOT_TEXT | {"model": "test_vit", "image_size": 160, "pretrain_steps": 0, "steps": 2}
+    loss = command("train", recipe="image", train=pictures, eval=pictures, **settings)["loss"]
+    assert len(set(loss.values())) == 3
+
+
+def test_fashion_mnists_file_format(tmp_path):
+    images = np.stack([stripes(label, np.random.default_rng(0)) for label in (0, 1, 1)])
+    for split in ("train", "t10k"):
+        (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(
+            gzip.compress(struct.pack(">4I", 0x803, 3, 20, 20) + images.tobytes())
+        )
+        (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(
+            gzip.compress(struct.pack(">2I", 0x801, 3) + bytes([0, 1, 1]))
+        )
+    config = RunConfig.resolve(
+        {"recipe": "image", "train": str(tmp_path), "eval": str(tmp_path), "image_size": 20}
+    )
+    batch = task_for(config).held_out.batch([2, 0])
+    assert batch["labels"].tolist() == [1, 0]
+    assert_close(batch["images"][:, 1] * 255, torch.tensor(images[[2, 0]]).float())
+
+
+@pytest.mark.parametrize(("label", "metric"), [("rating", "rmse"), ("click", "auroc")])
+def test_the_recommender_learns_an_interaction(command, tmp_path, label, metric):
+    pairs = [(user, item) for user in range(12) for item in range(12)]
+    scale = 4 if label == "rating" else 1
+    rows = [f"{user},{item},{(user + item) % 2 * scale},{item % 3}" for user, item in pairs]
+    (tmp_path / "data.csv").write_text("\n".join([f"user,item,{label},price", *rows]))
+    data = {
+        "train": tmp_path / "data.csv",
+        "eval": tmp_path / "data.csv",
+        "dense": "[price]",
+        "table_rows": 1024,
+    }
+    result = command(
+        "train", recipe="recommender", **data, pretrain_steps=80, batch_size=48, **NOT_TEXT
+    )
+    assert result[metric]["qat"] < 0.8 if label == "rating" else result[metric]["qat"] > 0.99
+    assert result["config"]["rules"]["tables"]["output"]["codec"] == "padded_fp8_rowwise"
+
+
+CSV = "user,tags,rating,timestamp\nann,a|b,4.5,1\nbo,,3,2\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeff" + CSV.replace("\n", "\r\n"),
+        "\n" + CSV.replace("\n", "\n\n") + ",,,\n",
+        CSV.replace(",", ";"),
+        CSV.replace(",", "\t"),
+        ' Rating , "User",TAGS\n4.50, ann ,"a | b"\n3,bo,',
+    ],
+)
+def test_csv_files_as_people_save_them(tmp_path, saved):
+    digests = []
+    for text in (CSV, saved):
+        (tmp_path / "data.csv").write_bytes(text.encode())
+        data = Interactions(str(tmp_path / "data.csv"), RunConfig(recipe="recommender"))
+        digests.append(data.digest)
+    assert digests[0] == digests[1]
+    batch = data.batch([1, 0, 0])
+    assert (batch["labels"].tolist(), batch["offsets 0"].tolist(), len(batch["ids 0"])) == (
+        [3, 4.5, 4.5],
+        [0, 0, 2],
+        4,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CSV.replace("4.5", '"4,5"'), "line 2: rating must be a number.*'4,5'"),
+        (CSV + "cy,a\n", "line 4: 2 cells under 4"),
+        (CSV.replace("rating", "stars"), "give --label"),
+        (CSV.splitlines()[0], "has no rows"),
+    ],
+)
+def test_a_bad_csv_names_its_cause(tmp_path, text, message):
+    (tmp_path / "data.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        Interactions(str(tmp_path / "data.csv"), RunConfig(recipe="recommender"))
+
+
+def test_a_setting_of_another_recipe_is_refused():
+    with pytest.raises(ValueError, match="lora_rank has no effect in the recipe finetune"):
+        RunConfig.resolve({"lora-rank": 4})
