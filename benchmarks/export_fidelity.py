@@ -15,6 +15,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 WINDOWS, LENGTH = 16, 256
 
 
+class WideSums(torch.overrides.TorchFunctionMode):
+    """A bf16 Linear by way of fp32. It rounds alike, and is much faster on a CPU without bf16."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.nn.functional.linear:
+            return func(*args, **(kwargs or {}))
+        return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
+
+
 def windows(model: str, text: str) -> torch.Tensor:
     ids = AutoTokenizer.from_pretrained(model)(Path(text).read_text()[:100_000], verbose=False)[
         "input_ids"
@@ -22,11 +31,11 @@ def windows(model: str, text: str) -> torch.Tensor:
     return torch.tensor(ids[: WINDOWS * LENGTH]).view(WINDOWS, LENGTH)
 
 
-@torch.no_grad()
 def perplexity(model: Any, ids: torch.Tensor) -> float:
-    return float(
-        torch.stack([model(batch, labels=batch).loss for batch in ids.split(2)]).mean().exp()
-    )
+    with torch.no_grad(), WideSums():
+        return float(
+            torch.stack([model(batch, labels=batch).loss for batch in ids.split(2)]).mean().exp()
+        )
 
 
 def compare(name: str, calibration: str, held_out: str) -> None:

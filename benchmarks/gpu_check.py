@@ -1,4 +1,4 @@
-"""The GPU tests, then the benchmarks. Run it from a checkout: it needs no install and no network."""
+"""The GPU tests, then the benchmarks. From a checkout, it needs no install and no network."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Draw the casts of a benchmark's JSON: python benchmarks/plot.py runs/benchmarks/cpu.json out.svg"""
+"""Draw a benchmark's casts: python benchmarks/plot.py runs/benchmarks/cpu.json out.svg"""
 
 import json
 import sys

@@ -130,6 +130,7 @@ def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
 def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | None) -> _Plan:
     plan, covered = _Plan(), covered_modules(model, rules)
     by_default = huggingface.float_by_default(model)
+    pattern: str | None
     for pattern, modules in covered.items():
         if rules[pattern] is not None and not any(map(replacement_for, modules)):
             raise ValueError(
@@ -150,7 +151,7 @@ def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | N
             with _blaming(name):
                 _plan_layer(plan, module, chosen)
         if huggingface.is_lora(module):
-            adapters = [m for child in (module.lora_A, module.lora_B) for m in child.modules()]  # type: ignore[union-attr]
+            adapters = [m for child in (module.lora_A, module.lora_B) for m in child.modules()]
             plan.reasons |= dict.fromkeys(adapters, "LoRA adapter, merged into its base layer")
     _plan_parents(plan, model)
 

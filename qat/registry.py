@@ -41,7 +41,7 @@ def register(original: type[nn.Module], replacement: type[QuantLayer]) -> None:
 
 
 def replacement_for(module: nn.Module) -> type[QuantLayer] | None:
-    """The class that `module` converts to. Subclasses may compute anything, so types match exactly."""
+    """The class that `module` converts to. Types match exactly: a subclass may do anything."""
     original = float_class(module)
     behaviour = _REPLACEMENTS.get(original) or huggingface.behaviour_of(module, original)
     return None if behaviour is None else combined(behaviour, original)  # type: ignore[return-value]

@@ -1,6 +1,5 @@
 """Changing a module's class in place, which keeps its parameters, hooks and keys."""
 
-from functools import cache
 from types import MethodType
 from typing import Any
 
@@ -12,17 +11,17 @@ from qat.layers.lora import MergedLora
 _OURS = (QuantLayer, MergedLora)
 # Accelerate puts its own `forward` on the instance, and keeps the bound original beside it.
 _FORWARDS = ("forward", "_old_forward")
+_COMBINED: dict[tuple[type, type], type[nn.Module]] = {}
 
 
 def float_class(module: nn.Module) -> type[nn.Module]:
     """The module's class, less what we, FSDP and parametrizations have added."""
-    cls = type(module)
+    cls: Any = type(module)
     while _is_wrapper(cls):
         cls = cls.__bases__[-1]
     return next(base for base in cls.__mro__ if not issubclass(base, _OURS))
 
 
-@cache
 def combined(behaviour: type[nn.Module], original: type[nn.Module]) -> type[nn.Module]:
     """A subclass of `original` with the forward pass of `behaviour`."""
     if issubclass(behaviour, original):
@@ -33,7 +32,10 @@ def combined(behaviour: type[nn.Module], original: type[nn.Module]) -> type[nn.M
         return _blank, (behaviour, original), self.__getstate__()
 
     namespace = {"__reduce_ex__": reduce, "__module__": __name__}
-    return type(f"Quant{original.__name__}", (behaviour, original), namespace)
+    bases = behaviour, original
+    if bases not in _COMBINED:
+        _COMBINED[bases] = type(f"Quant{original.__name__}", bases, namespace)
+    return _COMBINED[bases]
 
 
 def check_swappable(module: nn.Module) -> None:

@@ -145,7 +145,7 @@ class _Watcher(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         operator = func.overloadpacket.__name__
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        origins = [origin for x in tensors if (origin := self.origins.get(x)) is not None]
+        origins = [self.origins[x] for x in tensors if x in self.origins]
         if operator in _PRODUCTS or "scaled_dot_product" in operator:
             self._judge(operator, origins)
 

@@ -124,7 +124,7 @@ class Cast:
     @property
     def key(self) -> str:
         """This cast as a string, the form in which torch operators take it."""
-        return self._key  # type: ignore[attr-defined, no-any-return]
+        return self._key  # type: ignore[attr-defined]
 
     @staticmethod
     @lru_cache(maxsize=1024)

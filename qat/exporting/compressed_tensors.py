@@ -23,7 +23,8 @@ def writer(model: Any, weights: Weights) -> Callable[[Path], None]:
     schemes = layer_schemes(model)
     layers = {name: model.get_submodule(name) for name in schemes}
     input_amax = _input_amax(model, layers)
-    tensors, replaced = {}, set()
+    tensors: dict[str, Tensor] = {}
+    replaced = set()
     for name, layer in layers.items():
         ((_, packed),) = weights.packed(layer)
         if not packed.unpack().isfinite().all():
@@ -40,7 +41,7 @@ def writer(model: Any, weights: Weights) -> Callable[[Path], None]:
     if head in layers.values():
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     with torch.device("meta"):
-        skeleton = float_class(model)(config)
+        skeleton: Any = float_class(model)(config)
     tied = getattr(skeleton, "all_tied_weights_keys", None) or {}
     for key in weights.state:
         if key not in replaced and not (
@@ -96,7 +97,8 @@ def _input_amax(model: nn.Module, layers: dict[str, Any]) -> dict[str, Tensor]:
             )
             if not found[name] > 0:
                 raise ValueError(
-                    f"cannot export {name}: its input amax is not calibrated; train, or call qat.calibrate"
+                    f"cannot export {name}: its input amax is not calibrated; train, or call "
+                    "qat.calibrate"
                 )
     names = {layer: name for name, layer in layers.items()}
     for group in huggingface.fused_groups(model):

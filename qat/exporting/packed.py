@@ -82,7 +82,8 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     inner, path = unwrapped(model), Path(folder).expanduser() / FILE
     if (format := read_manifest(path.parent)["format"]) != "packed":
         raise ValueError(
-            f"{path.parent} is a {format} export, which transformers loads; qat.load reads format='packed'"
+            f"{path.parent} is a {format} export, which transformers loads; qat.load reads "
+            "format='packed'"
         )
     index, tensors = _read(path)
     try:
@@ -126,7 +127,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         with safe_open(path, "pt") as file:
             metadata, tensors = (
                 file.metadata() or {},
-                {key: file.get_tensor(key) for key in file.keys()},
+                {k: file.get_tensor(k) for k in file.offset_keys()},
             )
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"{path} is cut short or damaged: {error}") from None
@@ -167,7 +168,8 @@ def _without_values(model: nn.Module) -> nn.Module:
     for x in (*model.parameters(), *model.buffers()):
         if x.is_meta or hasattr(x, "full_tensor"):
             raise ValueError(
-                "the model must hold its own weights: load before sharding, and not on the meta device"
+                "the model must hold its own weights: load before sharding, and not on "
+                "the meta device"
             )
         empty = torch.empty_like(x, device="meta")
         stand_ins[id(x)] = (

@@ -54,16 +54,19 @@ def layer_schemes(model: nn.Module) -> dict[str, dict[str, Any]]:
     pretrained = huggingface.pretrained_models(model)
     if not pretrained or pretrained[0] is not model:
         raise ValueError(
-            "compressed-tensors holds a Hugging Face model; pass that itself, or use format='packed'"
+            "compressed-tensors holds a Hugging Face model; pass that itself, or use "
+            "format='packed'"
         )
-    schemes, by_layer = {}, {}
+    schemes = {}
+    by_layer: dict[nn.Module, dict[str, Any]] = {}
     for name, layer in quant_layers(model).items():
         if not layer.quantizing:
             continue
         try:
             if not isinstance(layer, LinearLayer) or isinstance(layer, TransposedLinearLayer):
                 raise ValueError(
-                    f"runtimes load Linear layers only, not {type(layer).__name__}; leave it in float with a rule"
+                    f"runtimes load Linear layers only, not {type(layer).__name__}; leave it in "
+                    "float with a rule"
                 )
             if "weight" not in layer._parameters:
                 raise ValueError("its weight is parametrized or pruned; make that permanent first")
@@ -78,7 +81,8 @@ def layer_schemes(model: nn.Module) -> dict[str, dict[str, Any]]:
         if any(by_layer.get(layer) != by_layer.get(group[0]) for layer in group):
             listed = ", ".join(names[layer] for layer in group)
             raise ValueError(
-                f"runtimes fuse {listed} into one matrix; give them one spec, or use format='packed'"
+                f"runtimes fuse {listed} into one matrix; give them one spec, or use "
+                "format='packed'"
             )
     return schemes
 
@@ -95,11 +99,13 @@ def scheme_of(spec: Spec, width: int) -> dict[str, Any]:
             raise ValueError(f"runtimes do not rotate; give the {role} hadamard=None")
         if cast is not None and isinstance(run := _kind(cast)[1], int) and width % run:
             raise ValueError(
-                f"blocks of {run} do not divide its {width} inputs; give it fp8_row or None with a rule"
+                f"blocks of {run} do not divide its {width} inputs; give it fp8_row or "
+                "None with a rule"
             )
     if spec.weight.is_random:
         raise ValueError(
-            "a stochastic weight has no one set of codes; prepare again with nearest_even and a fixed scale rule"
+            "a stochastic weight has no one set of codes; prepare again with nearest_even and a "
+            "fixed scale rule"
         )
     if _kind(spec.weight) not in _WEIGHTS:
         raise ValueError(f"no scheme has weight={spec.weight}; use {_PRESETS}")
@@ -121,7 +127,8 @@ def _input_arguments(cast: Cast | None) -> dict[str, Any] | None:
     ):
         if getattr(cast, field) not in allowed:
             raise ValueError(
-                f"runtimes would not follow the input's {field}={getattr(cast, field)!r}; set {field}={allowed[0]!r}"
+                f"runtimes would not follow the input's {field}={getattr(cast, field)!r}; set "
+                f"{field}={allowed[0]!r}"
             )
     if cast.scale == "e4m3fn" and cast.amax == "current":
         raise ValueError(

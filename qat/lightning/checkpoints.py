@@ -28,7 +28,9 @@ def load_from_checkpoint(cls: type[Module], path: str | os.PathLike[str], **kwar
     with warnings.catch_warnings():
         # The plain module has no place for a stored amax yet. The second load checks the keys.
         warnings.filterwarnings("ignore", "Found keys that are")
-        module = cls.load_from_checkpoint(path, strict=False, weights_only=True, **kwargs)
+        module = cls.load_from_checkpoint(
+            os.fspath(path), strict=False, weights_only=True, **kwargs
+        )
     for callback in callbacks:
         callback.convert(module)
     module.on_load_checkpoint(checkpoint)

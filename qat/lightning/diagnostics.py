@@ -17,7 +17,12 @@ from qat.seeding import seeded
 from qat_kernels import Packed
 from qat_kernels.checks import integer
 
-_KINDS = {"sqnr": SQNR, "clipped": ClippedShare, "flushed": FlushedShare, "flips": FlipRate}
+_KINDS: dict[str, Any] = {
+    "sqnr": SQNR,
+    "clipped": ClippedShare,
+    "flushed": FlushedShare,
+    "flips": FlipRate,
+}
 
 
 class CastDiagnostics(Callback):

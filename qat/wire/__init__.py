@@ -13,9 +13,19 @@ from qat.wire.mx4 import MX4
 from qat.wire.rowwise import FP8Rowwise, PaddedFP8Rowwise
 
 __all__ = [
-    *("BF16", "MX4", "Codec", "FP8Rowwise", "PaddedFP8Rowwise"),
-    *("from_bf16", "from_fp8_rowwise", "from_mx4", "from_padded_fp8_rowwise"),
-    *("to_bf16", "to_fp8_rowwise", "to_mx4", "to_padded_fp8_rowwise"),
+    "BF16",
+    "MX4",
+    "Codec",
+    "FP8Rowwise",
+    "PaddedFP8Rowwise",
+    "from_bf16",
+    "from_fp8_rowwise",
+    "from_mx4",
+    "from_padded_fp8_rowwise",
+    "to_bf16",
+    "to_fp8_rowwise",
+    "to_mx4",
+    "to_padded_fp8_rowwise",
 ]
 
 
@@ -27,7 +37,7 @@ def to_padded_fp8_rowwise(x: Tensor, forward: bool = True, row_dim: int = 256) -
 def from_padded_fp8_rowwise(
     data: Tensor, forward: bool = True, row_dim: int = 256, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """The values, less their padding. Pieces may have been concatenated along the last dimension."""
+    """The values, less their padding. Pieces may be concatenated along the last dimension."""
     return PaddedFP8Rowwise(forward, row_dim).decode(data, dtype)
 
 

@@ -114,7 +114,8 @@ class PaddedFP8Rowwise(_Rowwise):
         cut_short = (words < -remaining).any() | (words[:, -1] < 0).any()
         if cut_short | (padding >= self.row_dim).any() | (padding != padding[0]).any():
             raise ValueError(
-                f"the pad words do not fit: the buffer is cut short, damaged, or was not written by {self}"
+                "the pad words do not fit: the buffer is cut short, damaged, or was not "
+                f"written by {self}"
             )
         if not padding[0, :-1].any():
             return values.flatten(1)[:, : values[0].numel() - int(padding[0, -1])].contiguous()

@@ -139,7 +139,8 @@ def _check_budgets(budgets: list[float], formats: list[str]) -> None:
     fewest = min(cast.format.bits for preset in formats if (cast := qat.Spec.preset(preset).weight))
     if min(budgets) <= fewest:
         raise ValueError(
-            f"bits must be more than {fewest} with these formats, as scales count too; got {min(budgets)}"
+            f"bits must be more than {fewest} with these formats, as scales count too; got "
+            f"{min(budgets)}"
         )
 
 

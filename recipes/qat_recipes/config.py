@@ -130,7 +130,8 @@ class RunConfig:
         for name, recipes in _RECIPES_OF.items():
             if self.recipe not in recipes and getattr(self, name) != getattr(RunConfig, name):
                 raise ValueError(
-                    f"{name} has no effect in the recipe {self.recipe}, only in {', '.join(recipes)}"
+                    f"{name} has no effect in the recipe {self.recipe}, only in "
+                    f"{', '.join(recipes)}"
                 )
         if self.diagnostics and not self.trainer.get("logger"):
             raise ValueError("diagnostics go to a logger; add --trainer.logger true")

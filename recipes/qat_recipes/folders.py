@@ -92,5 +92,6 @@ def _check_or_record(folder: Path, identity: dict[str, Any], record: dict[str, A
     changed += [name for name in identity if name not in earlier["identity"]]
     if changed:
         raise ValueError(
-            f"{folder} holds a run that differs in {', '.join(changed)}; use another --out, or delete it"
+            f"{folder} holds a run that differs in {', '.join(changed)}; use another --out, "
+            "or delete it"
         )

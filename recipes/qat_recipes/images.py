@@ -140,7 +140,8 @@ def _images(
     if source.strip().lower() == "fashion-mnist" and not folder.exists():
         if not _FASHION_MNIST.exists():
             raise ValueError(
-                "install Debian's dataset-fashion-mnist, or give the folder that holds its four files"
+                "install Debian's dataset-fashion-mnist, or give the folder that holds "
+                "its four files"
             )
         folder = _FASHION_MNIST
     if (folder / f"{split}-images-idx3-ubyte.gz").exists():

@@ -25,7 +25,7 @@ _INCIDENTAL = ("out", "checkpoint_every", "diagnostics", "control", "train", "ev
 
 
 def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
-    """The result of the run and its folder. An unfinished run resumes, and a finished one stands."""
+    """The run's result and its folder. An unfinished run resumes, and a finished one stands."""
     started, settings = time.monotonic(), config.to_dict()
     training.check_trainer(config)
     if train:
@@ -130,9 +130,8 @@ def _check_conversion(task: Task, config: RunConfig) -> None:
     ]
     for reason in dict.fromkeys(row.reason for row in left):
         names = [row.name for row in left if row.reason == reason]
-        _say(
-            f"  float: {', '.join(names[:3])}{f' and {len(names) - 3} more' if names[3:] else ''} ({reason})"
-        )
+        more = f" and {len(names) - 3} more" if names[3:] else ""
+        _say(f"  float: {', '.join(names[:3])}{more} ({reason})")
     try:
         if task.tokenizer is not None:
             layer_schemes(merged(model))

@@ -36,7 +36,7 @@ class Prediction(NamedTuple):
     """A batch's summed loss, how many terms it sums, and the arguments of the recipe's metrics."""
 
     loss: Tensor
-    count: Tensor
+    terms: Tensor
     for_metrics: tuple[Tensor, ...] = ()
 
 
@@ -58,7 +58,7 @@ class Recipe(LightningModule):
 
     def training_loss(self, batch: Batch) -> Tensor:
         prediction = self.predict(batch)
-        return prediction.loss / prediction.count.clamp(min=1)
+        return prediction.loss / prediction.terms.clamp(min=1)
 
     def derived_metrics(self, loss: float) -> dict[str, float]:
         return {}

@@ -37,7 +37,7 @@ Choice: TypeAlias = list[Option]
 def groups_of(model: nn.Module, names: Sequence[str]) -> list[Group]:
     """The named layers in groups, each with float as its one option so far."""
     name_of = {model.get_submodule(name): name for name in names}
-    together = {name: (name,) for name in names}
+    together: dict[str, tuple[str, ...]] = {name: (name,) for name in names}
     for siblings in huggingface.fused_groups(model):
         fused = tuple(name_of[layer] for layer in siblings if layer in name_of)
         together |= dict.fromkeys(fused, fused)
@@ -51,7 +51,7 @@ def groups_of(model: nn.Module, names: Sequence[str]) -> list[Group]:
 def add_option(
     groups: list[Group], model: nn.Module, preset: str, losses: dict[str, float]
 ) -> None:
-    """Offer `preset`, with which `model` is prepared, to each group that could be exported in it."""
+    """Offer `preset`, with which `model` is prepared, to each group that can ship in it."""
     in_packed_format = not huggingface.pretrained_models(model)
     for group in groups:
         layers = [model.get_submodule(name) for name in group.names]
@@ -64,7 +64,7 @@ def add_option(
 
 
 def best_choice(groups: list[Group], budget: float) -> Choice:
-    """From the smallest choice, take the upgrade that saves most loss for each bit, while any fits."""
+    """From the smallest choice, keep taking the upgrade that saves most loss for each bit."""
 
     def steepest(upgrades: list[tuple[int, Option]], choice: Choice) -> tuple[int, Option] | None:
         gains = {
@@ -103,7 +103,8 @@ def _climb(
     choice = [min(group.options, key=lambda option: (option.bits, option.loss)) for group in groups]
     if average_bits(groups, choice) > budget:
         raise ValueError(
-            f"bits must be at least {average_bits(groups, choice):.3f} with these formats; got {budget}"
+            f"bits must be at least {average_bits(groups, choice):.3f} with these formats; "
+            f"got {budget}"
         )
     spare = budget * sum(group.elements for group in groups) - sum(option.bits for option in choice)
     while True:

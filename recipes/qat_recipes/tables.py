@@ -40,7 +40,8 @@ def print_result(result: dict[str, Any]) -> None:
         print(f"QAT recovered {result['recovery']:.0%} of the loss from casting {against}.")
     elif "recovery" in result:
         print(
-            f"There is no recovery to report: casting {against} lost nothing, or a loss is not finite."
+            f"There is no recovery to report: casting {against} lost nothing, or a loss "
+            "is not finite."
         )
     elif "qat" in loss:
         print(

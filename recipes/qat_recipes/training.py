@@ -46,7 +46,7 @@ def quieten() -> None:
 
 
 def trainer_arguments(config: RunConfig) -> dict[str, Any]:
-    """The user's Trainer settings, checked, with loggers and strategies built from their classes."""
+    """The user's Trainer settings, checked, with any loggers and strategies built."""
     if reserved := [name for name in _RESERVED if name in config.trainer]:
         raise ValueError(f"trainer.{reserved[0]} cannot be set; use --steps or --eval-batches")
     if not config.trainer:
@@ -61,9 +61,8 @@ def make_trainer(
     config: RunConfig, label: str | None, *callbacks: Callback, **fixed: Any
 ) -> Trainer:
     """A trainer on one device unless told otherwise, with a progress bar if it has a `label`."""
-    settings = {"devices": 1, "logger": False, "enable_model_summary": False} | trainer_arguments(
-        config
-    )
+    settings: dict[str, Any] = {"devices": 1, "logger": False, "enable_model_summary": False}
+    settings |= trainer_arguments(config)
     if str(settings.get("strategy")).startswith("fsdp"):
         settings["strategy"] = _sharded_strategy(settings)
     given = settings.pop("callbacks", None) or []

@@ -111,8 +111,18 @@ def test_errors_name_the_field_the_value_and_the_choices(build, error, message):
         build()
 
 
-YAML = "# mine\ninput: {preset: FP8, amax: 1e-4}\n\nWeight:\n  format: e2m1\n  block: [16, 16]\noutput: None\n"
-JSON = '{\n\t"input": {"preset": "fp8", "amax": 1e-4},\n\t"weight": {"format": "e2m1", "block": [16, 16]}\n}'
+YAML = """# mine
+input: {preset: FP8, amax: 1e-4}
+
+Weight:
+  format: e2m1
+  block: [16, 16]
+output: None
+"""
+JSON = """{
+\t"input": {"preset": "fp8", "amax": 1e-4},
+\t"weight": {"format": "e2m1", "block": [16, 16]}
+}"""
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -19,7 +19,8 @@ ONE_CAST = (
 
 
 def test_importing_loads_no_slow_library():
-    code = "import sys, qat; print(sorted({'triton', 'numba', 'lightning', 'transformers'} & set(sys.modules)))"
+    slow = {"triton", "numba", "lightning", "transformers"}
+    code = f"import sys, qat; print(sorted({slow} & set(sys.modules)))"
     assert run_python("-c", code).strip() == "[]"
 
 
@@ -56,7 +57,8 @@ import os, signal, torch, qat
 x = torch.randn(1024, 1024)
 expected = qat.fake_quant(x, "mxfp4")
 loader = torch.utils.data.DataLoader(
-    [0, 1], num_workers=2, collate_fn=lambda _: qat.fake_quant(x, "mxfp4"), multiprocessing_context="fork", timeout=200
+    [0, 1], num_workers=2, collate_fn=lambda _: qat.fake_quant(x, "mxfp4"),
+    multiprocessing_context="fork", timeout=200
 )
 assert [torch.equal(y, expected) for y in loader] == [True, True]
 if (child := os.fork()) == 0:

@@ -131,7 +131,10 @@ def stream(source, template=None):
     return "".join("$" if i == 1 else chr(i - 3) if i > 0 else chr(~i - 3).upper() for i in ids)
 
 
-CHAT = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
+CHAT = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
+    "{{ 'a:' if add_generation_prompt }}"
+)
 
 
 def test_json_lines_and_chat_with_the_loss_on_the_replies(tmp_path):

@@ -47,7 +47,7 @@ def test_one_pass_estimates_what_casting_each_layer_alone_adds(trained):
 
     def loss():
         with torch.no_grad():
-            return sum(float(p.loss / p.count) for p in map(probe.eval().predict, batches)) / len(
+            return sum(float(p.loss / p.terms) for p in map(probe.eval().predict, batches)) / len(
                 batches
             )
 

@@ -1,4 +1,4 @@
-"""Two gloo processes on loopback. Starting them is slow, so one pair runs every check in `ranks`."""
+"""Two gloo processes on loopback. They are slow to start, so one pair runs all of `ranks`."""
 
 import json
 import subprocess

@@ -26,27 +26,10 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 # The instructions that issue to the integer, logic and min-max units.
-ALU = set(
-    [
-        "LOP3",
-        "PLOP3",
-        "IADD3",
-        "VIADD",
-        "LEA",
-        "SHF",
-        "PRMT",
-        "SEL",
-        "FSEL",
-        "ISETP",
-        "FSETP",
-        "F2FP",
-        "FMNMX",
-        "IMNMX",
-        "VIMNMX",
-        "VIMNMX3",
-        "VIADDMNMX",
-    ]
-)
+ALU = {
+    *("LOP3", "PLOP3", "IADD3", "VIADD", "LEA", "SHF", "PRMT", "SEL", "FSEL", "ISETP", "FSETP"),
+    *("F2FP", "FMNMX", "IMNMX", "VIMNMX", "VIMNMX3", "VIADDMNMX"),
+}
 
 
 def cast(name, dim=-1, dtype=torch.bfloat16, **overrides):

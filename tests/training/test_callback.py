@@ -35,7 +35,7 @@ class Regression(LightningModule):
     def training_step(self, x, _=None):
         return (self.net(x) - self.teacher(x)).square().mean()
 
-    def test_step(self, x, _):
+    def test_step(self, x):
         self.log("loss", self.training_step(x), batch_size=1)
 
     def configure_optimizers(self):

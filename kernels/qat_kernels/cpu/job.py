@@ -26,16 +26,17 @@ def _record(**fields: str) -> list[tuple[str, str]]:
 
 
 # What follows from the cast and the dtype.
-PLAN_FIELDS = _record(
-    i4="dtype scale rule rounding threshold emax low high floor places"
-    " bits is_integer precision rebias normal anchor top_code has_inf nan_code",
-    f4="step zero largest overflow limit past_positive past_negative target second_target",
-)
+PLAN_FIELDS = [
+    *_record(i4="dtype scale rule rounding threshold emax low high floor places"),
+    *_record(i4="bits is_integer precision rebias normal anchor top_code has_inf nan_code"),
+    *_record(f4="step zero largest overflow limit past_positive past_negative"),
+    *_record(f4="target second_target"),
+]
 # What follows from the tensor's shape. A panel is one task: a band of blocks, side by side.
-SHAPE_FIELDS = _record(
-    i8="lines width block_lines block_width bands panel_width panels_per_band blocks_per_band across whole",
-    f8="gain_unit",
-)
+SHAPE_FIELDS = [
+    *_record(i8="lines width block_lines block_width bands panel_width panels_per_band"),
+    *_record(i8="blocks_per_band across whole", f8="gain_unit"),
+]
 # The rest. Addresses are integers. `tensor_amax` holds bits, and is negative if there is none.
 CALL_FIELDS = _record(
     i8="stage source result grad rows seed tensor_amax measured_amax measured_gain"

@@ -85,8 +85,8 @@ def _run_stage(
     names = "result", "grad", "rows", "seed", "tensor_amax", "amax_table", "gain_table", "scales"
     table_rows = 0 if buffers.get("rows") is None else len(x)
     numbers = *_sizes(layout), table_rows, down, along, gain_unit(layout.block_elements)
-    arguments = x, *map(buffers.get, names), *numbers, slot, plan, tiling, stage
-    _launch(cast_tiles, layout.batches * down * along, tiling.warps, *arguments)
+    arguments = *map(buffers.get, names), *numbers, slot, plan, tiling, stage
+    _launch(cast_tiles, layout.batches * down * along, tiling.warps, x, *arguments)
 
 
 def _sizes(layout: Layout) -> tuple[int, ...]:

@@ -26,7 +26,7 @@ def random_fraction(seed: tl.tensor, row: tl.tensor, block: tl.tensor) -> tl.ten
 
 @triton.jit
 def _uniform(half: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
-    """(half + 0.5) / 2^16 steps, by writing `half` into a float's fraction: conversions are slow."""
+    """(half + 0.5) / 2^16 steps, by way of a float's fraction bits: conversions are slow."""
     carrier = float_of(half | ((127 + 8 - GRID.precision) << 23))
     return carrier - constant((128.0 - 2.0**-17) * GRID.step)
 
@@ -44,7 +44,7 @@ def grouped_noise(
     GRID: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of thresholds between 0 and a step, for columns that come in aligned groups of eight."""
+    """A tile of thresholds between 0 and a step, for columns in aligned groups of eight."""
     if ACROSS:
         a, b, c, d = _draw(seed, rows[None, :], group_starts[:, None] >> 3)
     else:

@@ -93,7 +93,7 @@ class Study:
     @classmethod
     def from_dict(cls, values: Any) -> "Study":
         given = known_keys("a study", values, [f.name for f in dataclasses.fields(cls)])
-        return cls(**({"grid": {}} | given))
+        return cls(given.pop("grid", {}), **given)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Study":
@@ -117,7 +117,8 @@ class Study:
                     )
                 except (ValueError, TypeError) as error:
                     raise ValueError(
-                        f"{Variant(labels, None, {}, {}).name}: {error}; fix it, or list it under exclude"
+                        f"{Variant(labels, None, {}, {}).name}: {error}; fix it, or list it "
+                        "under exclude"
                     ) from None
         if len(variants) == 1:
             raise ValueError("exclude leaves nothing of the grid")
@@ -138,7 +139,7 @@ class Study:
         config = RunConfig.resolve(with_underscores(self.run), variant.settings, {"seed": seed})
         rules = {pattern: spec and spec.to_dict() for pattern, spec in variant.rules.items()}
         own_rules = self.rules is not None or "rules" in self.axes() or variant.spec is None
-        spec = variant.spec and variant.spec.to_dict()
+        spec = None if variant.spec is None else variant.spec.to_dict()
         return dataclasses.replace(
             config, spec=spec, rules=rules if own_rules or rules else config.rules, control=False
         )

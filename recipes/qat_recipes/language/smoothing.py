@@ -16,7 +16,7 @@ from qat.calibration import evaluating
 
 
 class Fold(NamedTuple):
-    """`maker` makes the channels that `readers` take. Each is read `repeats` times, a head at a time."""
+    """`readers` take the channels that `maker` makes, each `head` of them `repeats` times."""
 
     maker: Any
     readers: list[Any]
@@ -39,7 +39,8 @@ def smooth(model: Any, batches: list[Tensor], strength: float) -> int:
 def _folds(block: nn.Module) -> Iterator[Fold]:
     """The folds of a Llama-shaped block, which most causal models follow."""
     attention, mlp = getattr(block, "self_attn", None), getattr(block, "mlp", None)
-    q, k, v, o = (getattr(attention, f"{name}_proj", None) for name in "qkvo")
+    projections: list[Any] = [getattr(attention, f"{name}_proj", None) for name in "qkvo"]
+    q, k, v, o = projections
     gate, up, down = (getattr(mlp, f"{name}_proj", None) for name in ("gate", "up", "down"))
     if all(isinstance(layer, nn.Linear) for layer in (q, k, v, o)):
         yield from _after_norm(block, "input_layernorm", [q, k, v])

@@ -58,7 +58,8 @@ def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
                     yield f"line {number}", json.loads(line)
             except (json.JSONDecodeError, RecursionError) as error:
                 raise ValueError(
-                    f"{path}, line {number}: each line must be one JSON object of at most 64 MB ({error})"
+                    f"{path}, line {number}: each line must be one JSON object of at most 64 "
+                    f"MB ({error})"
                 ) from None
 
 
@@ -117,7 +118,8 @@ def _conversation(messages: Any, tokenizer: Any) -> Sequence[int]:
         whole = tokenizer.apply_chat_template(messages[: reply + 1], tokenize=False)
         if not whole.startswith(prompt):
             raise ValueError(
-                "the chat template does not put a reply after its own prompt, so replies cannot be found"
+                "the chat template does not put a reply after its own prompt, so replies "
+                "cannot be found"
             )
         # A template that rewrites earlier turns gets the conversation again from its start.
         context = prompt.removeprefix(done)
