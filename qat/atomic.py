@@ -34,10 +34,12 @@ def publish(draft: Path, path: Path) -> None:
     """Flush `draft` to disk and move it to `path`. An earlier folder ends up at `draft`."""
     for written in (*draft.rglob("*"), draft) if draft.is_dir() else (draft,):
         _flush(written)
-    if draft.is_dir() and path.is_dir():
-        _exchange(draft, path)
-    else:
+    try:
         os.replace(draft, path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        _exchange(draft, path)
     _flush(path.parent)
 
 

@@ -57,7 +57,7 @@ class Encoding(NamedTuple):
         if isinstance(self.cast, Cast):
             return Packed.from_bytes(data, self.cast, shape, dtype).unpack()
         rows = reinterpreted(data, self.cast.container).view(*shape[:-1], -1)
-        return self.cast.decode(rows, dtype)[..., : shape[-1]]
+        return self.cast.restore(rows, shape[-1], dtype)
 
     def warn_if_larger(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> None:
         sent, held = (

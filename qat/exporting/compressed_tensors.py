@@ -53,6 +53,8 @@ def writer(model: Any, weights: Weights) -> Callable[[Path], None]:
         # Transformers' own writer shards, and gives each weight the name that checkpoints use.
         if model.can_generate():
             skeleton.generation_config = model.generation_config
+        # Left to itself, it writes no weights on any rank but the first.
+        skeleton.should_save_on_this_rank = lambda *_: True
         skeleton.save_pretrained(folder, state_dict=tensors)
         config.quantization_config = _quantization_config(model, schemes)
         # The MX and NVFP4 loaders decode to bf16, and fail in a model of any other dtype.

@@ -160,6 +160,10 @@ def _state(
         )
         if found != expected:
             raise ValueError(f"{key} is {found} in the file and {expected} in the model")
+        if torch.promote_types(state[key].dtype, wanted[key].dtype) != wanted[key].dtype:
+            raise ValueError(
+                f"{key} is {state[key].dtype}, and the model's {wanted[key].dtype} would round it"
+            )
     return state
 
 

@@ -68,6 +68,10 @@ def layer_schemes(model: nn.Module) -> dict[str, dict[str, Any]]:
                     f"runtimes load Linear layers only, not {type(layer).__name__}; leave it in "
                     "float with a rule"
                 )
+            if layer.weight_is_cast:
+                raise ValueError(
+                    "qat.load keeps its values, not its codes; export the trained model"
+                )
             if "weight" not in layer._parameters:
                 raise ValueError("its weight is parametrized or pruned; make that permanent first")
             schemes[name] = by_layer[layer] = scheme_of(layer.spec, layer.weight.shape[1])

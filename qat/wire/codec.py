@@ -53,6 +53,14 @@ class Codec(ABC):
         values = self._decode(_as_rows(data, "the buffer"))
         return values.to(dtype).reshape(*data.shape[:-1], values.shape[1])
 
+    def restore(self, data: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+        """Decode to the length and the dtype that were encoded. What was finite stays so."""
+        values = self.decode(data)[..., :length]
+        if dtype != torch.float32:
+            largest = torch.finfo(dtype).max
+            values = torch.where(values.isinf(), values, values.clamp(-largest, largest))
+        return values.to(dtype)
+
     def round_trip(self, x: Tensor, backward: "Codec | None" = None) -> Tensor:
         """`x` as the receiver sees it. The gradient passes straight, or through `backward`."""
         return _RoundTrip.apply(x, self, backward)
@@ -129,8 +137,7 @@ def _as_rows(x: Tensor, name: str) -> Tensor:
 
 def _there_and_back(x: Tensor, key: str, seed: Tensor | None) -> Tensor:
     codec = _BY_KEY[key]
-    values = codec.decode(codec.encode(x, seed), x.dtype)
-    return x.new_empty(x.shape).copy_(values[..., : x.shape[-1]])
+    return x.new_empty(x.shape).copy_(codec.restore(codec.encode(x, seed), x.shape[-1], x.dtype))
 
 
 _round_trip = register(

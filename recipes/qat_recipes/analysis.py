@@ -12,6 +12,7 @@ import yaml
 import qat
 from qat import atomic
 from qat.exporting.schemes import scheme_of
+from qat_kernels.packed import packed_nbytes
 from qat_recipes import search, tables, training
 from qat_recipes.config import RunConfig
 from qat_recipes.folders import claimed, read_json, write_json
@@ -19,6 +20,9 @@ from qat_recipes.pipeline import folder_for, identity_of, versions
 from qat_recipes.recipe import Recipe, Task
 from qat_recipes.sensitivity import added_losses
 from qat_recipes.tasks import task_for
+
+# A matrix so large that what it spends on scales is the least that any does.
+_SIDE = 2**20
 
 
 def sensitivity(config: RunConfig) -> None:
@@ -110,7 +114,8 @@ def _once(
     task = task_for(config)
     identity = command | identity_of(task, config)
     folder = folder_for(config, identity)
-    with claimed(folder, identity, {"config": config.to_dict()}):
+    written = ["rules.yaml", "rules-*.yaml"] if command["command"] == "search" else []
+    with claimed(folder, identity, {"config": config.to_dict()}, *written):
         if (result := read_json(folder / "result.json")) is None:
             module = training.start(task, config, folder)
             module.to(training.make_trainer(config, None).strategy.root_device)
@@ -136,10 +141,11 @@ def _groups(task: Task, module: Recipe, formats: list[str]) -> list[search.Group
 
 
 def _check_budgets(budgets: list[float], formats: list[str]) -> None:
-    fewest = min(cast.format.bits for preset in formats if (cast := qat.Spec.preset(preset).weight))
-    if min(budgets) <= fewest:
+    casts = [cast for preset in formats if (cast := qat.Spec.preset(preset).weight)]
+    fewest = min(8 * packed_nbytes(cast, (_SIDE, _SIDE)) / _SIDE**2 for cast in casts)
+    if min(budgets) < fewest:
         raise ValueError(
-            f"bits must be more than {fewest} with these formats, as scales count too; got "
+            f"bits must be at least {fewest:.4g} with these formats, as scales count too; got "
             f"{min(budgets)}"
         )
 

@@ -16,6 +16,7 @@ from qat_recipes.arguments import build
 _CONFIGS = Path(__file__).parent / "configs"
 RECIPES = sorted(path.stem for path in _CONFIGS.glob("*.yaml"))
 
+_PEFT = "base_model.model."
 _LANGUAGE = ("finetune", "distill", "lora", "pretrain")
 # The settings that have an effect in some recipes only.
 _RECIPES_OF = {
@@ -151,6 +152,10 @@ class RunConfig:
     def quantization(self) -> tuple[Spec | None, Rules]:
         """The spec and the rules, with any files read."""
         rules = load_rules(self.rules) if isinstance(self.rules, str) else as_rules(self.rules)
+        if self.recipe == "lora":  # rules name the model's own layers, which PEFT has wrapped
+            rules = {
+                p if p.startswith(("*", _PEFT)) else _PEFT + p: spec for p, spec in rules.items()
+            }
         if self.spec is None:
             return None, rules
         if isinstance(self.spec, str) and self.spec.strip().lower() in SPEC_PRESETS:

@@ -14,44 +14,59 @@ from qat.exporting.folder import others_files
 from qat_kernels.checks import one_of
 from qat_recipes import training
 from qat_recipes.config import RunConfig
-from qat_recipes.folders import read_json
-from qat_recipes.recipe import merged
+from qat_recipes.folders import differences, read_json
+from qat_recipes.recipe import Recipe, Task, merged
 from qat_recipes.tasks import task_for
+
+_PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "sync_batchnorm", "callbacks")
 
 
 def export_run(run: Path, out: Path, format: str) -> None:
     """The model that a finished `qat train` or `qat eval` last scored."""
-    record = read_json(run / "run.json")
-    if record is None or not (run / "result.json").exists():
+    format, record = _checked(out, format), read_json(run / "run.json") or {"identity": {}}
+    command = record["identity"].get("command")
+    if command not in ("train", "eval") or not (run / "result.json").exists():
         raise ValueError(f"{run} does not hold a finished run of qat train or qat eval")
     config = RunConfig.resolve(record["config"], record["locations"])
     # The export is made on one device, wherever the run was.
-    config = replace(config, trainer={})
-    if record["identity"]["command"] == "eval":
-        export_direct_cast(config, out, format)
+    kept = training.without_display(config.trainer).items()
+    config = replace(
+        config, diagnostics=None, trainer={k: v for k, v in kept if k not in _PLACEMENT}
+    )
+    task = task_for(config, with_data=command == "eval")
+    if command == "eval":
+        recorded = {name: record["identity"].get(name) for name in task.identity}
+        if changed := differences(recorded, task.identity):
+            raise ValueError(f"the {changed[0]} changed after {run} was scored; run qat eval again")
+        _export(task, _direct_cast(task, config, run), out, format)
         return
-    format = _checked(out, format)
     checkpoint = training.newest_checkpoint(run / "checkpoints")
     if checkpoint is None:
         raise ValueError(f"{run} has no checkpoint left to export")
-    task = task_for(config, with_data=False)
-    module = task.build(config)
+    module = _in_precision(task.build(config))
     qat.prepare(module.model, *config.quantization())
-    state = _read_state(checkpoint)
-    if "true" in str(record["config"]["trainer"].get("precision")):
-        module.to(next(x.dtype for name, x in state.items() if name.endswith("weight")))
-    module.load_state_dict(state)
-    qat.export(merged(module.model), out, format, tokenizer=task.tokenizer)
+    module.load_state_dict(_read_state(checkpoint))
+    _export(task, module, out, format)
 
 
 def export_direct_cast(config: RunConfig, out: Path, format: str) -> None:
-    format = _checked(out, format)
-    task = task_for(
-        replace(config, eval=config.eval or config.train),
-        with_data=bool(config.train or config.eval),
-    )
-    module = training.start(task, config)
+    format, data = _checked(out, format), config.eval or config.train
+    task = task_for(replace(config, eval=data), with_data=bool(data))
+    _export(task, _direct_cast(task, config, None), out, format)
+
+
+def _direct_cast(task: Task, config: RunConfig, run: Path | None) -> Recipe:
+    module = _in_precision(training.start(task, config, run))
     training.cast_directly(task, module)
+    return module
+
+
+def _in_precision(module: Recipe) -> Recipe:
+    training.make_trainer(module.config, None).precision_plugin.convert_module(module)
+    return module
+
+
+def _export(task: Task, module: Recipe, out: Path, format: str) -> None:
     qat.export(merged(module.model), out, format, tokenizer=task.tokenizer)
 
 

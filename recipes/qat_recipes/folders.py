@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from qat import atomic
 
 FORMAT_VERSION = 1
+_PRODUCTS = ("result.json", "scores.json", "checkpoints", "control", "pretraining")
 
 
 def digest(values: Any) -> str:
@@ -28,10 +29,8 @@ def is_main_process() -> bool:
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
-    if is_main_process():
-        atomic.write_text(
-            path, json.dumps({"format_version": FORMAT_VERSION, **values}, indent=2) + "\n"
-        )
+    text = json.dumps({"format_version": FORMAT_VERSION, **values}, indent=2)
+    atomic.write_text(path, text + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -53,8 +52,13 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 @contextmanager
-def claimed(folder: Path, identity: dict[str, Any], record: dict[str, Any]) -> Iterator[None]:
-    """Hold `folder` for the run that `identity` describes. Any other run there is left alone."""
+def claimed(
+    folder: Path, identity: dict[str, Any], record: dict[str, Any], *more: str
+) -> Iterator[None]:
+    """Hold `folder` for the run that `identity` describes. Any other run there is left alone.
+
+    `more` are patterns of what the run writes beyond the usual files.
+    """
     if not is_main_process():
         yield
         return
@@ -65,32 +69,30 @@ def claimed(folder: Path, identity: dict[str, Any], record: dict[str, Any]) -> I
     except Timeout:
         raise ValueError(f"another process is running in {folder}") from None
     try:
-        _check_or_record(folder, json.loads(json.dumps(identity)), record)
+        _check_or_record(folder, identity, record, (*_PRODUCTS, *more))
         yield
     finally:
         lock.release()
 
 
-def _check_or_record(folder: Path, identity: dict[str, Any], record: dict[str, Any]) -> None:
+def differences(earlier: dict[str, Any], identity: dict[str, Any]) -> list[str]:
+    """What differs from a recorded identity. As text, since the order of rules matters."""
+    now = json.loads(json.dumps(identity))
+    return [name for name in earlier | now if repr(earlier.get(name)) != repr(now.get(name))]
+
+
+def _check_or_record(
+    folder: Path, identity: dict[str, Any], record: dict[str, Any], products: tuple[str, ...]
+) -> None:
     earlier = read_json(folder / "run.json")
-    if earlier is None:
-        if found := [
-            name
-            for name in ("result.json", "scores.json", "checkpoints", "control")
-            if (folder / name).exists()
-        ]:
-            raise ValueError(
-                f"{folder} already holds {found[0]}, which would be overwritten; use another --out"
-            )
+    found = [path.name for pattern in products for path in folder.glob(pattern)]
+    if not found:  # an earlier attempt that made nothing has no claim
         write_json(folder / "run.json", {"identity": identity, **record})
-        return
-    changed = [
-        name
-        for name, value in earlier["identity"].items()
-        if repr(identity.get(name)) != repr(value)
-    ]
-    changed += [name for name in identity if name not in earlier["identity"]]
-    if changed:
+    elif earlier is None:
+        raise ValueError(
+            f"{folder} already holds {found[0]}, which would be overwritten; use another --out"
+        )
+    elif changed := differences(earlier["identity"], identity):
         raise ValueError(
             f"{folder} holds a run that differs in {', '.join(changed)}; use another --out, "
             "or delete it"

@@ -55,13 +55,15 @@ def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
             ),
             "seconds": round(time.monotonic() - started, 1),
         }
-        write_json(folder / "result.json", result)
+        if is_main_process():
+            write_json(folder / "result.json", result)
     return result, folder
 
 
 def identity_of(task: Task, config: RunConfig) -> dict[str, Any]:
     """All that a run's result depends on. Defaults are left out, so that new ones can be added."""
     defaults, settings = dataclasses.asdict(RunConfig()), config.to_dict()
+    settings["trainer"] = training.without_display(config.trainer)
     changed = {name: value for name, value in settings.items() if value != defaults[name]}
     return {
         name: value for name, value in changed.items() if name not in _INCIDENTAL
@@ -113,9 +115,10 @@ class _Scores:
     def fill(self, stage: str, measure: Callable[[], Score]) -> None:
         if self.lacks(stage):
             self.done[stage] = measure()
-            write_json(
-                self.path, {name: dataclasses.asdict(score) for name, score in self.done.items()}
-            )
+            if is_main_process():
+                write_json(
+                    self.path, {name: dataclasses.asdict(s) for name, s in self.done.items()}
+                )
 
 
 def _check_conversion(task: Task, config: RunConfig) -> None:

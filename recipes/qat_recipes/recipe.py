@@ -26,6 +26,10 @@ class Score:
     batch_weights: list[float]
     metrics: dict[str, float]
 
+    def __post_init__(self) -> None:
+        if not any(self.batch_weights):
+            raise ValueError("no held-out token has a loss; evaluate on more batches")
+
     @property
     def loss(self) -> float:
         pairs = zip(self.batch_losses, self.batch_weights, strict=True)
@@ -180,7 +184,20 @@ def file_stamps(*names: str | None) -> str:
     files = [
         file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])
     ]
-    return digest([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()])
+    return digest(
+        [
+            (f.name, f.stat().st_size, f.stat().st_mtime_ns)
+            for f in files
+            if f.is_file() and not _is_ours(f)
+        ]
+    )
+
+
+def _is_ours(file: Path) -> bool:
+    """A run may have its folder where the model has."""
+    return file.name in (".lock", "run.json", "scores.json", "result.json") or file.match(
+        "rules*.yaml"
+    )
 
 
 def merged(model: Any) -> nn.Module:

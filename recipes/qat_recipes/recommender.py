@@ -28,7 +28,7 @@ class DLRM(nn.Module):
         self.top = nn.Sequential(
             nn.Linear(joined + WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, 1)
         )
-        self.start = start
+        self.register_buffer("start", torch.tensor(float(start)))
 
     def forward(self, batch: Batch) -> Tensor:
         parts = [

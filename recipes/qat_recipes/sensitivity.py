@@ -46,7 +46,7 @@ def added_losses(module: Recipe, batches: list[Batch]) -> dict[str, float]:
                 totals[name] += float((grad * moved).float().sum(channels).square().sum()) / 2
             terms += float(count)
             outputs.clear()
-    return {name: total / terms for name, total in totals.items()}
+    return {name: total / max(terms, 1) for name, total in totals.items()}
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -30,6 +32,20 @@ _RESERVED = (
     *("max_steps", "max_epochs", "min_steps", "min_epochs", "max_time", "fast_dev_run"),
     *("limit_train_batches", "limit_val_batches", "overfit_batches", "enable_checkpointing"),
 )
+
+_DISPLAY = (
+    "logger",
+    "log_every_n_steps",
+    "enable_progress_bar",
+    "enable_model_summary",
+    "profiler",
+    "default_root_dir",
+)
+
+
+def without_display(trainer: dict[str, Any]) -> dict[str, Any]:
+    """The trainer's settings that can change a result."""
+    return {name: value for name, value in trainer.items() if name not in _DISPLAY}
 
 
 def quieten() -> None:
@@ -99,6 +115,8 @@ def check_trainer(config: RunConfig) -> int:
         trainer = make_trainer(config, None)
     except (MisconfigurationException, ImportError) as error:
         raise ValueError(f"trainer: {error}") from None
+    if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+        raise ValueError("a strategy that forks or spawns cannot hand its results back; use ddp")
     processes = trainer.num_devices * trainer.num_nodes
     if processes > 1 and config.pretrain_steps:
         raise ValueError(
@@ -182,7 +200,10 @@ def fit(
 
 
 def newest_checkpoint(folder: Path) -> Path | None:
-    return max(folder.glob("step-*.ckpt"), key=lambda path: int(path.stem[5:]), default=None)
+    newest = max(folder.glob("step-*.ckpt"), key=lambda path: int(path.stem[5:]), default=None)
+    if newest is not None and newest.is_file() and not zipfile.is_zipfile(newest):
+        raise ValueError(f"{newest} is cut short or damaged; delete it to train again")
+    return newest
 
 
 class _RankedBatches(TrainingBatches):

@@ -123,16 +123,32 @@ def test_a_failed_cell_does_not_stop_the_rest_and_is_tried_again(tmp_path):
         "train": train,
     }
     rows = subject.run(tmp_path, **study)
-    assert sorted(row.status for row in rows) == [
-        *["failed: RuntimeError: out of <memory>"] * 2,
-        "not finite in 2 of 2 seeds",
-        "ok",
-        "ok",
-    ]
-    assert rows[1].seed_spread > 0 == rows[0].seed_spread
-    assert rows[1].curve == [3, 2, 1]
+    failed, diverged = "failed: RuntimeError: out of <memory>", "not finite in 2 of 2 seeds"
+    assert sorted(row.status for row in rows) == [failed, failed, diverged, diverged, "ok", "ok"]
+    in_float, cast = sorted(rows[:2], key=lambda row: -row.bits)
+    assert (in_float.variant.name, in_float.is_baseline) == ("float, learning_rate=0.01", True)
+    assert cast.difference == pytest.approx(cast.value - in_float.value)
+    assert cast.seed_spread > 0
+    assert cast.curve == [3, 2, 1]
     broken.clear()
     assert sum(row.status == "ok" for row in subject.run(tmp_path, **study)) == 3
+
+
+def test_what_the_train_function_refers_to_is_part_of_a_cell_on_any_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    subject = Regression()
+
+    def shifted_by(shift):
+        def train(model):
+            model[2].bias.data += shift
+
+        return train
+
+    for shift in (1.0, 2.0, 2.0):
+        assert subject.run(tmp_path, train=shifted_by(shift))[0].value == pytest.approx(
+            shift**2, rel=0.1
+        )
+    assert len(subject.seen) == 8
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_distill_reports_recovery_and_takes_a_teacher(command, inputs, tmp_path)
 def test_lora_trains_adapters_only_and_exports_them_merged(command, inputs, tmp_path):
     from safetensors.torch import load_file
 
-    result = command("train", recipe="lora", spec="mxfp8")
+    result = command("train", recipe="lora", spec="mxfp8", rules='{"model.layers.1": "mxfp4"}')
     assert result["loss"]["qat"] < result["loss"]["direct_cast"]
     main(["export", "--run", str(tmp_path / "run"), "--out", str(tmp_path / "out")])
     exported, original = (

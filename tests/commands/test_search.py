@@ -108,7 +108,7 @@ def test_search_beats_random_choices_and_its_rules_train_and_export(
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"bits": 3}, "more than 4"),
+        ({"bits": 4.2}, "at least 4.25"),
         ({"bits": 5, "formats": "mxfp6"}, "exportable"),
         ({}, "needs --bits"),
     ],
@@ -116,3 +116,10 @@ def test_search_beats_random_choices_and_its_rules_train_and_export(
 def test_bad_budgets_and_formats(command, changes, message):
     with pytest.raises(SystemExit, match=message):
         command("search", **changes)
+
+
+def test_search_leaves_the_users_own_rules_alone(command, tmp_path):
+    (tmp_path / "rules.yaml").write_text("mine")
+    with pytest.raises(SystemExit, match=r"already holds rules\.yaml"):
+        command("search", bits=5, out=tmp_path)
+    assert (tmp_path / "rules.yaml").read_text() == "mine"

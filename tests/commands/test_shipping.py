@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import time
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
 import qat
 from qat_recipes.cli import main
@@ -52,6 +55,39 @@ def test_the_export_is_the_model_that_the_run_scored(command, inputs, tmp_path, 
         inputs, lambda _: AutoModelForCausalLM.from_pretrained(tmp_path / "ct")
     ) == pytest.approx(result["loss"][stage], abs=0.01)
     assert (tmp_path / "ct/tokenizer_config.json").exists()
+
+
+def test_an_export_keeps_the_runs_precision_and_refuses_a_model_that_has_changed(
+    command, inputs, tmp_path
+):
+    model = shutil.copytree(inputs / "model", tmp_path / "run")  # the run's folder is the model's
+    settings = {
+        "model": model,
+        "pretrain_steps": 2,
+        "diagnostics": 1,
+        "trainer.precision": "bf16-true",
+    }
+    settings |= {"trainer.logger": True, "trainer.default_root_dir": tmp_path}
+    assert command("eval", **settings) == command(
+        "eval", **settings, **{"trainer.enable_progress_bar": False}
+    )
+    export = ["export", "--run", str(tmp_path / "run"), "--out", str(tmp_path / "out")]
+    main(export)
+    pretrained = torch.load(tmp_path / "run/pretraining/step-2.ckpt", weights_only=True)[
+        "state_dict"
+    ]
+    assert_close(
+        load_file(tmp_path / "out/model.safetensors")["lm_head.weight"],
+        pretrained["model.lm_head.weight"],
+        rtol=0,
+        atol=0,
+    )
+    (tmp_path / "run/pretraining/step-2.ckpt").write_bytes(b"PK")
+    with pytest.raises(SystemExit, match="cut short or damaged"):
+        main(export)
+    (model / "model.safetensors").touch()
+    with pytest.raises(SystemExit, match="model files changed"):
+        main(export)
 
 
 def test_a_direct_cast_needs_data_only_for_a_stored_amax(inputs, tmp_path):

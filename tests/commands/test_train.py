@@ -192,6 +192,8 @@ def test_trainer_settings_pass_through(command, tmp_path):
         ({"stpes": 3}, "stpes"),
         ({"trainer.precison": "32"}, "precison"),
         ({"trainer.accelerator": "tpu"}, "torch_xla"),
+        ({"trainer.strategy": "ddp_spawn"}, "use ddp"),
+        ({"recipe": "distill", "model": "tiny"}, "needs --teacher"),
         ({"trainer.max_steps": 3}, "use --steps"),
     ],
     ids=str,

@@ -187,7 +187,9 @@ class Branching(nn.Module):
 
 def check_stored_amax_is_the_maximum_even_for_a_layer_that_one_rank_skips(rank, _):
     for source in ("running", "delayed"):
-        model = qat.prepare(Branching(), Spec.preset("fp8_pretrain", amax=source))
+        model, spec = Branching(), Spec.preset("fp8_pretrain", amax=source)
+        for part in [model] if source == "running" else model.children():
+            qat.prepare(part, spec)
         ddp = DistributedDataParallel(model, find_unused_parameters=True)
         for _ in range(2):
             (ddp(torch.full((4, 32), 1.0 + 4 * rank), rank == 1).sum() * (1 + 2 * rank)).backward()

@@ -124,9 +124,11 @@ def test_what_a_runtime_would_compute_differently_is_refused(tmp_path, spec, rul
 
 def test_other_refusals(tmp_path):
     broken = qat.prepare(llama(), "mxfp4")
+    loaded = qat.load(llama(), qat.export(broken, tmp_path / "packed", "packed"))
     broken.model.layers[0].mlp.up_proj.weight.data[0, 0] = torch.nan
     for model, message in (
         (broken, "NaN or Inf"),
+        (loaded, "export the trained model"),
         (llama(), "qat.prepare"),
         (qat.prepare(mlp(), "mxfp4"), "format='packed'"),
     ):
@@ -196,7 +198,7 @@ def test_the_stored_sample_of_version_1_still_loads():
 
 def test_a_model_that_does_not_fit_is_left_as_it_was(tmp_path):
     folder = qat.export(qat.prepare(mlp(), "mxfp4"), tmp_path / "out", "packed")
-    for model in (mlp(64), mlp()[:2], nn.Sequential(*mlp(), nn.Linear(2, 2))):
+    for model in (mlp(64), mlp().bfloat16(), mlp()[:2], nn.Sequential(*mlp(), nn.Linear(2, 2))):
         before = copy.deepcopy(model)
         with pytest.raises(ValueError, match="does not fit"):
             qat.load(model, folder)

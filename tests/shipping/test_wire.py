@@ -224,3 +224,8 @@ def test_any_bytes_unpack_as_the_reference_reads_them(name, length, seed):
     )
     packed = qat.Packed.from_bytes(data, cast, (3, length), torch.float32)
     assert_same_values(packed.unpack(), packed.unpack("reference"))
+
+
+@each_codec
+def test_a_round_trip_keeps_the_largest_fp16_finite(codec):
+    assert codec(torch.full((1, 32), 65504.0).half()).isfinite().all()

@@ -34,7 +34,7 @@ _SETTINGS = (
 
 
 class Variant(NamedTuple):
-    """One point of the grid. The float model has no labels, spec or rules."""
+    """One point of the grid. A float model has no spec, and labels only for its training."""
 
     labels: dict[str, str]
     spec: Spec | None
@@ -43,7 +43,16 @@ class Variant(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ", ".join(f"{axis}={label}" for axis, label in self.labels.items()) or FLOAT
+        labels = [f"{axis}={label}" for axis, label in self.labels.items()]
+        return ", ".join([FLOAT, *labels] if self.spec is None else labels)
+
+    @property
+    def in_float(self) -> "Variant":
+        """The float model with the same training."""
+        shared = [axis for axis in self.settings if axis not in ("start_step", "smoothing")]
+        return Variant(
+            {a: self.labels[a] for a in shared}, None, {}, {a: self.settings[a] for a in shared}
+        )
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ class Study:
         rules: The rules of every variant, unless they are an axis.
         seeds: Each variant runs once with each.
         train: Whether each variant is trained, and not only cast.
-        baseline: "float", or the labels that pick one variant.
+        baseline: "float", for the float model with the same training; or one variant's labels.
         exclude: Sets of labels. A variant that has all those of a set is left out.
         run: For `qat ablate`, the settings of `qat train`.
     """
@@ -100,12 +109,12 @@ class Study:
         return cls.from_dict(read_values(path))
 
     def variants(self) -> list[Variant]:
-        """The float model, then every point of the grid. One that cannot be built is an error."""
+        """The float models, then every point of the grid. One that cannot be built is an error."""
         axes = self.axes()
         if math.prod(map(len, axes.values())) * len(self.seeds) > MAX_CELLS:
             raise ValueError(f"the grid has more than {MAX_CELLS:,} cells; split the study")
         excluded = [self._selection("exclude", labels) for labels in self.exclude]
-        variants = [Variant({}, None, {}, {})]
+        variants = []
         for chosen in itertools.product(*axes.values()):
             labels = dict(zip(axes, chosen, strict=True))
             if not any(_matches(labels, selection) for selection in excluded):
@@ -117,22 +126,28 @@ class Study:
                     )
                 except (ValueError, TypeError) as error:
                     raise ValueError(
-                        f"{Variant(labels, None, {}, {}).name}: {error}; fix it, or list it "
+                        f"{Variant(labels, Spec(), {}, {}).name}: {error}; fix it, or list it "
                         "under exclude"
                     ) from None
-        if len(variants) == 1:
+        if not variants:
             raise ValueError("exclude leaves nothing of the grid")
-        return variants
+        return [*{v.in_float.name: v.in_float for v in variants}.values(), *variants]
 
-    def baseline_of(self, variants: list[Variant]) -> Variant:
+    def baselines(self, variants: list[Variant]) -> list[int]:
+        """For each variant, the number of the one that it is compared with."""
         if isinstance(self.baseline, str):
             one_of("baseline", self.baseline, [FLOAT], also="a mapping from axes to labels")
-            return variants[0]
+            floats = {v.name: number for number, v in enumerate(variants) if v.spec is None}
+            return [floats[variant.in_float.name] for variant in variants]
         selection = self._selection("baseline", self.baseline)
-        found = [variant for variant in variants[1:] if _matches(variant.labels, selection)]
+        found = [
+            i
+            for i, v in enumerate(variants)
+            if v.spec is not None and _matches(v.labels, selection)
+        ]
         if len(found) != 1:
             raise ValueError(f"baseline must pick one variant; {self.baseline} picks {len(found)}")
-        return found[0]
+        return found * len(variants)
 
     def run_config(self, variant: Variant, seed: int) -> RunConfig:
         """The settings of one cell of a recipe's study."""

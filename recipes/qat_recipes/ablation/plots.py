@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure
 
+from qat_recipes.ablation.grid import Variant
 from qat_recipes.ablation.statistics import Row
 
 # Names from the user are drawn as they are, never read as formulas.
@@ -32,7 +33,7 @@ def against_bits(rows: list[Row], metric: str, higher_is_better: bool) -> Figure
     others = axes.scatter([p[0] for p in scored], [p[1] for p in scored], color="silver")
     axes.plot([p[0] for p in front], [p[1] for p in front], color="gray", linewidth=1, zorder=0)
     marks = [axes.scatter(bits, value) for bits, value, _ in front]
-    names = [", ".join(variant.labels.values())[:50] or variant.name for *_, variant in front]
+    names = [_short(variant) for *_, variant in front]
     figure.legend([*marks, others], [*names, "the others"], loc="outside right upper", fontsize=8)
     axes.set(xlabel="bits for each weight", ylabel=metric)
     return figure
@@ -52,7 +53,11 @@ def heat_map(
     values = np.full((len(axes_labels[down]), len(axes_labels[along])), np.nan)
     for i, j in np.ndindex(values.shape):
         wanted = {down: axes_labels[down][i], along: axes_labels[along][j]}.items()
-        found = [row.difference for row in rows if wanted <= row.variant.labels.items()]
+        found = [
+            row.difference
+            for row in rows
+            if row.variant.spec and wanted <= row.variant.labels.items()
+        ]
         if found and None not in found:
             values[i, j] = np.mean(np.array(found))
     if np.isnan(values).all():
@@ -95,7 +100,11 @@ def training_curves(rows: list[Row]) -> Figure | None:
         window = max(1, len(row.curve) // 30)
         means = np.convolve(row.curve, np.ones(window) / window, "valid")
         lines += axes.plot(np.arange(window, len(row.curve) + 1), means, color=color, linewidth=1.2)
-    names = [", ".join(row.variant.labels.values())[:50] or row.variant.name for row in trained]
+    names = [_short(row.variant) for row in trained]
     figure.legend(lines, names, loc="outside right upper", fontsize=8)
     axes.set(xlabel="batch", ylabel="training loss")
     return figure
+
+
+def _short(variant: Variant) -> str:
+    return (variant.name if variant.spec is None else ", ".join(variant.labels.values()))[:50]

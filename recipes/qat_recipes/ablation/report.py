@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from qat import atomic
 from qat_recipes.ablation import plots
-from qat_recipes.ablation.grid import Study, Variant
+from qat_recipes.ablation.grid import Study
 from qat_recipes.ablation.statistics import Row
 
 _TEMPLATES = jinja2.Environment(
@@ -23,7 +23,6 @@ _TEMPLATES = jinja2.Environment(
 def write_report(
     folder: Path,
     study: Study,
-    baseline: Variant,
     metric: str,
     higher_is_better: bool,
     rows: list[Row],
@@ -44,7 +43,6 @@ def write_report(
         }
     page = _TEMPLATES.get_template("report.html").render(
         study=study,
-        baseline=baseline,
         metric=metric,
         axes=labels,
         extra=extra,

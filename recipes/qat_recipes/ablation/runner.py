@@ -51,7 +51,7 @@ def ablate(
             its losses, for the report.
         calibration: Batches for `qat.calibrate`.
         tag: Change it when a result would change in a way that cannot be seen from here, as when
-            `train` reads other data.
+            `train` reads other data from a file or a loader.
     """
     if not isinstance(study, Study):
         study = Study.from_dict(study) if isinstance(study, Mapping) else Study.load(study)
@@ -61,7 +61,7 @@ def ablate(
         raise ValueError("the study has train: true, so it needs a train function")
     study = dataclasses.replace(study, train=study.train or train is not None)
     variants = study.variants()
-    baseline = study.baseline_of(variants)
+    baselines = study.baselines(variants)
     subject: Subject
     if model is None or evaluate is None:
         subject = RecipeSubject(study)
@@ -69,13 +69,12 @@ def ablate(
         subject = OwnSubject(model, evaluate, train, calibration, metric, higher_is_better, tag)
 
     bits, folder = _check_and_size(subject, variants), _claim(Path(out).expanduser())
-    cells = {
-        (number, seed): folder
-        / "cells"
-        / f"{digest([qat.__version__, study.train, subject.identity(variant, seed)])[:24]}.json"
-        for seed in study.seeds
-        for number, variant in enumerate(variants)
-    }
+
+    def cell_path(variant: Variant, seed: int) -> Path:
+        key = digest([qat.__version__, study.train, subject.identity(variant, seed)])
+        return folder / "cells" / f"{key[:24]}.json"
+
+    cells = {(i, seed): cell_path(v, seed) for seed in study.seeds for i, v in enumerate(variants)}
     for done, ((number, seed), path) in enumerate(cells.items(), 1):
         _run_cell(subject, variants[number], seed, path, f"[{done}/{len(cells)}]")
     with FileLock(folder / ".lock"):
@@ -83,8 +82,8 @@ def ablate(
             [_outcome(cells[number, seed]) for seed in study.seeds]
             for number in range(len(variants))
         ]
-        rows = compare(variants, bits, outcomes, variants.index(baseline), subject.higher_is_better)
-        write_report(folder, study, baseline, subject.metric, subject.higher_is_better, rows)
+        rows = compare(variants, bits, outcomes, baselines, subject.higher_is_better)
+        write_report(folder, study, subject.metric, subject.higher_is_better, rows)
     return rows
 
 

@@ -34,6 +34,7 @@ class Row:
     variant: Variant
     bits: float
     status: str = "ok"
+    is_baseline: bool = False
     value: float | None = None
     difference: float | None = None
     low: float | None = None
@@ -47,12 +48,13 @@ def compare(
     variants: list[Variant],
     bits: list[float],
     outcomes: list[list[Outcome]],
-    baseline: int,
+    baselines: list[int],
     higher_is_better: bool,
 ) -> list[Row]:
     """A row for each variant, the best first."""
     rows = [_summarise(*parts) for parts in zip(variants, bits, outcomes, strict=True)]
-    for row, cells in zip(rows, outcomes, strict=True):
+    for row, cells, baseline in zip(rows, outcomes, baselines, strict=True):
+        rows[baseline].is_baseline = True
         if row.value is None or rows[baseline].value is None:
             continue
         (own, weights), (other, other_weights) = _batches(cells), _batches(outcomes[baseline])

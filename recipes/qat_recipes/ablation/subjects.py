@@ -3,10 +3,13 @@
 import copy
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -88,6 +91,7 @@ class OwnSubject:
             _digest(tensors),
             _source(evaluate),
             _source(train),
+            _digest(_values_in(train, {})),
             scores,
         ]
 
@@ -132,6 +136,32 @@ def _source(function: Any) -> str:
         return inspect.getsource(function)
     # A partial, or a function typed at a prompt. A repr with an address is simply never reused.
     return repr(function)
+
+
+def _values_in(held: Any, seen: dict[int, Any]) -> list[Any]:
+    """The numbers, text and tensors that a function closes over, defaults to or names."""
+    if isinstance(held, int | float | str | bytes | torch.Tensor | os.PathLike | None):
+        return [held]
+    if isinstance(held, np.ndarray):
+        return [held.tobytes()]
+    if id(held) in seen:
+        return []
+    seen[id(held)] = held  # kept alive, so that nothing else takes its id
+    inner: Any = []
+    if isinstance(held, partial):
+        inner = [held.func, held.args, held.keywords]
+    elif inspect.isfunction(held) and "site-packages" not in held.__code__.co_filename:
+        found = inspect.getclosurevars(held)
+        inner = [
+            _source(held),
+            held.__defaults__,
+            held.__kwdefaults__,
+            found.nonlocals,
+            found.globals,
+        ]
+    elif isinstance(held, list | tuple | dict):
+        inner = [*held, *held.values()] if isinstance(held, dict) else held
+    return [value for part in inner for value in _values_in(part, seen)]
 
 
 def _digest(values: list[Any]) -> str:

@@ -13,7 +13,7 @@ from qat_recipes.ablation.runner import ablate
 
 def run_in_processes(study: Study, out: str, workers: int) -> None:
     """Return when all have stopped. The caller's own pass reports, and redoes what they lost."""
-    study.baseline_of(study.variants())
+    study.baselines(study.variants())
     count = torch.cuda.device_count()
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
     threads, context = (

@@ -36,6 +36,8 @@ class LanguageTask(Task):
             if source and not is_data_set(source):
                 Path(source).expanduser().open("rb").close()
         self.built_in = name == TINY and not Path(name).is_dir()
+        if self.built_in and config.recipe == "distill" and not config.teacher:
+            raise ValueError(f"the model {TINY} has random weights, so distilling needs --teacher")
         if self.built_in:
             self.tokenizer = ByT5Tokenizer(extra_ids=0)
             self.architecture = LlamaConfig.from_dict(
