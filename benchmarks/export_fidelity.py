@@ -1,6 +1,6 @@
 """A model's perplexity as prepared, and once exported and loaded by transformers alone.
 
-python benchmarks/export_fidelity.py HuggingFaceTB/SmolLM2-135M CALIBRATION_TEXT HELD_OUT_TEXT
+python benchmarks/export_fidelity.py MODEL CALIBRATION_TEXT HELD_OUT_TEXT [CASE...]
 """
 
 import subprocess
@@ -38,19 +38,22 @@ def perplexity(model: Any, ids: torch.Tensor) -> float:
         )
 
 
-def compare(name: str, calibration: str, held_out: str) -> None:
+def compare(name: str, calibration: str, held_out: str, *only: str) -> None:
     import qat
 
+    # Transformers runs MX and NVFP4 in bf16, whatever dtype the model was prepared in.
     cases: dict[str, Any] = {
-        f"{p} weights": (qat.Spec(weight=p), None) for p in ("mxfp4", "nvfp4", "fp8")
+        f"{preset} weights, fp32": (qat.Spec(weight=preset), None)
+        for preset in ("mxfp4", "nvfp4", "fp8")
     }
-    cases |= {preset: (preset, None) for preset in ("mxfp4", "nvfp4", "fp8")}
-    cases["mxfp4, down_proj in mxfp8"] = "mxfp4", {"*.down_proj": "mxfp8"}
-    for label, (spec, rules) in cases.items():
-        model = qat.prepare(
-            AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), spec, rules
-        )
-        qat.calibrate(model, windows(name, calibration).split(2)[:4])
+    cases |= {f"{preset}, bf16": (preset, None) for preset in ("mxfp4", "nvfp4", "fp8")}
+    cases["mxfp4 with mxfp8 down_proj, bf16"] = "mxfp4", {"*.down_proj": "mxfp8"}
+    cases["mxfp4, fp32"] = "mxfp4", None
+    for label in only or cases:
+        dtype = torch.float32 if label.endswith("fp32") else torch.bfloat16
+        model = qat.prepare(AutoModelForCausalLM.from_pretrained(name, dtype=dtype), *cases[label])
+        with WideSums():
+            qat.calibrate(model, windows(name, calibration).split(2)[:4])
         prepared = perplexity(model, windows(name, held_out))
         with tempfile.TemporaryDirectory() as folder:
             qat.export(model, folder)

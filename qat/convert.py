@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from qat import huggingface
 from qat.distributed.amax import sync_after_forward
-from qat.layers.base import QuantLayer
+from qat.layers.base import QuantLayer, drop_hook
 from qat.layers.intercepted import ATTENTION, QuantAttentionProducts
 from qat.layers.linear import LinearLayer
 from qat.layers.lora import MergedLora
-from qat.registry import replacement_for, why_unsupported
+from qat.registry import is_registered, replacement_for, why_unsupported
 from qat.rules import Rules, RulesLike, as_rules, covered_modules
 from qat.spec import Spec, SpecLike, as_spec
 from qat.swap import check_swappable, combined, float_class, swap
@@ -23,12 +23,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # On a module that `prepare` chose to leave in float: why.
 FLOAT_REASON = "_qat_float_reason"
-# Torch's inference fast paths skip submodules. These attributes turn them off.
-_FAST_PATHS = {
-    nn.TransformerEncoderLayer: "activation_relu_or_gelu",
-    nn.TransformerEncoder: "use_nested_tensor",
-}
-_FAST_PATH_SETTING = "_qat_fast_path"
+# On an encoder whose nested tensors, which cannot be cast, have been turned off.
+_WAS_NESTED = "_qat_was_nested"
 
 
 @dataclass
@@ -56,8 +52,7 @@ def prepare(
             first match wins, and a pattern that matches a container covers what it holds.
         attention: A spec for the two attention products of a Hugging Face model.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    check_model(model)
     specs = [
         None if s is None else as_spec(s, name)
         for name, s in (("spec", spec), ("attention", attention))
@@ -95,7 +90,7 @@ def _carry_out(plan: _Plan, model: Model) -> Model:
     for module, reason in plan.reasons.items():
         vars(module)[FLOAT_REASON] = reason
     _share_weight_amax(model)
-    _close_fast_paths(model)
+    _avoid_nested_tensors(model)
     if any(layer.amax_records for layer in quant_layers(model).values()):
         model.register_forward_hook(sync_after_forward)
     return model
@@ -103,13 +98,17 @@ def _carry_out(plan: _Plan, model: Model) -> Model:
 
 def restore(model: Model) -> Model:
     """Give every converted layer its plain class back, in place, and return the model."""
+    check_model(model)
     _undo(model, keep=set())
     return model
 
 
 @contextmanager
 def disabled(model: Model) -> Iterator[Model]:
-    """Run `model` in float within the block."""
+    """Run `model` in float within the block.
+
+    A checkpointed pass runs again in its backward pass, so that must be in the block too.
+    """
     states = {layer: layer.enabled for layer in quant_layers(model).values()}
     try:
         for layer in states:
@@ -120,8 +119,14 @@ def disabled(model: Model) -> Iterator[Model]:
             layer.enabled = enabled
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+
+
 def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
     """The converted layers, by name."""
+    check_model(model)
     return {
         name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)
     }
@@ -181,15 +186,15 @@ def _plan_layer(plan: _Plan, module: nn.Module, spec: Spec) -> None:
     if (cls := replacement_for(module)) is not None:
         check_swappable(module)
         plan.layers[module] = cls, cls.usable_spec(module, spec)
-    elif isinstance(module, QuantLayer):
-        plan.layers[module] = type(module), module.usable_spec(module, spec)
 
 
 def _plan_parents(plan: _Plan, model: nn.Module) -> None:
     """Convert the modules that would otherwise go round a converted child."""
     for name, module in model.named_modules():
         with _blaming(name):
-            if huggingface.is_lora(module) and module.base_layer in plan.layers:
+            if huggingface.is_adapter(module) and module.base_layer in plan.layers:
+                if not huggingface.is_lora(module):
+                    raise ValueError("only LoRA on a linear layer can be merged before the cast")
                 MergedLora.check(module)
                 check_swappable(module)
                 plan.adapters.append(module)
@@ -215,11 +220,9 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
         state = vars(module)
         state.pop(FLOAT_REASON, None)
         state.pop("amax_peers", None)
-        state.update(state.pop(_FAST_PATH_SETTING, {}))
-        for key in [
-            key for key, hook in module._forward_hooks.items() if hook is sync_after_forward
-        ]:
-            del module._forward_hooks[key]
+        if state.pop(_WAS_NESTED, False):
+            state["use_nested_tensor"] = True
+        drop_hook(module._forward_hooks, sync_after_forward)
         if hasattr(module, ATTENTION):
             huggingface.release_attention(module)
         if module in keep or isinstance(module, QuantAttentionProducts):
@@ -230,25 +233,30 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
             module.spec = None
             for name in module._settings:
                 state.pop(name, None)
-        if isinstance(module, QuantLayer | MergedLora):
+        if isinstance(module, MergedLora) or (
+            isinstance(module, QuantLayer) and is_registered(module)
+        ):
             swap(module, float_class(module))
 
 
 def _share_weight_amax(model: nn.Module) -> None:
-    for group in huggingface.fused_groups(model):
-        layers: dict[Any, Any] = {
-            m: m.base_layer if isinstance(m, MergedLora) else m for m in group
+    for parent, names in huggingface.fused_names(model):
+        children = {name: getattr(parent, name) for name in names}
+        layers = {name: getattr(child, "base_layer", child) for name, child in children.items()}
+        sharing = {
+            name: x
+            for name, x in layers.items()
+            if isinstance(x, LinearLayer) and x.shares_weight_amax
         }
-        peers = tuple(
-            m for m, x in layers.items() if isinstance(x, LinearLayer) and x.shares_weight_amax
-        )
-        for peer in peers if len(peers) > 1 else ():
-            layers[peer].amax_peers = peers
+        for layer in sharing.values() if len(sharing) > 1 else ():
+            layer.amax_peers = tuple((parent, name) for name in sharing)
 
 
-def _close_fast_paths(model: nn.Module) -> None:
+def _avoid_nested_tensors(model: nn.Module) -> None:
     for module in model.modules():
-        for cls, setting in _FAST_PATHS.items():
-            if isinstance(module, cls) and quant_layers(module):
-                vars(module)[_FAST_PATH_SETTING] = {setting: getattr(module, setting)}
-                setattr(module, setting, False)
+        if (
+            isinstance(module, nn.TransformerEncoder)
+            and module.use_nested_tensor
+            and quant_layers(module)
+        ):
+            module.use_nested_tensor, vars(module)[_WAS_NESTED] = False, True

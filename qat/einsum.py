@@ -103,8 +103,7 @@ def contract_with(
     result = _in_order(result, kept, modes.result)
     if unrounded:
         result = _epilogue(result.to(torch.promote_types(result.dtype, a.dtype)), d, alpha, beta)
-        result = result.to(a.dtype)
-    return caster("output", 0).apply(result)
+    return caster("output", 0).apply(result.to(a.dtype))
 
 
 def _unnamed(text: str, term: str, rank: int) -> int:

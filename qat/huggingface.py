@@ -53,6 +53,10 @@ def behaviour_of(module: nn.Module, original: type[nn.Module]) -> type[QuantLaye
     return _BY_NAME.get(_qualified(original))
 
 
+def is_adapter(module: nn.Module) -> bool:
+    return "base_layer" in module._modules and float_class(module).__module__.startswith("peft.")
+
+
 def is_lora(module: nn.Module) -> bool:
     return _qualified(float_class(module)) == "peft.tuners.lora.layer.Linear"
 
@@ -72,17 +76,17 @@ def float_by_default(model: nn.Module) -> dict[nn.Module, str]:
     return found
 
 
-def fused_groups(model: nn.Module) -> Iterator[list[nn.Module]]:
-    """Each set of sibling projections that a runtime would fuse."""
-    modules = dict.fromkeys(
-        m for pretrained in pretrained_models(model) for m in pretrained.modules()
-    )
-    for parent in modules:
-        children = dict(parent.named_children())
+def fused_names(model: nn.Module) -> Iterator[tuple[nn.Module, list[str]]]:
+    """Each parent of sibling projections that a runtime would fuse, with their names."""
+    for parent in dict.fromkeys(m for each in pretrained_models(model) for m in each.modules()):
         for names in FUSED_SIBLINGS:
-            group = [children[name] for name in names if name in children]
-            if len(group) > 1:
-                yield group
+            present = [name for name in names if parent._modules.get(name) is not None]
+            if len(present) > 1:
+                yield parent, present
+
+
+def fused_groups(model: nn.Module) -> list[list[nn.Module]]:
+    return [[parent.get_submodule(name) for name in names] for parent, names in fused_names(model)]
 
 
 def attention_layers(model: nn.Module) -> list[nn.Module]:

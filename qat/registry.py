@@ -1,5 +1,7 @@
 """Which class replaces which."""
 
+from typing import Any
+
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
@@ -7,7 +9,7 @@ from qat import huggingface, layers
 from qat.layers.attention import QuantOutProjection
 from qat.layers.base import QuantLayer
 from qat.layers.contraction import Contraction
-from qat.swap import combined, float_class
+from qat.swap import combined, float_class, own_class
 
 _REPLACEMENTS: dict[type[nn.Module], type[QuantLayer]] = {
     nn.Linear: layers.QuantLinear,
@@ -42,9 +44,20 @@ def register(original: type[nn.Module], replacement: type[QuantLayer]) -> None:
 
 def replacement_for(module: nn.Module) -> type[QuantLayer] | None:
     """The class that `module` converts to. Types match exactly: a subclass may do anything."""
+    if isinstance(module, QuantLayer):
+        return own_class(module)  # type: ignore[return-value]
+    return _registered(module)
+
+
+def is_registered(module: nn.Module) -> bool:
+    """Whether a quantized layer has a class that `prepare` gives, and not one of the user's own."""
+    return own_class(module) is _registered(module)
+
+
+def _registered(module: nn.Module) -> Any:
     original = float_class(module)
     behaviour = _REPLACEMENTS.get(original) or huggingface.behaviour_of(module, original)
-    return None if behaviour is None else combined(behaviour, original)  # type: ignore[return-value]
+    return None if behaviour is None else combined(behaviour, original)
 
 
 def why_unsupported(module: nn.Module) -> str:

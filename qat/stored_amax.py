@@ -26,6 +26,11 @@ class Memory(NamedTuple):
 
     def amax(self, current: Tensor, in_forward: bool) -> Tensor:
         """The amax to cast with, given the tensor's own. This is where the record moves."""
+        if self.record.is_meta and not current.is_meta:
+            raise RuntimeError(
+                "a stored amax is still on the meta device; give the model its weights with "
+                "to_empty or load_state_dict(assign=True), or prepare it after it has them"
+            )
         token = None
         if self.replays is not None and in_forward and self.mode == "train":
             # Checkpointing restores the generator, so a repeated pass draws the same token.

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from torch import nn
 
-from qat.convert import FLOAT_REASON
+from qat.convert import FLOAT_REASON, check_model
 from qat.layers.base import QuantLayer
 from qat.registry import replacement_for, why_unsupported
 from qat.spec import Spec
@@ -45,6 +45,7 @@ class Summary(str):
 
 def summary(model: nn.Module) -> Summary:
     """List each converted layer's casts, and every weight left in float with the reason."""
+    check_model(model)
     rows, cast_weights = [], set()
     for name, module in model.named_modules():
         weights = own_weights(module)

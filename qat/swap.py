@@ -14,12 +14,21 @@ _FORWARDS = ("forward", "_old_forward")
 _COMBINED: dict[tuple[type, type], type[nn.Module]] = {}
 
 
-def float_class(module: nn.Module) -> type[nn.Module]:
-    """The module's class, less what we, FSDP and parametrizations have added."""
+def own_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class, less what FSDP and parametrizations have added."""
     cls: Any = type(module)
     while _is_wrapper(cls):
         cls = cls.__bases__[-1]
-    return next(base for base in cls.__mro__ if not issubclass(base, _OURS))
+    return cls
+
+
+def float_class(module: nn.Module) -> type[nn.Module]:
+    """The class that the module had, or would have, without quantization."""
+    return next(
+        base
+        for base in own_class(module).__mro__
+        if issubclass(base, nn.Module) and not issubclass(base, _OURS)
+    )
 
 
 def combined(behaviour: type[nn.Module], original: type[nn.Module]) -> type[nn.Module]:

@@ -86,6 +86,7 @@ def verify(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Ver
     Any module can read a child's weight without calling the child, and so skip its casts. The
     model runs as it would be deployed, in eval mode without gradients, and is left unchanged.
     """
+    layers = quant_layers(model)
     watcher = _Watcher(model, tree_leaves((example_inputs, keyword_inputs)))
     gpus = {p.device for p in model.parameters() if p.is_cuda}
     with ExitStack() as stack:
@@ -96,7 +97,7 @@ def verify(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Ver
             model(*example_inputs, **keyword_inputs)
     idle = [
         name
-        for name, layer in quant_layers(model).items()
+        for name, layer in layers.items()
         if layer not in watcher.casting
         and (layer.spec.input or layer.spec.output or _casts_weight(layer))
     ]
@@ -142,6 +143,11 @@ class _Watcher(TorchDispatchMode):
                 self.origins[weight] = _Weight(self.weight_names.get(weight, "weight"), module)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled():
+            with self:  # composite operators, such as einsum, arrive whole in this mode
+                result = func.decompose(*args, **(kwargs or {}))
+            if result is not NotImplemented:
+                return result
         result = func(*args, **(kwargs or {}))
         operator = func.overloadpacket.__name__
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]

@@ -133,8 +133,8 @@ def check_dense(x: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor; got {type(x).__name__}")
     if x.layout != torch.strided or x.is_nested:
-        kind = "nested" if x.is_nested else x.layout
-        raise TypeError(f"x must be a dense tensor; got a {kind} one")
+        kind = "a nested one, as from enable_nested_tensor=True" if x.is_nested else x.layout
+        raise TypeError(f"x must be a dense tensor; got {kind}")
 
 
 def checked_backend(x: Tensor, backend: str | None) -> str:

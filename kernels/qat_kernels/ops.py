@@ -64,7 +64,7 @@ def _cast(
     if out.numel() == 0:
         return out
     if rows is not None:
-        _check_rows(rows, len(x))
+        _check_rows(rows, x)
     if backend == "reference":
         arguments = x if rows is None else x[rows], Cast.from_key(key), dim, seed, amax, rows
         if grad is None:
@@ -82,7 +82,10 @@ def _cast(
     return out
 
 
-def _check_rows(rows: Tensor, count: int) -> None:
+def _check_rows(rows: Tensor, table: Tensor) -> None:
+    if rows.device != table.device:
+        raise ValueError(f"the indices are on {rows.device}, and the table is on {table.device}")
+    count = len(table)
     in_range = ((rows >= 0) & (rows < count)).all()
     if not rows.is_cpu:
         torch._assert_async(

@@ -39,10 +39,20 @@ class Grid:
     has_inf: bool
     nan_code: int
 
+    # The kernels multiply a magnitude by 2^(headroom - clamp(e)), and so round at a constant step.
+    @property
+    def headroom(self) -> int:
+        """One for a grid that reaches 2^127, whose reciprocal is not a normal number."""
+        return int(self.high == 127)
+
     @property
     def step(self) -> float:
-        """The spacing once a magnitude is divided by 2^(clamp(e) - 1), as the kernels do."""
-        return 2.0 ** (1 - self.precision)
+        return 2.0 ** (self.headroom - self.precision)
+
+    @property
+    def reciprocal(self) -> int:
+        """The bits of that multiplier are these, less the bits of 2^clamp(e)."""
+        return (254 + self.headroom) << 23
 
     # A code's magnitude is the fp32 pattern, less `rebias`, shifted right. Below `normal`, it
     # counts last places of `anchor`, a power of two whose last place is the smallest step.
@@ -64,7 +74,7 @@ class Grid:
         shift = element.emax if fixed_point and element.is_integer else 0
         return cls(
             low=element.emin,
-            high=0 if element.is_integer else 127,
+            high=0 if element.is_integer else min(element.emax + 1, 127),
             precision=shift if element.is_integer else element.mantissa_bits,
             largest=element.max / 2**shift,
             emax=element.emax - shift,

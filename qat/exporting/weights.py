@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from qat.calibration import evaluating
+from qat.convert import check_model
 from qat.layers.base import QuantLayer, WeightPart
 from qat_kernels import Packed, pack
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DDP's and the compiler's wrappers."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    check_model(model)
     inner = (
         model.module
         if isinstance(model, DistributedDataParallel)

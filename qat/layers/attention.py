@@ -11,6 +11,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from qat.layers.base import QuantLayer, WeightPart
 from qat.layers.linear import QuantLinear
 from qat.spec import SpecLike
+from qat_kernels.functional import check_dense
 
 
 class QuantOutProjection(QuantLinear, NonDynamicallyQuantizableLinear):
@@ -61,6 +62,7 @@ class QuantMultiheadAttention(QuantLayer, nn.MultiheadAttention):
         if not (self.quantizing or getattr(self.out_proj, "quantizing", False)):
             options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             return super().forward(query, key, value, *options)
+        check_dense(query)
         if is_causal and attn_mask is None:
             raise ValueError("is_causal is a hint about attn_mask, so it needs an attn_mask")
         if (

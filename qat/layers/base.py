@@ -50,7 +50,8 @@ class QuantLayer(nn.Module):
         enabled: False inside `qat.disabled`.
         weight_is_cast: True after `qat.load`, which puts the cast values in the weight.
         observer: Is shown each cast: its role, the tensor, the result, and where it clipped.
-        amax_peers: The layers, this one included, whose weights share a tensor-level amax.
+        amax_peers: The parent and name of each layer, this one included, whose weights share a
+            tensor-level amax. They are looked up when used, as adapters come and go.
     """
 
     sites: tuple[str, ...] = ("",)
@@ -58,7 +59,7 @@ class QuantLayer(nn.Module):
     calibrating: bool = False
     weight_is_cast: bool = False
     observer: Callable[[str, Tensor, Tensor, Tensor], None] | None = None
-    amax_peers: tuple[Any, ...] = ()
+    amax_peers: tuple[tuple[nn.Module, str], ...] = ()
     _spec: Spec = Spec()
     _quantizes: bool = False
     _amax_sources: Mapping[str, tuple[Any, ...]] = {}
@@ -89,6 +90,9 @@ class QuantLayer(nn.Module):
         self._spec, self._quantizes = spec, not spec.is_float
         self.weight_is_cast = False
         self._allocate_records()
+        drop_hook(self._forward_pre_hooks, _stay_visible)
+        if self._quantizes and isinstance(self, nn.Linear | nn.MultiheadAttention):
+            self.register_forward_pre_hook(_stay_visible)
 
     @property
     def quantizing(self) -> bool:
@@ -177,7 +181,11 @@ class QuantLayer(nn.Module):
 
     def amax_group(self) -> list[tuple["QuantLayer", WeightPart]]:
         """The parts, of this layer or of others, whose joint amax its weights take."""
-        return [(peer, part) for peer in self.amax_peers for part in peer.weight_parts()]
+        return [(peer, part) for peer in self.peers() for part in peer.weight_parts()]
+
+    def peers(self) -> list[Any]:
+        found = [getattr(parent, name) for parent, name in self.amax_peers]
+        return [peer if hasattr(peer, "matrix") else peer.base_layer for peer in found]
 
     def record_layout(self) -> tuple[int, tuple[int, ...]]:
         """The inputs of each product, and the shape in which members are stacked."""
@@ -205,7 +213,9 @@ class QuantLayer(nn.Module):
         for name, source in self._amax_sources.items():
             if sources.get(name) != source:
                 delattr(self, name)
-        device = next((p.device for p in self.parameters()), None)
+        # Accelerate keeps offloaded weights on the meta device, and says where they will run.
+        device = getattr(getattr(self, "_hf_hook", None), "execution_device", None)
+        device = next((p.device for p in self.parameters()), None) if device is None else device
         _, stack = self.record_layout()
         for name, (kind, _) in sources.items():
             if name not in self._buffers:
@@ -254,12 +264,23 @@ class QuantLayer(nn.Module):
         for name, record in self.amax_records.items():
             if prefix + name in missing_keys:
                 missing_keys.remove(prefix + name)
-            if prefix + name not in state_dict and all(
-                prefix + n in state_dict for n, _ in weights
+            if (
+                weights
+                and prefix + name not in state_dict
+                and all(prefix + n in state_dict for n, _ in weights)
             ):
-                record = torch.zeros_like(record, device=weights[0][1].device if weights else None)
+                record = torch.zeros_like(record, device=weights[0][1].device)
             self._buffers[name] = record.float()  # `assign=True` takes the file's dtype
         self._allocate_replays()
+
+
+def _stay_visible(*_: object) -> None:
+    """Torch's encoder layers have a fast path that skips their children, unless one has a hook."""
+
+
+def drop_hook(hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
+    for key in [key for key, held in hooks.items() if held is hook]:
+        del hooks[key]
 
 
 def _record_name(site: str, role: str, number: int) -> str:

@@ -23,9 +23,10 @@ class _Lookup(torch.autograd.Function):
         seed: Tensor | None,
         amax: Tensor | None,
         options: tuple[int, bool, bool],
+        for_clipping: Tensor | None,
     ) -> Tensor:
         ctx.cast, ctx.options, ctx.table_rows = cast, options, len(table)
-        ctx.save_for_backward(rows, seed, amax, table if cast.gradient == "clipped" else None)
+        ctx.save_for_backward(rows, seed, amax, for_clipping)
         return quantize(table, cast, seed=seed, amax=amax, rows=rows)
 
     @staticmethod
@@ -34,7 +35,7 @@ class _Lookup(torch.autograd.Function):
         if table is not None:
             grad = clip_gradient(grad, table, ctx.cast, seed=seed, amax=amax, rows=rows)
         grad = torch.ops.aten.embedding_backward(grad, rows, ctx.table_rows, *ctx.options)
-        return grad, None, None, None, None, None
+        return grad, *[None] * 6
 
 
 class _QuantTable(QuantLayer):
@@ -75,7 +76,15 @@ class _QuantTable(QuantLayer):
         padding = -1 if self.padding_idx is None else self.padding_idx
         backward_options = padding, self.scale_grad_by_freq, self.sparse
         indices, (seed, amax) = indices.long(), caster.draw(table)
-        rows = _Lookup.apply(table, indices, cast, seed, amax, backward_options)
+        # A later lookup's `max_norm` changes the table in place, but leaves these rows as they are.
+        kept = (
+            None
+            if cast.gradient != "clipped"
+            else table.detach()
+            if self.max_norm is None
+            else table.data
+        )
+        rows = _Lookup.apply(table, indices, cast, seed, amax, backward_options, kept)
         caster.show(table, rows, 1, seed=seed, amax=amax, rows=indices)
         return rows
 

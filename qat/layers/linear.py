@@ -28,8 +28,18 @@ class LinearLayer(QuantLayer):
             return super().forward(input)
         shared = None
         if self.amax_peers and not self.weight_is_cast:
-            shared = self.joint_amax(*[peer.matrix() for peer in self.amax_peers])
+            shared = self.joint_amax(*[self._reachable(peer.matrix()) for peer in self.peers()])
         return self.linear(input, self.matrix(delta), self.bias, weight_amax=shared)
+
+    def _reachable(self, sibling: Any) -> Tensor:
+        if sibling.is_meta and not self.weight.is_meta:
+            raise RuntimeError(
+                "this layer shares its weight's scale with siblings that are offloaded; keep whole "
+                "blocks on one device, or use a cast with no tensor-level scale"
+            )
+        if type(sibling).__name__ == "DTensor":  # FSDP2 has sharded it apart from this one
+            return sibling.detach().full_tensor().to(self.weight.dtype)
+        return sibling
 
 
 class TransposedLinearLayer(LinearLayer):

@@ -30,8 +30,10 @@ def test_hopper_code_is_exact_wide_and_within_budget():
         for kernel in kernels:
             total, alu = BUDGET[kernel["bytes"]]
             checks = {"spills": kernel["stack"] == 0, "is inexact": not kernel["inexact"]}
+            if name.startswith("huge"):
+                checks["has a 32-bit size"] = set(kernel["wide"]) == {"i64"}
             # Neither a block of 7 nor a thread's packed codes fill 16 bytes.
-            if name != "odd block" and not name.startswith("pack"):
+            if name != "odd block" and "pack" not in name:
                 checks["has narrow loads"] = kernel["loaded"] >= kernel["bytes"]
                 checks["has narrow stores"] = all(".128" in store for store in kernel["stores"])
                 # "mse" rounds each element three times, so it has three casts' budget.

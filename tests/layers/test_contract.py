@@ -117,3 +117,11 @@ def test_bad_equations(equation, message):
 def test_d_must_fit_the_result():
     with pytest.raises(ValueError, match="d must broadcast"):
         qat.contract("mk,nk->mn", torch.ones(1, 7), torch.ones(3, 7), torch.ones(4, 3))
+
+
+@pytest.mark.parametrize("alpha", [1, 2])
+def test_the_result_has_as_dtype_under_autocast_too(alpha):
+    with torch.autocast("cpu"):
+        assert (
+            qat.contract("mk,nk->mn", torch.ones(2, 3), torch.ones(4, 3), alpha=alpha).dtype == F32
+        )

@@ -312,3 +312,11 @@ def test_multihead_attention(options, need_weights, batched):
         atol=1e-4,
         rtol=1e-4,
     )
+
+
+def test_a_clipped_table_with_max_norm_can_be_used_twice_before_the_backward_pass():
+    layer = layers.QuantEmbedding(
+        8, 32, max_norm=1.0, spec=Spec.preset("mxfp8", gradient="clipped")
+    )
+    (layer(torch.tensor([1])).sum() + layer(torch.tensor([2])).sum()).backward()
+    assert layer.weight.grad.sum(1).tolist() == [0, 32, 32, 0, 0, 0, 0, 0]

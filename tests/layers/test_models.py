@@ -149,6 +149,11 @@ def test_lora_that_cannot_be_merged_first_is_refused_or_reported():
 
     with pytest.raises(ValueError, match="plain LoRA"):
         qat.prepare(peft.get_peft_model(llama(), peft.LoraConfig(use_dora=True)), "mxfp4")
+    convolution = peft.get_peft_model(
+        nn.Sequential(nn.Conv2d(8, 8, 1)), peft.LoraConfig(target_modules=["0"])
+    )
+    with pytest.raises(ValueError, match="LoRA on a linear layer"):
+        qat.prepare(convolution, "mxfp4")
     added_later = peft.get_peft_model(qat.prepare(llama(), "mxfp4"), peft.LoraConfig())
     assert not qat.verify(added_later, **tokens()).ok
 
@@ -156,3 +161,20 @@ def test_lora_that_cannot_be_merged_first_is_refused_or_reported():
 def test_attention_needs_a_model_that_has_the_interface():
     with pytest.raises(ValueError, match="AttentionInterface"):
         qat.prepare(nn.Linear(4, 4), "mxfp4", attention="mxfp8")
+
+
+def test_unloaded_adapters_leave_the_shared_scale():
+    import peft
+
+    base, batch = llama().eval(), tokens()
+    expected = qat.prepare(copy.deepcopy(base), "nvfp4")(**batch).logits
+    adapted = qat.prepare(
+        peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)), "nvfp4"
+    )
+    assert torch.equal(adapted.unload().eval()(**batch).logits, expected)
+
+
+def test_a_partial_load_keeps_the_attention_products_amax():
+    model = qat.calibrate(qat.prepare(llama(), None, attention="fp8"), [tokens()])
+    model.load_state_dict({}, strict=False)
+    assert model.model.layers[0].self_attn.qat_attention.scores_input_amax > 0

@@ -183,13 +183,58 @@ def test_torchs_inference_fast_paths_do_not_skip_the_casts(rules):
     assert_close(actual, model(x, src_key_padding_mask=padding))
     assert qat.verify(model, x, src_key_padding_mask=padding).ok
     assert qat.restore(model).use_nested_tensor
-    assert model.layers[0].activation_relu_or_gelu == 1
+    assert not any(module._forward_pre_hooks for module in model.modules())
 
 
-def test_verify_sees_a_fast_path_that_skips_a_layer():
-    model = encoder()
-    qat.prepare(model.layers[0].linear1, "mxfp4")
-    assert qat.verify(model, torch.randn(2, 5, 32)).idle_layers == ("layers.0.linear1",)
+@pytest.mark.parametrize("part", ["linear1", "self_attn"])
+def test_nor_do_they_when_only_a_part_was_prepared(part):
+    model, x = encoder(), torch.randn(2, 5, 32)
+    qat.prepare(model.layers[0].get_submodule(part), "mxfp4")
+    with torch.no_grad():
+        actual = model(x)
+        with pytest.raises(TypeError, match="enable_nested_tensor"):
+            model(x, src_key_padding_mask=torch.arange(5) >= torch.tensor([[5], [3]]))
+    assert_close(actual, model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_users_subclass_of_a_quantized_layer_keeps_its_class():
+    class Rectified(layers.QuantLinear):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    layer, x = qat.prepare(Rectified(32, 8, spec="mxfp8"), "mxfp4"), torch.randn(4, 32)
+    assert (layer.spec, layer(x).min()) == (Spec.preset("mxfp4"), 0)
+    assert torch.equal(
+        qat.restore(layer)(x), nn.functional.linear(x, layer.weight, layer.bias).relu()
+    )
+
+
+def test_a_stored_amax_with_offloaded_or_missing_weights():
+    from accelerate import cpu_offload
+
+    model, x = mlp(), torch.randn(3, 32)
+    expected = qat.prepare(copy.deepcopy(model), "fp8")(x)
+    assert torch.equal(qat.prepare(cpu_offload(model, torch.device("cpu")), "fp8")(x), expected)
+    layer = layers.QuantLinear(32, 8, bias=False, device="meta", spec="fp8")
+    layer.weight = nn.Parameter(torch.randn(8, 32))
+    with pytest.raises(RuntimeError, match="still on the meta device"):
+        layer(x)
+    with pytest.raises(RuntimeError, match="siblings that are offloaded"):
+        cpu_offload(qat.prepare(llama(), "fp8"), torch.device("cpu"))(**tokens())
+
+
+@pytest.mark.parametrize("function", [qat.summary, qat.restore, qat.verify])
+def test_a_model_must_be_a_module(function):
+    with pytest.raises(TypeError, match="got str"):
+        function("model")
+
+
+def test_verify_sees_composite_operators_in_inference_mode():
+    model = qat.prepare(nn.Sequential(nn.Linear(4, 4), nn.ConvTranspose1d(4, 4, 1)), "mxfp4")
+    with torch.inference_mode():
+        assert [p.weight for p in qat.verify(model, torch.randn(4, 4)).float_products] == [
+            "1.weight"
+        ]
 
 
 def test_verify_sees_a_weight_read_directly_and_changes_nothing():

@@ -222,6 +222,9 @@ def check_tensor_parallel_layers_are_refused(rank, _):
 def check_a_sharded_export_goes_through_the_dtype_that_training_cast(rank, folder):
     whole = qat.calibrate(qat.prepare(llama(), "nvfp4"), [tokens()])
     sharded = shard(copy.deepcopy(whole), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    batch = tokens()
+    apart = shard(copy.deepcopy(whole))  # each projection gathers its siblings for the shared scale
+    assert_close(apart.eval()(**batch).logits, whole.eval()(**batch).logits)
     for format, file in (
         ("compressed-tensors", "model.safetensors"),
         ("packed", "packed.safetensors"),

@@ -41,6 +41,11 @@ def packed(cast):
     return lambda x: qat.pack(x, cast, backend="triton").unpack("triton")
 
 
+def huge():
+    """Past 2^31 elements. Pages that are never touched take no memory."""
+    return torch.empty(2**16 + 32, 2**15, dtype=torch.bfloat16)
+
+
 def clipped(x):
     x = x.detach().requires_grad_()
     cast("mxfp4", gradient="clipped")(x).backward(x)
@@ -79,6 +84,10 @@ HOPPER = EVERYWHERE | {
     "nvfp4 dim 0": cast("nvfp4", 0),
     "nvfp4 stochastic": cast("nvfp4", rounding="stochastic"),
     "mse nvfp4": cast("nvfp4", scale_rounding="mse"),
+    "huge mxfp4": lambda _: cast("mxfp4")(huge()),
+    "huge fp8": lambda _: cast("fp8")(huge()),
+    "huge pack": lambda _: packed("mxfp4")(huge()),
+    "huge hadamard": lambda _: rotate(huge(), 16, -1, "triton"),
     "hadamard dim 0": lambda x: rotate(x, 16, 0, "triton"),
 }
 
@@ -125,7 +134,13 @@ def main(target):
     def compile_only(kernel, programs, warps, source, *arguments):
         compiled = kernel.warmup(source, *arguments, grid=(1,), num_warps=warps, **launch.OPTIONS)
         facts = {"bytes": source.element_size(), "binary": len(compiled.kernel)}
-        per_thread = x.numel() / programs / warps / 32
+        sizes = zip(kernel.arg_names[1:], arguments, strict=True)
+        facts["wide"] = [
+            compiled.src.signature[key]
+            for key, size in sizes
+            if type(size) is int and size >= 2**31
+        ]
+        per_thread = source.numel() / programs / warps / 32
         report[name].append(facts | (describe(compiled, per_thread) if target == "sm_90" else {}))
 
     launch._launch = compile_only

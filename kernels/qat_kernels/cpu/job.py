@@ -27,10 +27,10 @@ def _record(**fields: str) -> list[tuple[str, str]]:
 
 # What follows from the cast and the dtype.
 PLAN_FIELDS = [
-    *_record(i4="dtype scale rule rounding threshold emax low high floor places"),
+    *_record(i4="dtype scale rule rounding threshold emax low high reciprocal floor places"),
     *_record(i4="bits is_integer precision rebias normal anchor top_code has_inf nan_code"),
     *_record(f4="step zero largest overflow limit past_positive past_negative"),
-    *_record(f4="target second_target"),
+    *_record(f4="target second_target lowering"),
 ]
 # What follows from the tensor's shape. A panel is one task: a band of blocks, side by side.
 SHAPE_FIELDS = [

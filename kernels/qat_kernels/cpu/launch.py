@@ -139,6 +139,7 @@ def _plan_fields(plan: Plan, dtype: torch.dtype) -> tuple[float, ...]:
         "threshold": plan.threshold_bits,
         "low": (grid.low + 127) << 23,
         "high": (grid.high + 127) << 23,
+        "lowering": 2.0**-grid.headroom,
         "floor": (floor + 127) << 23,
         "places": (23 - grid.precision - floor + grid.low) << 23,
         "zero": -0.0 if grid.signed_zero else 0.0,

@@ -5,6 +5,8 @@ rounded by adding and subtracting a constant whose last place is that step. Ever
 is cut back to 32 bits, since Numba would widen it and halve the vector width.
 """
 
+from typing import Any
+
 from numba import float32, int32
 
 from qat_kernels.cpu.intrinsics import bits_of, float_of
@@ -20,20 +22,21 @@ def _to_last_place(value: float, magic: float) -> float:
 
 @inlined
 def round_magnitude(
-    magnitude: float, low: int, high: int, step: float, directed: bool, threshold: float
+    magnitude: float, grid: tuple[Any, ...], directed: bool, threshold: float
 ) -> float:
     """Round to nearest even or, if `directed`, away from zero where the excess tops `threshold`.
 
-    `low` and `high` bound the exponent bits; `step` is the grid's spacing in [2, 4).
+    `grid` holds the bounds of the exponent bits, then `Grid`'s reciprocal, step and 2^-headroom.
     """
-    binade = min(max(int32(bits_of(magnitude) & INF), int32(low)), int32(high))
-    normalised, magic = magnitude * float_of(INF - binade), step * float32(1.5 * 2**23)
+    low, high, reciprocal, step, lowering = grid
+    binade = min(max(int32(bits_of(magnitude) & INF), low), high)
+    normalised, magic = magnitude * float_of(reciprocal - binade), step * float32(1.5 * 2**23)
     rounded = _to_last_place(normalised, magic)
     if directed:
         # A value on the grid may land a whole step low; every threshold then lifts it back.
         rounded = _to_last_place(normalised - float32(0.5) * step, magic)
         rounded += step if normalised - rounded > threshold else float32(0)
-    return (rounded * float32(0.5)) * float_of(binade)
+    return (rounded * lowering) * float_of(binade)
 
 
 @routine
@@ -70,12 +73,13 @@ def round_values(
     result: Pointer,
 ) -> None:
     """result = round((values * boost) * encode) * decode."""
-    low, high, step, zero, largest = job.low, job.high, job.step, job.zero, job.largest
+    grid = job.low, job.high, job.reciprocal, job.step, job.lowering
+    zero, largest = job.zero, job.largest
     overflow = largest if saturate else job.overflow
 
     def cast(i: int, directed: bool, threshold: float) -> None:
         scaled = (values[i] * boost) * encode[i]
-        rounded = round_magnitude(abs(scaled), low, high, step, directed, threshold)
+        rounded = round_magnitude(abs(scaled), grid, directed, threshold)
         rounded = overflow if rounded > largest else rounded
         cap = rounded if rounded > largest else limit  # an Inf stays one
         # Adding +0 turns -0 into +0, and adding -0 changes nothing.

@@ -1,5 +1,6 @@
 """The scales of a row of blocks, from the bits of their largest magnitudes."""
 
+import numpy as np
 from numba import float32, int32
 
 from qat_kernels.cpu.intrinsics import bits_of, float_of
@@ -11,8 +12,13 @@ from qat_kernels.plan import BOOST, E8M0_LIMIT, FP32_MAX, SCALE_GRID
 
 FRACTION = 0x7FFFFF
 _SCALE_LARGEST = SCALE_GRID.largest
-_SCALE_LOW = (SCALE_GRID.low + 127) << 23
-_SCALE_STEP = SCALE_GRID.step
+_SCALE_GRID = (
+    *map(
+        np.int32,
+        ((SCALE_GRID.low + 127) << 23, (SCALE_GRID.high + 127) << 23, SCALE_GRID.reciprocal),
+    ),
+    *map(np.float32, (SCALE_GRID.step, 2.0**-SCALE_GRID.headroom)),
+)
 
 
 @inlined
@@ -102,7 +108,7 @@ def _two_level(
     per_top, unboost = one / top, one / boost
     for i in range(count):
         wanted = _capped((float_of(amax[i]) * boost) * per_amax, _SCALE_LARGEST)
-        stored = round_magnitude(wanted, _SCALE_LOW, INF, float32(_SCALE_STEP), False, one)
+        stored = round_magnitude(wanted, _SCALE_GRID, False, one)
         encode[i], kept[i] = _quotient(one, stored * inverse), stored
         scale = (stored * tensor_amax) * per_top
         scale = stored * (tensor_amax * per_top) if scale > float32(FP32_MAX) else scale

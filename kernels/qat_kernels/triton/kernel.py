@@ -18,6 +18,7 @@ from qat_kernels.triton.rounding import directed_threshold, round_scaled
 from qat_kernels.triton.scales import boosted, choose_scales
 
 
+# Sizes are not annotated `int`, which Triton would take for 32 bits whatever their value.
 @triton.jit
 def cast_tiles(
     source: tl.tensor,
@@ -29,15 +30,15 @@ def cast_tiles(
     amax_table: tl.tensor,
     gain_table: tl.tensor,
     scales: tl.tensor,
-    lines: int,
-    width: int,
-    block_lines: int,
-    block_width: int,
-    bands: int,
-    per_band: int,
-    table_rows: int,
-    line_programs: int,
-    column_programs: int,
+    lines: tl.tensor,
+    width: tl.tensor,
+    block_lines: tl.tensor,
+    block_width: tl.tensor,
+    bands: tl.tensor,
+    per_band: tl.tensor,
+    table_rows: tl.tensor,
+    line_programs: tl.tensor,
+    column_programs: tl.tensor,
     gain_unit: float,
     SLOT: tl.constexpr,
     PLAN: tl.constexpr,
@@ -125,12 +126,12 @@ def cast_tiles(
             passed = tl.where(clipped, 0.0, load_fp32(grad + offsets, mask))
             store_rounded(result + offsets, passed, mask)
         elif STAGE == "pack":
+            if PLAN.scale != "none":
+                store_scales(scales + cell, stored, exists, PLAN)
             codes = encode_values(round_scaled(scaled, None, threshold, fits, PLAN), GRID)
             store_codes(
                 result, codes, line, line_ok, column_program, width, block_width, SLOT, COLUMNS
             )
-            if PLAN.scale != "none":
-                store_scales(scales + cell, stored, exists, PLAN)
         else:
             store_rounded(
                 result + offsets, round_scaled(scaled, decode, threshold, fits, PLAN), mask

@@ -27,7 +27,7 @@ def random_fraction(seed: tl.tensor, row: tl.tensor, block: tl.tensor) -> tl.ten
 @triton.jit
 def _uniform(half: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
     """(half + 0.5) / 2^16 steps, by way of a float's fraction bits: conversions are slow."""
-    carrier = float_of(half | ((127 + 8 - GRID.precision) << 23))
+    carrier = float_of(half | ((127 + 7 + GRID.headroom - GRID.precision) << 23))
     return carrier - constant((128.0 - 2.0**-17) * GRID.step)
 
 

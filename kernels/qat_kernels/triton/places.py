@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def places(
-    program: tl.tensor, size: int, block: int, SIDE: tl.constexpr, EVERY: tl.constexpr
+    program: tl.tensor, size: tl.tensor, block: tl.tensor, SIDE: tl.constexpr, EVERY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where every `EVERY`th place on one side of the tile lies, and whether it is in the tensor."""
     place = tl.arange(0, max(1, SIDE.places // EVERY)) * EVERY
@@ -28,13 +28,13 @@ def places(
 
 
 @triton.jit
-def _chunks(block: int, SIDE: tl.constexpr) -> tl.tensor:
+def _chunks(block: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
     """Not `tl.cdiv`, whose sum overflows for a block just under 2^31 long."""
     return ((block - 1) // SIDE.span + 1).to(tl.int32)
 
 
 @triton.jit
-def block_numbers(program: tl.tensor, block: int, SIDE: tl.constexpr) -> tl.tensor:
+def block_numbers(program: tl.tensor, block: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
     """The numbers of the blocks on one side of the tile."""
     if SIDE.chunked:
         program = program // _chunks(block, SIDE)

@@ -13,9 +13,9 @@ _SIGNS = tl.constexpr(HADAMARD_SIGNS)
 def rotate_tiles(
     source: tl.tensor,
     result: tl.tensor,
-    lines: int,
-    inner: int,
-    column_programs: int,
+    lines: tl.tensor,
+    inner: tl.tensor,
+    column_programs: tl.tensor,
     RUNS: tl.constexpr,
     STAGES: tl.constexpr,
     COLUMNS: tl.constexpr,

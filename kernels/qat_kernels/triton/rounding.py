@@ -15,19 +15,17 @@ def round_magnitude(magnitude: tl.tensor, threshold: tl.tensor, GRID: tl.constex
     """Round to nearest even or, given a `threshold`, away from zero where the excess tops it."""
     step = constant(GRID.step)
     magic = constant(GRID.step * 1.5 * 2**23)
-    # The binade, halved beforehand wherever its half is a normal number, which saves a product.
-    HALF: tl.constexpr = 1 << 23 if GRID.low > -126 else 0
-    binade = tl.full((), ((GRID.low + 127) << 23) - HALF, tl.int32)
+    binade = tl.full((), (GRID.low + 127) << 23, tl.int32)
     if GRID.low != GRID.high:
-        binade = tl.maximum((bits_of(magnitude) & INF) - HALF, binade)
-    normalised = magnitude * float_of(-binade + (INF - HALF))
+        binade = tl.maximum(bits_of(magnitude) & INF, binade)
+    normalised = magnitude * float_of(-binade + GRID.reciprocal)
     if threshold is None:
         rounded = (normalised + magic) - magic
     else:
         # A value on the grid may land a whole step low; every threshold then lifts it back.
         below = ((normalised - 0.5 * step) + magic) - magic
         rounded = tl.where(normalised - below > threshold, below + step, below)
-    return (rounded if HALF else rounded * 0.5) * float_of(binade)
+    return (rounded * 0.5 if GRID.headroom else rounded) * float_of(binade)
 
 
 @triton.jit
@@ -41,10 +39,9 @@ def round_scaled(
     """round(scaled), times any `decode`. A block that `fits` its scale always saturates."""
     GRID: tl.constexpr = PLAN.grid
     largest, limit = constant(GRID.largest), constant(PLAN.limit)
-    # Inf has no binade to round in, so the largest fp32 stands in for it.
-    magnitude = capped(
-        tl.abs(scaled), largest if PLAN.overflow == "saturate" else constant(FP32_MAX)
-    )
+    # A larger value would overflow just the same, and Inf has no binade to round in.
+    beyond = constant(FP32_MAX if GRID.emax == 127 else 2.0 ** (GRID.emax + 1))
+    magnitude = capped(tl.abs(scaled), largest if PLAN.overflow == "saturate" else beyond)
     if PLAN.rounding == "nearest_even":
         rounded = round_magnitude(magnitude, None, GRID)
     else:
