@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,8 @@ _FORMATS = ("mxfp4", "nvfp4", "mxfp8")
 
 
 def run(arguments: list[str]) -> None:
+    # Transformers imports torchao where it is installed, which torch then warns about.
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     listing = "\n".join(f"  {name:12} {summary}" for name, (_, summary) in _COMMANDS.items())
     parser = argparse.ArgumentParser(
         "qat",

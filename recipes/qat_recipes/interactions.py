@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import math
+import unicodedata
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
@@ -72,7 +73,7 @@ class Interactions:
                 _number(row[name] or "0", f"{path}, line {line}: {name}") for name in columns.dense
             )
             for name in columns.features:
-                values = filter(None, map(str.strip, row[name].split("|")))
+                values = filter(None, map(str.strip, unicodedata.normalize("NFKC", row[name]).split("|")))
                 ids.extend(zlib.crc32(value.encode()) % config.table_rows for value in values)
                 ends.append(len(ids))
         if not numbers:

@@ -127,6 +127,8 @@ def _check_conversion(task: Task, config: RunConfig) -> None:
         model = task.skeleton(config)
     qat.prepare(model, *config.quantization())
     summary = qat.summary(model)
+    if all(row.reason for row in summary.rows):
+        raise ValueError("the spec and the rules cast nothing, so every layer would stay in float")
     _say(summary.splitlines()[-1])
     left = [
         row for row in summary.rows if row.reason and row.has_matrix and "adapter" not in row.reason

@@ -275,7 +275,7 @@ CSV = "user,tags,rating,timestamp\nann,a|b,4.5,1\nbo,,3,2\n"
     [
         "\ufeff" + CSV.replace("\n", "\r\n"),
         "\n" + CSV.replace("\n", "\n\n") + ",,,\n",
-        CSV.replace(",", ";"),
+        CSV.replace(",", ";").replace("ann", "\uff41nn"),
         CSV.replace(",", "\t"),
         ' Rating , "User",TAGS\n4.50, ann ,"a | b"\n3,bo,',
     ],

@@ -175,6 +175,7 @@ def test_trainer_settings_pass_through(command, tmp_path):
     ("changes", "message"),
     [
         ({"spec": "mxfp5"}, "spec must be one of .*mxfp4.*got 'mxfp5'"),
+        ({"spec": "{weight: null}"}, "cast nothing"),
         ({"spec": "missing.yaml"}, "missing.yaml: No such file"),
         ({"spec": "bad.yaml"}, "bad.yaml cannot be read"),
         ({"config": "unknown.yaml"}, "got 'stpes'"),

@@ -71,7 +71,7 @@ def ablate(
     bits, folder = _check_and_size(subject, variants), _claim(Path(out).expanduser())
 
     def cell_path(variant: Variant, seed: int) -> Path:
-        key = digest([qat.__version__, study.train, subject.identity(variant, seed)])
+        key = digest([study.train, subject.identity(variant, seed)])
         return folder / "cells" / f"{key[:24]}.json"
 
     cells = {(i, seed): cell_path(v, seed) for seed in study.seeds for i, v in enumerate(variants)}
@@ -146,7 +146,7 @@ def _run_cell(subject: Subject, variant: Variant, seed: int, path: Path, progres
             )
         except Exception as error:  # one cell's failure must not stop the rest
             stored = {"error": (note := f"failed: {type(error).__name__}: {error}")}
-        write_json(path, {"variant": variant.name, "seed": seed, **stored})
+        write_json(path, {"variant": variant.name, "seed": seed, "qat": qat.__version__, **stored})
         print(f"{progress} {variant.name}, seed {seed}: {note}", file=sys.stderr, flush=True)
     finally:
         lock.release()

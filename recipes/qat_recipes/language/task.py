@@ -35,7 +35,7 @@ class LanguageTask(Task):
         for source in (config.required("eval"), config.train) if with_data else ():
             if source and not is_data_set(source):
                 Path(source).expanduser().open("rb").close()
-        self.built_in = name == TINY and not Path(name).is_dir()
+        self.built_in = name.strip().lower() == TINY and not Path(name).is_dir()
         if self.built_in and config.recipe == "distill" and not config.teacher:
             raise ValueError(f"the model {TINY} has random weights, so distilling needs --teacher")
         if self.built_in:
