@@ -55,4 +55,6 @@ def test_a_run():
 def test_a_study():
     rows = ablate({"run": DATA, "grid": {"spec": ["mxfp4"]}}, "study-v1")
     assert [row.status for row in rows] == ["ok", "ok"]
-    assert {row.value for row in rows} == set(json.loads(Path("run-v1/result.json").read_text())["loss"].values())
+    assert {row.value for row in rows} == set(
+        json.loads(Path("run-v1/result.json").read_text())["loss"].values()
+    )

@@ -73,7 +73,9 @@ class Interactions:
                 _number(row[name] or "0", f"{path}, line {line}: {name}") for name in columns.dense
             )
             for name in columns.features:
-                values = filter(None, map(str.strip, unicodedata.normalize("NFKC", row[name]).split("|")))
+                values = filter(
+                    None, map(str.strip, unicodedata.normalize("NFKC", row[name]).split("|"))
+                )
                 ids.extend(zlib.crc32(value.encode()) % config.table_rows for value in values)
                 ends.append(len(ids))
         if not numbers:
