@@ -74,6 +74,8 @@ class Format:
         given = known_keys("a format", values, [field.name for field in fields(cls)])
         if not {"exponent_bits", "mantissa_bits"} <= given.keys():
             raise ValueError(f"a format needs exponent_bits and mantissa_bits; got {values!r}")
+        if given.get("specials", "") is None:  # as YAML reads `none`
+            del given["specials"]
         return cls(**given)
 
     def to_dict(self) -> dict[str, Any]:
