@@ -62,7 +62,7 @@ def summary(model: nn.Module) -> Summary:
     cast, total = (sum(map(_size, weights)) for weights in (cast_weights, model.parameters()))
     return Summary.of(
         rows,
-        f"{converted} layers quantized, {len(rows) - converted} in float; "
+        f"{converted} of {len(rows)} layers are quantized; "
         f"{cast:,} of {total:,} parameters are cast",
     )
 

@@ -13,6 +13,7 @@ from qat.exporting import FORMATS
 from qat.exporting.folder import others_files
 from qat_kernels.checks import one_of
 from qat_recipes import training
+from qat_recipes.checkpoints import newest_checkpoint
 from qat_recipes.config import RunConfig
 from qat_recipes.folders import differences, read_json
 from qat_recipes.recipe import Recipe, Task, merged
@@ -40,7 +41,7 @@ def export_run(run: Path, out: Path, format: str) -> None:
             raise ValueError(f"the {changed[0]} changed after {run} was scored; run qat eval again")
         _export(task, _direct_cast(task, config, run), out, format)
         return
-    checkpoint = training.newest_checkpoint(run / "checkpoints")
+    checkpoint = newest_checkpoint(run / "checkpoints")
     if checkpoint is None:
         raise ValueError(f"{run} has no checkpoint left to export")
     module = _in_precision(task.build(config))

@@ -2,29 +2,26 @@
 
 import dataclasses
 import logging
-import sys
-import time
 import warnings
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
-from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import qat
-from qat import atomic
 from qat.convert import quant_layers
 from qat.seeding import seeded
 from qat_recipes.arguments import Parser
 from qat_recipes.batches import TrainingBatches
+from qat_recipes.checkpoints import Checkpoints, newest_checkpoint
 from qat_recipes.config import RunConfig
+from qat_recipes.progress import StageBar
 from qat_recipes.recipe import Recipe, Score, Task
 
 # The run's length, its data and its checkpoints are the recipe's to decide.
@@ -88,7 +85,7 @@ def make_trainer(
         callbacks=[
             *callbacks,
             *(given if isinstance(given, list) else [given]),
-            *([_Bar(str(label))] if shown else []),
+            *([StageBar(str(label))] if shown else []),
         ],
         enable_progress_bar=shown,
         enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
@@ -156,7 +153,7 @@ def start(task: Task, config: RunConfig, folder: Path | None = None) -> Recipe:
 def score(task: Task, module: Recipe, label: str | None = None) -> Score:
     """The module's result on the held-out data, as it stands."""
     trainer = make_trainer(module.config, label, logger=False)
-    trainer.validate(module, _Deferred(trainer, task), verbose=False)
+    trainer.validate(module, _RankedEvaluation(trainer, task), verbose=False)
     assert module.score is not None
     return module.score
 
@@ -182,7 +179,7 @@ def fit(
         callbacks.append(qat.lightning.CastDiagnostics(config.diagnostics))
     if folder is not None:
         callbacks.append(
-            _Checkpoints(folder, config.checkpoint_every or min(max(config.steps // 5, 10), 500))
+            Checkpoints(folder, config.checkpoint_every or min(max(config.steps // 5, 10), 500))
         )
     trainer = make_trainer(config, label, *callbacks, max_steps=config.steps, limit_val_batches=0)
     if quantized and any(s is not None and s.input is not None for s in (spec, *rules.values())):
@@ -199,13 +196,6 @@ def fit(
     trainer.fit(module, batches, ckpt_path=resumed, weights_only=True)
 
 
-def newest_checkpoint(folder: Path) -> Path | None:
-    newest = max(folder.glob("step-*.ckpt"), key=lambda path: int(path.stem[5:]), default=None)
-    if newest is not None and newest.is_file() and not zipfile.is_zipfile(newest):
-        raise ValueError(f"{newest} is cut short or damaged; delete it to train again")
-    return newest
-
-
 class _RankedBatches(TrainingBatches):
     """A trainer knows its rank only once it has started."""
 
@@ -218,7 +208,9 @@ class _RankedBatches(TrainingBatches):
         return super().__iter__()
 
 
-class _Deferred:
+class _RankedEvaluation:
+    """The same for the held-out batches."""
+
     def __init__(self, trainer: Trainer, task: Task) -> None:
         self.trainer, self.task = trainer, task
 
@@ -227,54 +219,3 @@ class _Deferred:
 
     def __iter__(self) -> Any:
         return iter(self.task.evaluation_batches(self.trainer.global_rank, self.trainer.world_size))
-
-
-class _Checkpoints(Checkpoint):
-    """Keeps the newest checkpoint, and removes an earlier one only once the next is whole."""
-
-    def __init__(self, folder: Path, every: int) -> None:
-        self.folder, self.every = folder, every
-
-    def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        step, stepped = trainer.global_step, (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        if not stepped or (step % self.every and step < trainer.max_steps):
-            return
-        draft, path = self.folder / "partial", self.folder / f"step-{step}.ckpt"
-        if trainer.is_global_zero:
-            atomic.remove(draft)
-        trainer.strategy.barrier()
-        trainer.save_checkpoint(draft)
-        if trainer.is_global_zero:
-            atomic.publish(draft, path)
-            for earlier in set(self.folder.glob("step-*.ckpt")) - {path}:
-                atomic.remove(earlier)
-        trainer.strategy.barrier()
-
-
-class _Bar(TQDMProgressBar):
-    """Names the stage, and writes to stderr so that stdout holds only results."""
-
-    def __init__(self, label: str) -> None:
-        super().__init__()
-        self.label = label
-
-    def init_train_tqdm(self) -> Tqdm:
-        return _LabelledTqdm(desc=self.label, disable=self.is_disabled, dynamic_ncols=True)
-
-    init_validation_tqdm = init_train_tqdm
-
-
-class _LabelledTqdm(Tqdm):
-    """Keeps its label. In a log file, where every refresh stays, it refreshes seldom."""
-
-    _shown = 0.0
-
-    def set_description(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def refresh(self, *args: Any, **kwargs: Any) -> None:
-        if sys.stderr.isatty() or (self.n and time.monotonic() - self._shown > 10):
-            self._shown = time.monotonic()
-            super().refresh(*args, **kwargs)

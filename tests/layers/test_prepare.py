@@ -101,7 +101,7 @@ def test_the_summary_gives_the_reason_for_every_weight_in_float():
         "holds no matrix",
     ]
     assert re.search(r"0 +QuantLinear +20 +input=mxfp4, weight=mxfp4", summary)
-    assert summary.endswith("1 layers quantized, 4 in float; 16 of 228 parameters are cast")
+    assert summary.endswith("1 of 5 layers are quantized; 16 of 228 parameters are cast")
 
 
 def test_a_users_own_layer():
