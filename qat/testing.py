@@ -56,9 +56,10 @@ def assert_contraction_close(
     bound = contraction_error_bound(
         equation, a, b, d, alpha=alpha, beta=beta, compute_dtype=compute_dtype
     )
-    excess = ((actual.double() - expected).abs() / bound).nan_to_num(torch.inf)
-    outside = ~((actual.double() - expected).abs() <= bound)
+    error = (actual.double() - expected).abs()
+    outside = ~(error <= bound)
     if outside.any():
+        excess = (error / bound).nan_to_num(torch.inf)
         raise AssertionError(
             f"{int(outside.sum())} of {outside.numel()} elements are outside the error bound, "
             f"the worst by a factor of {float(excess[outside].max()):.3g}"

@@ -54,11 +54,8 @@ class Weights:
 
     def packed(self, layer: QuantLayer) -> Iterator[tuple[WeightPart, Packed]]:
         """Each of the layer's weights, cast as the layer casts it in evaluation."""
-        shared = (
-            layer.joint_amax(*(self._matrix(peer) for peer in layer.amax_group()))
-            if layer.amax_group()
-            else None
-        )
+        group = layer.amax_group()
+        shared = layer.joint_amax(*map(self._matrix, group)) if group else None
         name, whole = None, torch.empty(0)
         for part in layer.weight_parts():
             if part.name != name:

@@ -166,7 +166,7 @@ class QuantLayer(nn.Module):
     @property
     def shares_weight_amax(self) -> bool:
         """Whether the weight's scale comes from a measured amax, which others could share."""
-        return _measures_amax(self._spec.weight)
+        return measures_amax(self._spec.weight)
 
     def joint_amax(self, *weights: Tensor) -> Tensor | None:
         """The amax that covers these [out, in] weights, if the weight's cast has a use for one."""
@@ -196,7 +196,7 @@ class QuantLayer(nn.Module):
 
     def _measures_alike(self) -> bool:
         first, second = self._spec.weight, self._spec.cast_for("weight_for_grad_input")
-        return _measures_amax(second) and not any(c and c.hadamard for c in (first, second))
+        return measures_amax(second) and not any(c and c.hadamard for c in (first, second))
 
     def _wanted_records(self) -> Iterator[tuple[str, Cast]]:
         inputs, _ = self.record_layout()
@@ -289,7 +289,8 @@ def _record_name(site: str, role: str, number: int) -> str:
     )
 
 
-def _measures_amax(cast: Cast | None) -> bool:
+def measures_amax(cast: Cast | None) -> bool:
+    """Whether the cast's scale comes from an amax measured over the whole tensor."""
     return cast is not None and cast.has_tensor_scale and isinstance(cast.amax, str)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
+from qat.layers.base import QuantLayer, WeightPart, measures_amax, refuse_rotation
 from qat.spec import Spec
 from qat_kernels import Cast
 from qat_kernels.functional import clip_gradient, quantize, tensor_amax
@@ -51,7 +51,7 @@ class _QuantTable(QuantLayer):
         """A lookup has no input and no product, so only `weight` and `output` apply."""
         refuse_rotation(spec, ("weight",), "an embedding has no other operand to rotate")
         cast = spec.weight
-        if layer.sparse and cast is not None and (_measures_table(cast) or _casts_table(cast)):
+        if layer.sparse and cast is not None and (measures_amax(cast) or _casts_table(cast)):
             raise ValueError(
                 f"a sparse table cannot take weight={cast}, whose scale needs more than the rows "
                 "looked up; use block='row' or n with scale='fp32' or 'e8m0', or a fixed amax"
@@ -71,7 +71,7 @@ class _QuantTable(QuantLayer):
         if cast is None or _casts_table(cast):
             options = self.padding_idx, None, 2.0, self.scale_grad_by_freq, self.sparse
             return nn.functional.embedding(indices, caster.apply(table), *options)
-        if _measures_table(cast):
+        if measures_amax(cast):
             caster = caster._replace(shared_amax=tensor_amax(table))
         padding = -1 if self.padding_idx is None else self.padding_idx
         backward_options = padding, self.scale_grad_by_freq, self.sparse
@@ -131,10 +131,6 @@ class QuantEmbeddingBag(_QuantTable, nn.EmbeddingBag):
             padding_idx=padding,
         )
         return self.casters()("output", 0).apply(pooled)
-
-
-def _measures_table(cast: Cast) -> bool:
-    return cast.has_tensor_scale and isinstance(cast.amax, str)
 
 
 def _casts_table(cast: Cast) -> bool:

@@ -21,6 +21,10 @@ from qat_recipes.training import score
 from support import environment
 
 
+def export_packed(run, out):
+    main(["export", "--run", str(run), "--out", str(out), "--format", "packed"])
+
+
 def loss_of(inputs, load):
     config = RunConfig(
         model=str(inputs / "model"), eval=str(inputs / "eval.txt"), seq_len=32, batch_size=4
@@ -36,17 +40,7 @@ def test_the_export_is_the_model_that_the_run_scored(command, inputs, tmp_path, 
     from transformers import AutoModelForCausalLM
 
     result = command(name, spec="nvfp4")
-    main(
-        [
-            "export",
-            "--run",
-            str(tmp_path / "run"),
-            "--out",
-            str(tmp_path / "packed"),
-            "--format",
-            "packed",
-        ]
-    )
+    export_packed(tmp_path / "run", tmp_path / "packed")
     assert (
         loss_of(inputs, lambda model: qat.load(model, tmp_path / "packed")) == result["loss"][stage]
     )
@@ -155,17 +149,7 @@ def test_two_ranks_survive_a_kill_and_match_one_process(command, flags, inputs, 
     single = command("train", **settings, out=tmp_path / "single")
     assert result["loss"] == pytest.approx(single["loss"], rel=1e-3)
     assert result["loss"]["direct_cast"] == pytest.approx(single["loss"]["direct_cast"], rel=1e-6)
-    main(
-        [
-            "export",
-            "--run",
-            str(tmp_path / "run"),
-            "--out",
-            str(tmp_path / "packed"),
-            "--format",
-            "packed",
-        ]
-    )
+    export_packed(tmp_path / "run", tmp_path / "packed")
     with torch.no_grad():
         assert loss_of(inputs, lambda model: qat.load(model, tmp_path / "packed")) == pytest.approx(
             result["loss"]["qat"], rel=1e-5

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from qat.files import read_values
-from qat.rules import Rules, as_rules
+from qat.rules import Rules, as_rules, rules_to_dict
 from qat.spec import FIELDS, ROLES, Spec, as_spec
 from qat_kernels import Cast
 from qat_kernels.checks import integer, known_keys, one_of
@@ -152,7 +152,7 @@ class Study:
     def run_config(self, variant: Variant, seed: int) -> RunConfig:
         """The settings of one cell of a recipe's study."""
         config = RunConfig.resolve(with_underscores(self.run), variant.settings, {"seed": seed})
-        rules = {pattern: spec and spec.to_dict() for pattern, spec in variant.rules.items()}
+        rules = rules_to_dict(variant.rules)
         own_rules = self.rules is not None or "rules" in self.axes() or variant.spec is None
         spec = None if variant.spec is None else variant.spec.to_dict()
         return dataclasses.replace(
@@ -191,10 +191,12 @@ class Study:
         spec = as_spec(values.get("spec", self.spec))
         whole: dict[str, Any] = {}
         changes: dict[str, dict[str, Any]] = {}
+        roles_of: dict[str, list[str]] = {}
         for axis, value in values.items():
             roles, _, name = axis.rpartition(".")
             if name in _CAST_FIELDS:
-                for role in roles.split("+") if roles else ("input", "weight"):
+                roles_of[axis] = roles.split("+") if roles else ["input", "weight"]
+                for role in roles_of[axis]:
                     changes.setdefault(role, {})[name] = value
             elif name not in ("spec", "rules", *_SETTINGS):
                 whole |= dict.fromkeys(name.split("+"), value)
@@ -204,11 +206,8 @@ class Study:
             for role, cast in spec.casts.items()
             if role in changes
         }
-        for axis in values:
-            roles, _, name = axis.rpartition(".")
-            if name in _CAST_FIELDS and not set(
-                roles.split("+") if roles else ("input", "weight")
-            ) & set(casts):
+        for axis, moved in roles_of.items():
+            if casts.keys().isdisjoint(moved):
                 raise ValueError(f"the axis {axis} has no cast to change")
         settings = {axis: value for axis, value in values.items() if axis in _SETTINGS}
         return Variant(
