@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from qat import huggingface
+from qat import float_passes, huggingface
 from qat.distributed.amax import sync_after_forward
 from qat.layers.base import QuantLayer, drop_hook
 from qat.layers.intercepted import ATTENTION, QuantAttentionProducts
@@ -113,7 +113,8 @@ def disabled(model: Model) -> Iterator[Model]:
     try:
         for layer in states:
             layer.enabled = False
-        yield model
+        with float_passes.recording(layer for layer in states if states[layer]):
+            yield model
     finally:
         for layer, enabled in states.items():
             layer.enabled = enabled

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qat.casting import Caster, rotated
 from qat.contraction import quantized_product
+from qat.float_passes import check_repeat
 from qat.products import MATMUL, TRANSPOSED_MATMUL
 from qat.spec import ROLES, Spec, SpecLike, as_spec
 from qat.stored_amax import HISTORY, REPLAYS, Memory
@@ -96,6 +97,7 @@ class QuantLayer(nn.Module):
 
     @property
     def quantizing(self) -> bool:
+        check_repeat(self)
         return self.enabled and self._quantizes
 
     @property

@@ -71,6 +71,52 @@ def test_checkpointing_replays_stochastic_rounding(reentrant):
     assert_close(*grads, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_is_never_repeated_on_the_other_side_of_disabled(reentrant):
+    model, x = qat.prepare(mlp(), "mxfp4"), torch.randn(4, 32, requires_grad=True)
+    with qat.disabled(model):
+        in_float = checkpoint(model, x, use_reentrant=reentrant).square().sum()
+    with pytest.raises(RuntimeError, match=r"other side of qat\.disabled"):
+        in_float.backward()
+    quantized = checkpoint(model, x, use_reentrant=reentrant).square().sum()
+    with qat.disabled(model), pytest.raises(RuntimeError, match=r"other side of qat\.disabled"):
+        quantized.backward()
+
+
+def _backward_inside(model, x, run):
+    with qat.disabled(model):
+        run(model, x).square().sum().backward()
+
+
+def _float_target_before_backward(model, x, run):
+    y = run(model, x)
+    with qat.disabled(model), torch.no_grad():
+        target = run(model, x)
+    (y - target).square().sum().backward()
+
+
+def _block_inside_the_checkpoint(model, x, run):
+    def both(x):
+        quantized = model(x)
+        with qat.disabled(model):
+            return quantized * model(x)
+
+    run(both, x).sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "step", [_backward_inside, _float_target_before_backward, _block_inside_the_checkpoint]
+)
+def test_disabled_and_checkpointing_work_together(step, reentrant):
+    model, x, grads = qat.prepare(mlp(), "mxfp4"), torch.randn(4, 32, requires_grad=True), []
+    for run in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
+        model.zero_grad()
+        step(model, x, run)
+        grads.append([p.grad for p in model.parameters()])
+    assert_close(*grads, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("name", "spec", "attention"),
     [
