@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import distributed as dist
 from torch import nn
 
@@ -14,6 +15,7 @@ from qat import atomic, huggingface
 
 MANIFEST = "qat.json"
 FORMAT_VERSION = 1
+_LONGEST_MESSAGE = 4096
 
 
 def write_folder(
@@ -29,18 +31,26 @@ def write_folder(
         _write(folder, format, model, tokenizer, write)
         return folder
     # The other ranks wait for the first, and fail if it does.
-    failure: list[str | None] = [None]
+    failure = ""
     try:
         if dist.get_rank() == 0:
             _write(folder, format, model, tokenizer, write)
     except Exception as error:
-        failure = [str(error)]
+        failure = f"{type(error).__name__}: {error}"
         raise
     finally:
-        dist.broadcast_object_list(failure)
-    if failure[0] is not None:
-        raise OSError(f"the first rank could not write {folder}: {failure[0]}")
+        failure = _first_ranks_text(failure)
+    if failure:
+        raise OSError(f"the first rank could not write {folder}: {failure}")
     return folder
+
+
+def _first_ranks_text(text: str) -> str:
+    """As plain bytes, since torch's collectives on objects unpickle what they receive."""
+    padded = text.encode(errors="replace")[:_LONGEST_MESSAGE].ljust(_LONGEST_MESSAGE)
+    device = dist.distributed_c10d._get_object_coll_device()
+    dist.broadcast(sent := torch.tensor(list(padded), dtype=torch.uint8, device=device), 0)
+    return bytes(sent.tolist()).decode(errors="replace").rstrip()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import os
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,7 +31,7 @@ def writer(model: nn.Module, weights: Weights) -> Callable[[Path], None]:
     """Gather everything, and return what writes it to a folder."""
     tensors: dict[str, Tensor] = {}
     index: dict[str, Any] = {"layers": {}, "aliases": {}}
-    replaced = set()
+    replaced, names = set(), _names(model)
     for name, layer in quant_layers(model).items():
         spec, dtype = layer.spec if layer.enabled else Spec(), None
         if layer.enabled and _packable(layer):
@@ -39,7 +40,7 @@ def writer(model: nn.Module, weights: Weights) -> Callable[[Path], None]:
                     packed.to_bytes(),
                     str(packed.dtype),
                 )
-                replaced |= {_key(alias, part.name) for alias in _names(model, layer)}
+                replaced |= {_key(alias, part.name) for alias in names[layer]}
         index["layers"][name] = {
             "spec": spec.to_dict(),
             "packed": dtype,
@@ -98,9 +99,10 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
         name for name, entry in index["layers"].items() if entry["already_cast"] or entry["packed"]
     ]
     layers: list[Any] = [inner.get_submodule(name) for name in cast]
+    holders = Counter(id(p) for module in inner.modules() for p in module.parameters(recurse=False))
     for layer in layers:
         for name in {part.name for part in layer.weight_parts()}:
-            _freeze(inner, layer, name)
+            _freeze(layer, name, holders)
     inner.load_state_dict(state)
     for layer in layers:
         layer.weight_is_cast = True
@@ -140,14 +142,14 @@ def _state(
     model: nn.Module, index: dict[str, Any], tensors: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """The state dict that the file stands for, checked against that of a converted `model`."""
-    state, wanted = dict(tensors), model.state_dict()
+    state, wanted, names = dict(tensors), model.state_dict(), _names(model)
     for name, entry in index["layers"].items():
         layer: Any = model.get_submodule(name)
         for number, part in enumerate(layer.weight_parts() if entry["packed"] else ()):
             key, dtype = _key(name, part.name), _DTYPES[entry["packed"]]
             if key not in state:
                 whole = torch.empty(wanted[key].shape, dtype=dtype)
-                state |= {_key(alias, part.name): whole for alias in _names(model, layer)}
+                state |= {_key(alias, part.name): whole for alias in names[layer]}
             shape, view = part.matrix(wanted[key]).shape, part.view(state[key])
             packed = Packed.from_bytes(
                 state.pop(f"{key}:{number}"), layer.spec.weight, shape, dtype
@@ -182,13 +184,11 @@ def _without_values(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, stand_ins)
 
 
-def _freeze(model: nn.Module, layer: nn.Module, name: str) -> None:
+def _freeze(layer: nn.Module, name: str, holders: Counter[int]) -> None:
     """A cast weight no longer equals one that it was tied to, and training would uncast it."""
     weight = getattr(layer, name)
-    others = (
-        p for module in model.modules() if module is not layer for p in module._parameters.values()
-    )
-    if any(weight is other for other in others):
+    if holders[id(weight)] > 1:
+        holders[id(weight)] -= 1
         setattr(layer, name, nn.Parameter(weight.detach().clone()))
     getattr(layer, name).requires_grad_(False)
 
@@ -201,8 +201,12 @@ def _digest(index: str, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _names(model: nn.Module, layer: nn.Module) -> list[str]:
-    return [name for name, module in model.named_modules(remove_duplicate=False) if module is layer]
+def _names(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Every name of each module, as one may be held in several places."""
+    names = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    return names
 
 
 def _key(module: str, name: str) -> str:
