@@ -15,9 +15,10 @@ from qat.exporting.schemes import scheme_of
 from qat_kernels.packed import packed_nbytes
 from qat_recipes import search, tables, training
 from qat_recipes.config import RunConfig
-from qat_recipes.folders import claimed, read_json, write_json
+from qat_recipes.folders import CURVE, claimed, read_json, write_json
 from qat_recipes.pipeline import folder_for, identity_of, versions
 from qat_recipes.recipe import Recipe, Task
+from qat_recipes.search_curve import write_curve
 from qat_recipes.sensitivity import added_losses
 from qat_recipes.tasks import task_for
 
@@ -99,6 +100,9 @@ def search_formats(
     tables.print_table(
         ("rules", "bits", "held-out loss", f"best of {trials} at random", "their mean"), rows
     )
+    if len(result["budgets"]) > 1:
+        write_curve(result, folder / CURVE)
+        print(f"Curve: {folder / CURVE}")
 
 
 def _once(
@@ -114,7 +118,7 @@ def _once(
     task = task_for(config)
     identity = command | identity_of(task, config)
     folder = folder_for(config, identity)
-    written = ["rules.yaml", "rules-*.yaml"] if command["command"] == "search" else []
+    written = ["rules.yaml", "rules-*.yaml", CURVE] if command["command"] == "search" else []
     with claimed(folder, identity, {"config": config.to_dict()}, *written):
         if (result := read_json(folder / "result.json")) is None:
             module = training.start(task, config, folder)

@@ -12,6 +12,7 @@ from qat.rules import Rules, as_rules, load_rules, rules_to_dict
 from qat.spec import SPEC_PRESETS, Spec, as_spec
 from qat_kernels.checks import integer, one_of
 from qat_recipes.arguments import build
+from qat_recipes.schedules import SCHEDULES
 
 _CONFIGS = Path(__file__).parent / "configs"
 RECIPES = sorted(path.stem for path in _CONFIGS.glob("*.yaml"))
@@ -59,8 +60,9 @@ class RunConfig:
         steps: Optimizer steps.
         batch_size: Examples in each step, on each device.
         seq_len: Tokens in each example.
-        learning_rate: AdamW's peak rate, after which it falls linearly to zero.
+        learning_rate: AdamW's peak rate.
         warmup: The share of the steps over which the rate rises.
+        schedule: How the rate goes on from its peak: linear or cosine, to zero; or constant.
         weight_decay: AdamW's decay, for matrices only.
         start_step: Steps to take in float before quantizing.
         smoothing: Before training, move this share of each channel's range from the activations
@@ -97,6 +99,7 @@ class RunConfig:
     seq_len: int = 256
     learning_rate: float = 1e-4
     warmup: float = 0.1
+    schedule: str = "linear"
     weight_decay: float = 0.0
     start_step: int = 0
     smoothing: float = 0.0
@@ -124,6 +127,7 @@ class RunConfig:
             if getattr(self, name) is not None or getattr(RunConfig, name) is not None:
                 integer(name, getattr(self, name), *limits)
         integer("start_step", self.start_step, 0, self.steps - 1)
+        object.__setattr__(self, "schedule", one_of("schedule", self.schedule, SCHEDULES))
         for name, high in _UPPER_LIMITS.items():
             value = getattr(self, name)
             if value is None or not (math.isfinite(value) and 0 <= value <= high):

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from qat import atomic
 
 FORMAT_VERSION = 1
+CURVE = "curve.svg"
 _PRODUCTS = ("result.json", "scores.json", "checkpoints", "control", "pretraining")
 
 

@@ -1,6 +1,5 @@
 """What every recipe shares: a task that supplies the data and the model, and a Lightning module."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,8 @@ from torchmetrics import CatMetric, MetricCollection
 from qat.seeding import seeded
 from qat_recipes.batches import Batch, EvaluationBatches, Examples, TrainingBatches
 from qat_recipes.config import RunConfig
-from qat_recipes.folders import digest
+from qat_recipes.folders import CURVE, digest
+from qat_recipes.schedules import share_of_peak
 
 
 @dataclass(frozen=True)
@@ -121,11 +121,7 @@ class Recipe(LightningModule):
         # Lightning refuses to clip the gradients of a fused optimizer under mixed precision.
         fused = "mixed" not in self.trainer.precision
         optimizer = torch.optim.AdamW(groups, config.learning_rate, betas=(0.9, 0.95), fused=fused)
-        rising = max(1, math.ceil(config.warmup * config.steps))
-
-        def share(step: int) -> float:
-            return min((step + 1) / rising, (config.steps - step) / (config.steps - rising + 1))
-
+        share = share_of_peak(config.schedule, config.steps, config.warmup)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
@@ -195,7 +191,7 @@ def file_stamps(*names: str | None) -> str:
 
 def _is_ours(file: Path) -> bool:
     """A run may have its folder where the model has."""
-    return file.name in (".lock", "run.json", "scores.json", "result.json") or file.match(
+    return file.name in (".lock", "run.json", "scores.json", "result.json", CURVE) or file.match(
         "rules*.yaml"
     )
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 from transformers import ByT5Tokenizer
 
@@ -308,6 +309,21 @@ def test_a_bad_csv_names_its_cause(tmp_path, text, message):
     (tmp_path / "data.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         Interactions(str(tmp_path / "data.csv"), RunConfig(recipe="recommender"))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "after_the_peak"),
+    [("linear", [0.75, 0.5, 0.25]), ("Cosine", [0.85355, 0.5, 0.14645]), ("constant", [1, 1, 1])],
+)
+def test_the_rate_follows_the_schedule(command, schedule, after_the_peak):
+    rates = []
+
+    def record(optimizer, *_):
+        rates.append(optimizer.param_groups[0]["lr"] / 1e-3)
+
+    with register_optimizer_step_pre_hook(record):
+        command("train", steps=5, warmup=0.4, learning_rate=1e-3, schedule=schedule)
+    assert rates == pytest.approx([0.5, 1, *after_the_peak], abs=1e-5)
 
 
 def test_a_setting_of_another_recipe_is_refused():

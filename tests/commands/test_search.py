@@ -105,6 +105,15 @@ def test_search_beats_random_choices_and_its_rules_train_and_export(
     )
 
 
+def test_several_budgets_give_a_file_of_rules_each_and_a_curve(flags, tmp_path):
+    main(["search", *flags(trials=1, out=tmp_path), "--bits", "9", "4.5"])
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert [found["rules"] for found in result["budgets"]] == ["rules-9.yaml", "rules-4.5.yaml"]
+    assert all(found["bits"] <= found["budget"] for found in result["budgets"])
+    drawn = (tmp_path / "curve.svg").read_text()
+    assert all(label in drawn for label in ("searched", "at random", "float"))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -190,6 +190,7 @@ def test_trainer_settings_pass_through(command, tmp_path):
         ({"steps": 0}, "steps must be an integer of at least 1"),
         ({"steps": "many"}, "steps"),
         ({"learning_rate": -1}, "learning_rate"),
+        ({"schedule": "cosin"}, "schedule must be one of linear, cosine, constant"),
         ({"stpes": 3}, "stpes"),
         ({"trainer.precison": "32"}, "precison"),
         ({"trainer.accelerator": "tpu"}, "torch_xla"),

@@ -25,6 +25,7 @@ _SETTINGS = (
     "steps",
     "learning_rate",
     "warmup",
+    "schedule",
     "weight_decay",
     "start_step",
     "smoothing",
