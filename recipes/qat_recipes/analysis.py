@@ -116,7 +116,7 @@ def _once(
             f"qat {command['command']} runs on one device, and on a model without adapters"
         )
     task = task_for(config)
-    identity = command | identity_of(task, config)
+    identity = command | identity_of(task, config, train=False)
     folder = folder_for(config, identity)
     written = ["rules.yaml", "rules-*.yaml", CURVE] if command["command"] == "search" else []
     with claimed(folder, identity, {"config": config.to_dict()}, *written):

@@ -16,6 +16,18 @@ from qat_recipes.schedules import SCHEDULES
 
 _CONFIGS = Path(__file__).parent / "configs"
 RECIPES = sorted(path.stem for path in _CONFIGS.glob("*.yaml"))
+# These change neither the held-out batches nor the score of a model that is not trained.
+TRAINING_SETTINGS = (
+    "steps",
+    "learning_rate",
+    "warmup",
+    "schedule",
+    "weight_decay",
+    "start_step",
+    "smoothing",
+    "hidden_weight",
+    "lora_rank",
+)
 
 _PEFT = "base_model.model."
 _LANGUAGE = ("finetune", "distill", "lora", "pretrain")
@@ -62,7 +74,8 @@ class RunConfig:
         seq_len: Tokens in each example.
         learning_rate: AdamW's peak rate.
         warmup: The share of the steps over which the rate rises.
-        schedule: How the rate goes on from its peak: linear or cosine, to zero; or constant.
+        schedule: How the rate goes on from its peak: linear or cosine, to zero; trapezoid, which
+            holds it for four fifths of the way and then falls; or constant.
         weight_decay: AdamW's decay, for matrices only.
         start_step: Steps to take in float before quantizing.
         smoothing: Before training, move this share of each channel's range from the activations

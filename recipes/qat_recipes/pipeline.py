@@ -15,7 +15,7 @@ import torch
 import qat
 from qat.exporting.schemes import layer_schemes
 from qat_recipes import training
-from qat_recipes.config import RunConfig
+from qat_recipes.config import TRAINING_SETTINGS, RunConfig
 from qat_recipes.folders import claimed, digest, is_main_process, read_json, write_json
 from qat_recipes.recipe import Score, Task, merged
 from qat_recipes.tasks import task_for
@@ -33,7 +33,7 @@ def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
     if config.recipe == "distill" and config.control and not config.teacher:
         raise ValueError("a model distilled from itself is its own control; leave out --control")
     task = task_for(config)
-    identity = {"command": "train" if train else "eval", **identity_of(task, config)}
+    identity = {"command": "train" if train else "eval", **identity_of(task, config, train)}
     folder = folder_for(config, identity)
 
     _check_conversion(task, config)
@@ -60,14 +60,13 @@ def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
     return result, folder
 
 
-def identity_of(task: Task, config: RunConfig) -> dict[str, Any]:
+def identity_of(task: Task, config: RunConfig, train: bool) -> dict[str, Any]:
     """All that a run's result depends on. Defaults are left out, so that new ones can be added."""
     defaults, settings = dataclasses.asdict(RunConfig()), config.to_dict()
     settings["trainer"] = training.without_display(config.trainer)
     changed = {name: value for name, value in settings.items() if value != defaults[name]}
-    return {
-        name: value for name, value in changed.items() if name not in _INCIDENTAL
-    } | task.identity
+    idle = _INCIDENTAL + (() if train or config.pretrain_steps else TRAINING_SETTINGS)
+    return {name: value for name, value in changed.items() if name not in idle} | task.identity
 
 
 def summarise(metric: str, scores: dict[str, Score], distilled: bool) -> dict[str, Any]:

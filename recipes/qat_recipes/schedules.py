@@ -7,6 +7,7 @@ from collections.abc import Callable
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda left: left,
     "cosine": lambda left: math.sin(left * math.pi / 2) ** 2,
+    "trapezoid": lambda left: min(1.0, 5 * left),
     "constant": lambda left: 1.0,
 }
 

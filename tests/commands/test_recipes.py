@@ -20,6 +20,7 @@ from qat_recipes.language import divergence
 from qat_recipes.language.modules import Distill
 from qat_recipes.language.smoothing import smooth
 from qat_recipes.language.sources import tokens_of
+from qat_recipes.schedules import share_of_peak
 from qat_recipes.tasks import task_for
 from support.models import family, llama, tokens
 
@@ -324,6 +325,11 @@ def test_the_rate_follows_the_schedule(command, schedule, after_the_peak):
     with register_optimizer_step_pre_hook(record):
         command("train", steps=5, warmup=0.4, learning_rate=1e-3, schedule=schedule)
     assert rates == pytest.approx([0.5, 1, *after_the_peak], abs=1e-5)
+
+
+def test_the_trapezoid_falls_over_its_last_fifth():
+    rates = list(map(share_of_peak("trapezoid", 21, 0.05), range(21)))
+    assert rates == pytest.approx([0.5, *[1] * 17, 0.75, 0.5, 0.25])
 
 
 def test_a_setting_of_another_recipe_is_refused():

@@ -120,6 +120,12 @@ def test_a_run_interrupted_after_its_last_step_only_evaluates(command, tmp_path)
     assert command("train", spec="fp8", smoothing=0.5)["loss"] == finished["loss"]
 
 
+def test_a_direct_cast_stands_when_training_settings_change(command, capsys):
+    first = command("eval")
+    assert command("eval", learning_rate=0.5, schedule="cosine", smoothing=0.1) == first
+    assert "finished" in capsys.readouterr().err
+
+
 def test_an_existing_run_is_never_overwritten(command, inputs, tmp_path, capsys):
     text = shutil.copy(inputs / "train.txt", tmp_path)
     first = command("train", train=text)
@@ -190,7 +196,7 @@ def test_trainer_settings_pass_through(command, tmp_path):
         ({"steps": 0}, "steps must be an integer of at least 1"),
         ({"steps": "many"}, "steps"),
         ({"learning_rate": -1}, "learning_rate"),
-        ({"schedule": "cosin"}, "schedule must be one of linear, cosine, constant"),
+        ({"schedule": "cosin"}, "schedule must be one of linear, cosine, "),
         ({"stpes": 3}, "stpes"),
         ({"trainer.precison": "32"}, "precison"),
         ({"trainer.accelerator": "tpu"}, "torch_xla"),

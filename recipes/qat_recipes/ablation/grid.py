@@ -15,23 +15,11 @@ from qat.spec import FIELDS, ROLES, Spec, as_spec
 from qat_kernels import Cast
 from qat_kernels.checks import integer, known_keys, one_of
 from qat_recipes.arguments import with_underscores
-from qat_recipes.config import RunConfig
+from qat_recipes.config import TRAINING_SETTINGS, RunConfig
 
 FLOAT = "float"
 MAX_CELLS = 10_000
 _CAST_FIELDS = [f.name for f in dataclasses.fields(Cast)]
-# The run settings that leave the data, and so the held-out batches, as they are.
-_SETTINGS = (
-    "steps",
-    "learning_rate",
-    "warmup",
-    "schedule",
-    "weight_decay",
-    "start_step",
-    "smoothing",
-    "hidden_weight",
-    "lora_rank",
-)
 
 
 class Variant(NamedTuple):
@@ -175,7 +163,7 @@ class Study:
             if len(named) < len(values) or _axis(axis) in axes:
                 raise ValueError(f"the axis {axis}, or one of its values, is given twice")
             axes[_axis(axis)] = named
-        if not self.train and (idle := set(axes) & set(_SETTINGS)):
+        if not self.train and (idle := set(axes) & set(TRAINING_SETTINGS)):
             raise ValueError(f"the axis {min(idle)} has no effect without train: true")
         return axes
 
@@ -199,7 +187,7 @@ class Study:
                 roles_of[axis] = roles.split("+") if roles else ["input", "weight"]
                 for role in roles_of[axis]:
                     changes.setdefault(role, {})[name] = value
-            elif name not in ("spec", "rules", *_SETTINGS):
+            elif name not in ("spec", "rules", *TRAINING_SETTINGS):
                 whole |= dict.fromkeys(name.split("+"), value)
         spec = spec.replace(**whole)
         casts = {
@@ -210,7 +198,7 @@ class Study:
         for axis, moved in roles_of.items():
             if casts.keys().isdisjoint(moved):
                 raise ValueError(f"the axis {axis} has no cast to change")
-        settings = {axis: value for axis, value in values.items() if axis in _SETTINGS}
+        settings = {axis: value for axis, value in values.items() if axis in TRAINING_SETTINGS}
         return Variant(
             labels, spec.replace(**casts), as_rules(values.get("rules", self.rules)), settings
         )
@@ -223,7 +211,9 @@ def _axis(name: Any) -> str:
             one_of(f"each role in the axis {name}", role, ROLES) for role in roles.split("+")
         ]
         return f"{'+'.join(checked)}.{one_of(f'the field in the axis {name}', last, _CAST_FIELDS)}"
-    choices = ROLES if "+" in last else ("spec", "rules", *FIELDS, *_CAST_FIELDS, *_SETTINGS)
+    choices = (
+        ROLES if "+" in last else ("spec", "rules", *FIELDS, *_CAST_FIELDS, *TRAINING_SETTINGS)
+    )
     return "+".join(one_of("an axis", part, choices) for part in last.split("+"))
 
 

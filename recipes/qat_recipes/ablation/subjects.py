@@ -57,7 +57,7 @@ class RecipeSubject:
         return model if variant.spec is None else qat.prepare(model, *config.quantization())
 
     def identity(self, variant: Variant, seed: int) -> Any:
-        return identity_of(self.task, self.study.run_config(variant, seed))
+        return identity_of(self.task, self.study.run_config(variant, seed), self.study.train)
 
     def run(self, variant: Variant, seed: int) -> tuple[Score, list[float]]:
         module = training.start(self.task, self.study.run_config(variant, seed))
