@@ -21,6 +21,7 @@ def write_curve(result: dict[str, Any], path: Path) -> None:
             axes.plot(*zip(*rivals, strict=True), "x", color="gray", label="at random")
         axes.plot([p["bits"] for p in found], [p["loss"] for p in found], "o-", label="searched")
         axes.axhline(result["float"], color="black", linestyle=":", label="float")
+        axes.autoscale()
         axes.set(xlabel="bits for each weight", ylabel="held-out loss")
         figure.legend(loc="outside right upper")
         figure.savefig(draft, format="svg", metadata={"Date": None})
