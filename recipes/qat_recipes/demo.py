@@ -33,6 +33,8 @@ def run(pretraining_steps: int = 450, recovery_steps: int = 100) -> None:
 
     print("Casting its weights and activations to MXFP4, and recovering with QAT.", flush=True)
     recovery = {"spec": "mxfp4", "steps": recovery_steps, "learning_rate": 1e-3, "control": True}
+    # The recipe's defaults are tuned on a far larger model; this one recovers less with them.
+    recovery |= {"schedule": "linear", "smoothing": 0}
     result, _ = pipeline.run(
         RunConfig.resolve(trained, recovery, {"out": str(folder / "run")}), train=True
     )
