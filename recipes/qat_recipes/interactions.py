@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import math
+import re
 import unicodedata
 import zlib
 from array import array
@@ -20,6 +21,7 @@ from qat_recipes.text_files import opened
 
 _LABELS = ("rating", "click", "clicked", "label")
 _BOOLEANS = {"true": "1", "false": "0"}
+_WHOLE_WITH_POINT = re.compile(r"(-?\d+)\.0+")
 
 
 class Columns(NamedTuple):
@@ -55,6 +57,8 @@ class Interactions:
         path = Path(source).expanduser()
         rows = _rows(path)
         header = [name.lower() for name in next(rows, (0, []))[1]]
+        if not header:
+            raise ValueError(f"{path} is empty")
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise ValueError(f"{path} has two columns called {repeated[0]!r}")
         self.columns = columns = columns or Columns.of(header, config, path)
@@ -73,10 +77,7 @@ class Interactions:
                 _number(row[name] or "0", f"{path}, line {line}: {name}") for name in columns.dense
             )
             for name in columns.features:
-                values = filter(
-                    None, map(str.strip, unicodedata.normalize("NFKC", row[name]).split("|"))
-                )
-                ids.extend(zlib.crc32(value.encode()) % config.table_rows for value in values)
+                ids.extend(zlib.crc32(v.encode()) % config.table_rows for v in _values(row[name]))
                 ends.append(len(ids))
         if not numbers:
             raise ValueError(f"{path} has no rows")
@@ -124,6 +125,13 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
                     yield reader.line_num, stripped
         except csv.Error as error:
             raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def _values(cell: str) -> Iterator[str]:
+    """A bag's values. Pandas writes the id 31 as 31.0 once its column has a blank."""
+    for value in map(str.strip, unicodedata.normalize("NFKC", cell).split("|")):
+        if value:
+            yield whole[1] if (whole := _WHOLE_WITH_POINT.fullmatch(value)) else value
 
 
 def _number(text: str, where: str) -> float:

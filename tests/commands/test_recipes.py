@@ -327,6 +327,15 @@ def test_the_rate_follows_the_schedule(command, schedule, after_the_peak):
     assert rates == pytest.approx([0.5, 1, *after_the_peak], abs=1e-5)
 
 
+def test_an_id_saved_with_a_point_is_the_same_id(tmp_path):
+    def ids(user):
+        (tmp_path / "rows.csv").write_text(f"user,item,rating\n{user},a,4\n")
+        config = RunConfig.resolve({"recipe": "recommender"})
+        return Interactions(str(tmp_path / "rows.csv"), config).ids.tolist()
+
+    assert ids("310.0") == ids("310.00") == ids("310") != ids("310.5")
+
+
 def test_the_trapezoid_falls_over_its_last_fifth():
     rates = list(map(share_of_peak("trapezoid", 21, 0.05), range(21)))
     assert rates == pytest.approx([0.5, *[1] * 17, 0.75, 0.5, 0.25])
