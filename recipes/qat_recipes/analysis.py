@@ -18,7 +18,6 @@ from qat_recipes.config import RunConfig
 from qat_recipes.folders import CURVE, claimed, read_json, write_json
 from qat_recipes.pipeline import folder_for, identity_of, versions
 from qat_recipes.recipe import Recipe, Task
-from qat_recipes.search_curve import write_curve
 from qat_recipes.sensitivity import added_losses
 from qat_recipes.tasks import task_for
 
@@ -101,6 +100,8 @@ def search_formats(
         ("rules", "bits", "held-out loss", f"best of {trials} at random", "their mean"), rows
     )
     if len(result["budgets"]) > 1:
+        from qat_recipes.search_curve import write_curve  # loads the plotting stack
+
         write_curve(result, folder / CURVE)
         print(f"Curve: {folder / CURVE}")
 
