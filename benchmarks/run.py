@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "kernels")]
 
 import torch  # noqa: E402
+from host import compiled_rows, host_rows  # noqa: E402
 from steps import step_rows  # noqa: E402
 
 from casts import cast_rows, overhead_rows, peer_rows  # noqa: E402
@@ -18,6 +19,8 @@ from casts import cast_rows, overhead_rows, peer_rows  # noqa: E402
 SECTIONS = {
     "casts": ("Time over x.clone()", cast_rows, 11),
     "overheads": ("Overheads", overhead_rows, 11),
+    "host": ("Host time, over nn.Linear", host_rows, 21),
+    "compiled": ("Host time when compiled, over eager", compiled_rows, 11),
     "steps": ("Training, over float", step_rows, 7),
     "torchao": ("Against torchao, where it is installed", peer_rows, 5),
 }
