@@ -5,15 +5,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from qat import distributed, layers, testing, wire
-from qat.calibration import calibrate
-from qat.convert import disabled, prepare, restore
-from qat.einsum import contract
 from qat.exporting import export, load
-from qat.registry import register
+from qat.model.calibrate import calibrate
+from qat.model.prepare import disabled, prepare, restore
+from qat.model.registry import register
+from qat.model.summary import summary
+from qat.model.verify import verify
+from qat.ops.contract import contract
 from qat.rules import load_rules
 from qat.spec import Spec
-from qat.summaries import summary
-from qat.verification import verify
 from qat_kernels import Cast, Format, Packed, fake_quant, pack
 
 if TYPE_CHECKING:

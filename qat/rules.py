@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
-from qat.files import read_values
+from qat._utils.yaml_files import read_values
 from qat.spec import Spec, SpecLike, as_spec
 
 Rules: TypeAlias = dict[str, Spec | None]

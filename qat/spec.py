@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from qat.files import read_values
+from qat._utils.yaml_files import read_values
 from qat.wire import Codec
 from qat_kernels.cast import CAST_PRESETS, Cast, CastLike, as_cast
 from qat_kernels.checks import known_keys, one_of

@@ -7,7 +7,7 @@ import shlex
 import pytest
 from torch import distributed as dist
 
-from qat.files import read_values
+from qat._utils.yaml_files import read_values
 from qat_recipes.ablation import Study
 from qat_recipes.cli import main
 from qat_recipes.config import RunConfig

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from qat_kernels import ops
-from qat_kernels.autograd import Clip, Rotate, StraightThrough, tracked
 from qat_kernels.cast import Cast, CastLike, as_cast
 from qat_kernels.checks import integer, one_of
+from qat_kernels.ops import casting as ops
+from qat_kernels.ops.autograd import Clip, Rotate, StraightThrough, tracked
 
 BACKENDS = ("reference", "cpu", "triton")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

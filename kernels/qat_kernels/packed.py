@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from qat_kernels import packing
 from qat_kernels.cast import Cast, CastLike
 from qat_kernels.checks import integer
 from qat_kernels.functional import (
@@ -22,6 +21,7 @@ from qat_kernels.functional import (
     tensor_amax,
     unrotated_cast,
 )
+from qat_kernels.ops import packing
 
 
 @dataclass(frozen=True, eq=False)

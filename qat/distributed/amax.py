@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from qat.layers.base import QuantLayer
-from qat.stored_amax import in_backward
+from qat.ops.amax import in_backward
 
 
 def sync_amax(model: nn.Module, group: Any = None) -> None:

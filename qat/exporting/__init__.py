@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from qat.convert import quant_layers
 from qat.exporting import compressed_tensors, packed
 from qat.exporting.folder import write_folder
 from qat.exporting.packed import load
 from qat.exporting.weights import Weights, unwrapped
-from qat.layers.lora import MergedLora
+from qat.layers.huggingface.lora import MergedLora
+from qat.model.prepare import quant_layers
 from qat_kernels.checks import one_of
 
 __all__ = ["FORMATS", "export", "load"]

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat import huggingface
 from qat.exporting.schemes import layer_schemes
 from qat.exporting.weights import Weights
-from qat.swap import float_class
+from qat.model import families
+from qat.model.swap import float_class
 from qat_kernels import Cast, Packed
-from qat_kernels.plan import plan_for
+from qat_kernels.lowering.plan import plan_for
 from qat_kernels.reference.scales import fp32_scale, tensor_scale
 
 
@@ -103,7 +103,7 @@ def _input_amax(model: nn.Module, layers: dict[str, Any]) -> dict[str, Tensor]:
                     "qat.calibrate"
                 )
     names = {layer: name for name, layer in layers.items()}
-    for group in huggingface.fused_groups(model):
+    for group in families.fused_groups(model):
         casts = {layer.spec.input for layer in group if layer in names}  # type: ignore[union-attr]
         if len({cast.amax for cast in casts if cast is not None}) > 1:
             raise ValueError(

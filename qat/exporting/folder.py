@@ -11,7 +11,8 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
-from qat import atomic, huggingface
+from qat._utils import atomic
+from qat.model import families
 
 MANIFEST = "qat.json"
 FORMAT_VERSION = 1
@@ -113,7 +114,7 @@ def _write(
 
 
 def _own_tokenizer(model: nn.Module) -> Any:
-    pretrained = next(iter(huggingface.pretrained_models(model)), None)
+    pretrained = next(iter(families.pretrained_models(model)), None)
     if (
         pretrained is None
         or not pretrained.name_or_path

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from qat import huggingface
-from qat.convert import convert_exactly, quant_layers
 from qat.exporting.folder import read_manifest
 from qat.exporting.weights import Weights, unwrapped
 from qat.layers.base import QuantLayer
+from qat.model import families
+from qat.model.prepare import convert_exactly, quant_layers
 from qat.spec import Spec
 from qat_kernels import Packed
 from qat_kernels.functional import DTYPES
@@ -67,7 +67,7 @@ def writer(model: nn.Module, weights: Weights) -> Callable[[Path], None]:
 
         text = json.dumps(index)
         save_file(tensors, folder / FILE, {"index": text, "sha256": _digest(text, tensors)})
-        for pretrained in huggingface.pretrained_models(model)[:1]:
+        for pretrained in families.pretrained_models(model)[:1]:
             pretrained.config.save_pretrained(folder)
 
     return write

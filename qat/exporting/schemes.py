@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from qat import huggingface
-from qat.convert import quant_layers
 from qat.layers.linear import LinearLayer, TransposedLinearLayer
+from qat.model import families
+from qat.model.prepare import quant_layers
 from qat.spec import Spec
 from qat_kernels import Cast
 
@@ -51,7 +51,7 @@ _PRESETS = "fp8, fp8_row, fp8_block, mxfp8, mxfp4 or nvfp4"
 
 def layer_schemes(model: nn.Module) -> dict[str, dict[str, Any]]:
     """Each quantized layer's config group, less its targets; or ValueError with what to change."""
-    pretrained = huggingface.pretrained_models(model)
+    pretrained = families.pretrained_models(model)
     if not pretrained or pretrained[0] is not model:
         raise ValueError(
             "compressed-tensors holds a Hugging Face model; pass that itself, or use "
@@ -81,7 +81,7 @@ def layer_schemes(model: nn.Module) -> dict[str, dict[str, Any]]:
             ) from None
 
     names = {module: name for name, module in model.named_modules()}
-    for group in huggingface.fused_groups(model):
+    for group in families.fused_groups(model):
         if any(by_layer.get(layer) != by_layer.get(group[0]) for layer in group):
             listed = ", ".join(names[layer] for layer in group)
             raise ValueError(

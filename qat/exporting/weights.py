@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from qat.calibration import evaluating
-from qat.convert import check_model
 from qat.layers.base import QuantLayer, WeightPart
+from qat.model.calibrate import evaluating
+from qat.model.prepare import check_model
 from qat_kernels import Packed, pack
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from qat.casting import Caster, rotated
-from qat.contraction import quantized_product
-from qat.float_passes import check_repeat
-from qat.products import MATMUL, TRANSPOSED_MATMUL
+from qat.model.recompute_guard import check_repeat
+from qat.ops.amax import HISTORY, REPLAYS, Memory
+from qat.ops.autograd import quantized_product
+from qat.ops.products import MATMUL, TRANSPOSED_MATMUL
+from qat.ops.quantizer import Caster, rotated
 from qat.spec import ROLES, Spec, SpecLike, as_spec
-from qat.stored_amax import HISTORY, REPLAYS, Memory
 from qat.wire import Codec
 from qat_kernels import Cast
 from qat_kernels.functional import check_dense, tensor_amax

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from qat.einsum import contract, contract_with, matrix_order
 from qat.layers.base import QuantLayer, WeightPart
+from qat.ops.contract import contract, contract_with, matrix_order
 
 
 class Contraction(nn.Module):

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qat.contraction import quantized_product
 from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
-from qat.products import Convolution
+from qat.ops.autograd import quantized_product
+from qat.ops.products import Convolution
 from qat.spec import Spec
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qat.contraction import quantized_product
 from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
-from qat.products import BILINEAR
+from qat.ops.autograd import quantized_product
+from qat.ops.products import BILINEAR
 from qat.spec import ROLES, Spec
 
 

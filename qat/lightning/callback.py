@@ -10,11 +10,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
-from qat.convert import prepare, quant_layers
+from qat._utils.seeding import seeded
 from qat.distributed import sync_amax
 from qat.layers.base import QuantLayer
+from qat.model.prepare import prepare, quant_layers
 from qat.rules import RulesLike, as_rules, rules_to_dict
-from qat.seeding import seeded
 from qat.spec import SpecLike, as_spec
 from qat_kernels.checks import integer
 

@@ -9,11 +9,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
-from qat.convert import quant_layers
+from qat._utils.seeding import seeded
 from qat.exporting.weights import Weights
 from qat.layers.base import QuantLayer
 from qat.metrics import SQNR, ClippedShare, FlipRate, FlushedShare
-from qat.seeding import seeded
+from qat.model.prepare import quant_layers
 from qat_kernels import Packed
 from qat_kernels.checks import integer
 

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 import qat
-from qat import atomic
+from qat._utils import atomic
 from qat.exporting.schemes import scheme_of
 from qat_kernels.packed import packed_nbytes
 from qat_recipes import search, tables, training

@@ -5,7 +5,7 @@ import math
 from torch import nn
 
 from qat.layers.base import QuantLayer
-from qat.summaries import own_weights
+from qat.model.summary import own_weights
 from qat_kernels.packed import packed_nbytes
 
 # A weight left in float ships in 16 bits.

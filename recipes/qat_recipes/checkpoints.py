@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from qat import atomic
+from qat._utils import atomic
 
 
 def newest_checkpoint(folder: Path) -> Path | None:

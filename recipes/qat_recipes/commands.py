@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import qat
-from qat.files import read_values
+from qat._utils.yaml_files import read_values
 from qat_kernels.checks import integer, one_of
 from qat_recipes.arguments import Parser, given_flags, parser_for, with_underscores
 from qat_recipes.config import RunConfig

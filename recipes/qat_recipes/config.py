@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from qat.files import read_values
+from qat._utils.yaml_files import read_values
 from qat.rules import Rules, as_rules, load_rules, rules_to_dict
 from qat.spec import SPEC_PRESETS, Spec, as_spec
 from qat_kernels.checks import integer, one_of

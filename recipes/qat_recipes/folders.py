@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from qat import atomic
+from qat._utils import atomic
 
 FORMAT_VERSION = 1
 CURVE = "curve.svg"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torchmetrics import CatMetric, MetricCollection
 
-from qat.seeding import seeded
+from qat._utils.seeding import seeded
 from qat_recipes.batches import Batch, EvaluationBatches, Examples, TrainingBatches
 from qat_recipes.config import RunConfig
 from qat_recipes.folders import CURVE, digest

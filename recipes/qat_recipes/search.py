@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 
 from torch import nn
 
-from qat import huggingface
 from qat.exporting.schemes import scheme_of
 from qat.layers.linear import LinearLayer
+from qat.model import families
 from qat.spec import Spec
 from qat_recipes.bits import FLOAT_BITS, layer_size
 
@@ -38,7 +38,7 @@ def groups_of(model: nn.Module, names: Sequence[str]) -> list[Group]:
     """The named layers in groups, each with float as its one option so far."""
     name_of = {model.get_submodule(name): name for name in names}
     together: dict[str, tuple[str, ...]] = {name: (name,) for name in names}
-    for siblings in huggingface.fused_groups(model):
+    for siblings in families.fused_groups(model):
         fused = tuple(name_of[layer] for layer in siblings if layer in name_of)
         together |= dict.fromkeys(fused, fused)
     groups = []
@@ -52,7 +52,7 @@ def add_option(
     groups: list[Group], model: nn.Module, preset: str, losses: dict[str, float]
 ) -> None:
     """Offer `preset`, with which `model` is prepared, to each group that can ship in it."""
-    in_packed_format = not huggingface.pretrained_models(model)
+    in_packed_format = not families.pretrained_models(model)
     for group in groups:
         layers = [model.get_submodule(name) for name in group.names]
         if in_packed_format or all(_exportable(layer, Spec.preset(preset)) for layer in layers):

@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from qat import atomic
+from qat._utils import atomic
 from qat_recipes.ablation.plots import STYLE
 
 

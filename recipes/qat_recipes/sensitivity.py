@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 import qat
-from qat.calibration import evaluating
-from qat.convert import quant_layers
+from qat.model.calibrate import evaluating
+from qat.model.prepare import quant_layers
 from qat_recipes.batches import Batch
 from qat_recipes.recipe import Recipe
 

@@ -15,8 +15,8 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import qat
-from qat.convert import quant_layers
-from qat.seeding import seeded
+from qat._utils.seeding import seeded
+from qat.model.prepare import quant_layers
 from qat_recipes.arguments import Parser
 from qat_recipes.batches import TrainingBatches
 from qat_recipes.checkpoints import Checkpoints, newest_checkpoint

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import qat
 from qat import Cast
-from qat_kernels import ops
+from qat_kernels.ops import casting as ops
 from support import assert_same_bits, run_python
 
 STOCHASTIC = Cast.preset("nvfp4", rounding="stochastic")

@@ -7,7 +7,7 @@ from qat_kernels.cpu.job import BUFFER, E8M0_SCALE, FP32_SCALE, NO_SCALE, PIECE,
 from qat_kernels.cpu.memory import INF, MAGNITUDE, NAN, SIGN, store
 from qat_kernels.cpu.panels import Panel, locate, offset, spread
 from qat_kernels.cpu.runtime import inlined, routine
-from qat_kernels.plan import SCALE_GRID
+from qat_kernels.lowering.plan import SCALE_GRID
 
 _SCALE_CODING = SCALE_GRID.normal, SCALE_GRID.anchor, SCALE_GRID.rebias, SCALE_GRID.precision
 _SCALE_NAN = SCALE_GRID.nan_code

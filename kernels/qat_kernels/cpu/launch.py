@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qat_kernels.call import Call, Packing
 from qat_kernels.cast import Cast
 from qat_kernels.cpu import job, runtime
 from qat_kernels.cpu.codes import unpack_panels
 from qat_kernels.cpu.kernel import cast_kernel
 from qat_kernels.cpu.rotation import TILE, rotate_tiles
-from qat_kernels.layout import Layout
-from qat_kernels.plan import BOOST, Plan, gain_unit, plan_for
+from qat_kernels.lowering.call import Call, Packing
+from qat_kernels.lowering.layout import Layout
+from qat_kernels.lowering.plan import BOOST, Plan, gain_unit, plan_for
 
 # Fewer elements than this are not worth waking another thread for.
 _GRAIN = 32768

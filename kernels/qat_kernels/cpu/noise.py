@@ -5,7 +5,7 @@ from numba import float32, int32, uint16, uint32, uint64
 from qat_kernels.cpu.intrinsics import advance, reinterpret
 from qat_kernels.cpu.job import PIECE, Pointer, Record
 from qat_kernels.cpu.runtime import inlined, routine
-from qat_kernels.plan import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
+from qat_kernels.lowering.plan import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
 
 NOISE_WORDS = 4 * PIECE
 

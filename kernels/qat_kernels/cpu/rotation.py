@@ -6,7 +6,7 @@ from qat_kernels.cpu.intrinsics import advance, stack
 from qat_kernels.cpu.job import Pointer, Record
 from qat_kernels.cpu.memory import load, store
 from qat_kernels.cpu.runtime import inlined, routine
-from qat_kernels.plan import HADAMARD_SIGNS
+from qat_kernels.lowering.plan import HADAMARD_SIGNS
 
 # A task turns TILE // size vectors at once, one in each column, so that every sum vectorises.
 TILE = 4096

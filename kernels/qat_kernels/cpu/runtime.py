@@ -68,5 +68,5 @@ class Kernel:
 
 def _source_digest() -> str:
     folder = Path(__file__).parent
-    sources = [*sorted(folder.glob("*.py")), folder.parent / "plan.py"]
+    sources = [*sorted(folder.glob("*.py")), folder.parent / "lowering/plan.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -8,7 +8,7 @@ from qat_kernels.cpu.job import E4M3_SCALE, E8M0_SCALE, NO_SCALE, Pointer, Recor
 from qat_kernels.cpu.memory import INF, NAN
 from qat_kernels.cpu.rounding import round_magnitude
 from qat_kernels.cpu.runtime import inlined, routine
-from qat_kernels.plan import BOOST, E8M0_LIMIT, FP32_MAX, SCALE_GRID
+from qat_kernels.lowering.plan import BOOST, E8M0_LIMIT, FP32_MAX, SCALE_GRID
 
 FRACTION = 0x7FFFFF
 _SCALE_LARGEST = SCALE_GRID.largest

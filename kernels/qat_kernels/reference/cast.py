@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qat_kernels.cast import Cast
-from qat_kernels.plan import FP32_MAX, Plan, gain_unit, plan_for
+from qat_kernels.lowering.plan import FP32_MAX, Plan, gain_unit, plan_for
 from qat_kernels.reference.noise import block_noise, element_noise
 from qat_kernels.reference.rounding import (
     power_of_two,

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qat_kernels.cast import Cast
-from qat_kernels.plan import SCALE_GRID, Grid, Plan, plan_for
+from qat_kernels.lowering.plan import SCALE_GRID, Grid, Plan, plan_for
 from qat_kernels.reference.cast import elements_and_scales, rescaled, to_dtype
 from qat_kernels.reference.rounding import power_of_two, significand_and_exponent
 from qat_kernels.reference.scales import two_level_decode

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qat_kernels.plan import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
+from qat_kernels.lowering.plan import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
 
 _WORD = 0xFFFFFFFF
 

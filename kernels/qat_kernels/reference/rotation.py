@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qat_kernels.plan import HADAMARD_SIGNS
+from qat_kernels.lowering.plan import HADAMARD_SIGNS
 from qat_kernels.reference.cast import to_dtype
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qat_kernels.plan import Grid
+from qat_kernels.lowering.plan import Grid
 
 
 def significand_and_exponent(magnitude: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qat_kernels.plan import BOOST, E8M0_LIMIT, FP32_MAX, SCALE_GRID, Plan
+from qat_kernels.lowering.plan import BOOST, E8M0_LIMIT, FP32_MAX, SCALE_GRID, Plan
 from qat_kernels.reference.rounding import power_of_two, round_to_grid, significand_and_exponent
 
 

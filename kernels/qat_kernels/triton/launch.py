@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from qat_kernels.call import Call, Packing
 from qat_kernels.cast import Cast
-from qat_kernels.layout import Layout
-from qat_kernels.plan import Plan, gain_unit, plan_for
+from qat_kernels.lowering.call import Call, Packing
+from qat_kernels.lowering.layout import Layout
+from qat_kernels.lowering.plan import Plan, gain_unit, plan_for
 from qat_kernels.triton.codes import unpack_tiles
 from qat_kernels.triton.kernel import cast_tiles
 from qat_kernels.triton.numbers import INTERPRETED

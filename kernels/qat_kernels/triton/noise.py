@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qat_kernels.plan import PHILOX_ROUNDS
+from qat_kernels.lowering.plan import PHILOX_ROUNDS
 from qat_kernels.triton.numbers import constant, float_of
 
 _ROUNDS = tl.constexpr(PHILOX_ROUNDS)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qat_kernels import plan
+from qat_kernels.lowering import plan
 
 # Read once, as Triton reads it when each kernel is defined.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

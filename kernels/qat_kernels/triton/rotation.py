@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qat_kernels.plan import HADAMARD_SIGNS
+from qat_kernels.lowering.plan import HADAMARD_SIGNS
 from qat_kernels.triton.numbers import constant, load_fp32, store_rounded
 
 _SIGNS = tl.constexpr(HADAMARD_SIGNS)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qat_kernels import plan
+from qat_kernels.lowering import plan
 from qat_kernels.triton.numbers import (
     FP32_MAX,
     FRACTION,

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from triton import cdiv, next_power_of_2
 
-from qat_kernels.layout import Layout
+from qat_kernels.lowering.layout import Layout
 
 TILE = 4096  # 32 elements for each thread of four warps
 LARGEST_TILE = 16384

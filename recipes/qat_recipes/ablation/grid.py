@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from qat.files import read_values
+from qat._utils.yaml_files import read_values
 from qat.rules import Rules, as_rules, rules_to_dict
 from qat.spec import FIELDS, ROLES, Spec, as_spec
 from qat_kernels import Cast

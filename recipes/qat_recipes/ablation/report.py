@@ -10,7 +10,7 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from qat import atomic
+from qat._utils import atomic
 from qat_recipes.ablation import plots
 from qat_recipes.ablation.grid import Study
 from qat_recipes.ablation.statistics import Row

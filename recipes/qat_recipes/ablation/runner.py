@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 import qat
-from qat.convert import quant_layers
-from qat.layers.intercepted import ATTENTION
+from qat.layers.huggingface.attention import ATTENTION
+from qat.model.prepare import quant_layers
 from qat_recipes.ablation.grid import Study, Variant
 from qat_recipes.ablation.report import write_report
 from qat_recipes.ablation.statistics import Outcome, Row, compare

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 import qat
-from qat.calibration import evaluating
+from qat._utils.seeding import seeded
+from qat.model.calibrate import evaluating
 from qat.rules import rules_to_dict
-from qat.seeding import seeded
 from qat_recipes import training
 from qat_recipes.ablation.grid import Study, Variant
 from qat_recipes.pipeline import identity_of

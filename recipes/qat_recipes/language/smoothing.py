@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qat.calibration import evaluating
+from qat.model.calibrate import evaluating
 
 
 class Fold(NamedTuple):

@@ -9,16 +9,16 @@ from typing import Any
 from torch import nn
 
 from qat.layers.base import QuantLayer
-from qat.layers.experts import ExpertsLayer
-from qat.layers.intercepted import (
+from qat.layers.huggingface.attention import (
     ATTENTION,
     QuantAttentionProducts,
     RouterLayer,
     eager_attention_of,
 )
+from qat.layers.huggingface.experts import ExpertsLayer
 from qat.layers.linear import LinearLayer, TransposedLinearLayer
+from qat.model.swap import float_class
 from qat.spec import Spec
-from qat.swap import float_class
 
 _BY_NAME: dict[str, type[QuantLayer]] = {
     "transformers.pytorch_utils.Conv1D": TransposedLinearLayer,

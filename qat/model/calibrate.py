@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qat.convert import quant_layers
+from qat.model.prepare import quant_layers
 
 
 def calibrate(

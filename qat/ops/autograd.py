@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qat.casting import Caster, rotated, unrotated
-from qat.products import Product, Step
+from qat.ops.products import Product, Step
+from qat.ops.quantizer import Caster, rotated, unrotated
 from qat.spec import Spec
 from qat_kernels import Cast
 from qat_kernels.functional import clip_gradient, quantize

@@ -5,11 +5,12 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from qat import huggingface, layers
+from qat import layers
 from qat.layers.attention import QuantOutProjection
 from qat.layers.base import QuantLayer
 from qat.layers.contraction import Contraction
-from qat.swap import combined, float_class, own_class
+from qat.model import families
+from qat.model.swap import combined, float_class, own_class
 
 _REPLACEMENTS: dict[type[nn.Module], type[QuantLayer]] = {
     nn.Linear: layers.QuantLinear,
@@ -56,7 +57,7 @@ def is_registered(module: nn.Module) -> bool:
 
 def _registered(module: nn.Module) -> Any:
     original = float_class(module)
-    behaviour = _REPLACEMENTS.get(original) or huggingface.behaviour_of(module, original)
+    behaviour = _REPLACEMENTS.get(original) or families.behaviour_of(module, original)
     return None if behaviour is None else combined(behaviour, original)
 
 

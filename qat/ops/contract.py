@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qat.casting import Caster
-from qat.contraction import quantized_product
-from qat.products import MATMUL
+from qat.ops.autograd import quantized_product
+from qat.ops.products import MATMUL
+from qat.ops.quantizer import Caster
 from qat.spec import Spec, SpecLike, as_spec
 from qat.wire import Codec
 

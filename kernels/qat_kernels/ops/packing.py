@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from qat_kernels.call import Call, Packing
 from qat_kernels.cast import Cast
-from qat_kernels.layout import Layout, layout_of
-from qat_kernels.ops import fused, register
-from qat_kernels.plan import plan_for
+from qat_kernels.lowering.call import Call, Packing
+from qat_kernels.lowering.layout import Layout, layout_of
+from qat_kernels.lowering.plan import plan_for
+from qat_kernels.ops.casting import fused, register
 from qat_kernels.reference import codes as reference
 
 _SLOT_DTYPES = {8: torch.uint8, 16: torch.uint16, 32: torch.int32}

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qat_kernels.layout import Layout
-from qat_kernels.plan import Plan
+from qat_kernels.lowering.layout import Layout
+from qat_kernels.lowering.plan import Plan
 
 
 class Call(NamedTuple):

@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 
 from torch import nn
 
-from qat.convert import FLOAT_REASON, check_model
 from qat.layers.base import QuantLayer
-from qat.registry import replacement_for, why_unsupported
+from qat.model.prepare import FLOAT_REASON, check_model
+from qat.model.registry import replacement_for, why_unsupported
 from qat.spec import Spec
 
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from qat_kernels import reference
-from qat_kernels.call import Call
 from qat_kernels.cast import Cast
-from qat_kernels.layout import empty_output, laid_out_as, layout_of, split_at
-from qat_kernels.plan import FP32_MAX, Plan, plan_for
+from qat_kernels.lowering.call import Call
+from qat_kernels.lowering.layout import empty_output, laid_out_as, layout_of, split_at
+from qat_kernels.lowering.plan import FP32_MAX, Plan, plan_for
 
 
 @cache

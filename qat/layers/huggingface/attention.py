@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from qat.contraction import quantized_product
 from qat.layers.base import QuantLayer, WeightPart
-from qat.products import MATMUL
+from qat.ops.autograd import quantized_product
+from qat.ops.products import MATMUL
 
 # The name of our implementation in transformers, and of the child that an attention layer gains.
 ATTENTION = "qat_attention"

@@ -8,16 +8,16 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from qat import float_passes, huggingface
 from qat.distributed.amax import sync_after_forward
 from qat.layers.base import QuantLayer, drop_hook
-from qat.layers.intercepted import ATTENTION, QuantAttentionProducts
+from qat.layers.huggingface.attention import ATTENTION, QuantAttentionProducts
+from qat.layers.huggingface.lora import MergedLora
 from qat.layers.linear import LinearLayer
-from qat.layers.lora import MergedLora
-from qat.registry import is_registered, replacement_for, why_unsupported
+from qat.model import families, recompute_guard
+from qat.model.registry import is_registered, replacement_for, why_unsupported
+from qat.model.swap import check_swappable, combined, float_class, swap
 from qat.rules import Rules, RulesLike, as_rules, covered_modules
 from qat.spec import Spec, SpecLike, as_spec
-from qat.swap import check_swappable, combined, float_class, swap
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -86,7 +86,7 @@ def _carry_out(plan: _Plan, model: Model) -> Model:
     for module in plan.adapters:
         swap(module, combined(MergedLora, float_class(module)))
     for module, layer_spec in plan.attention.items():
-        huggingface.quantize_attention(module, layer_spec)
+        families.quantize_attention(module, layer_spec)
     for module, reason in plan.reasons.items():
         vars(module)[FLOAT_REASON] = reason
     _share_weight_amax(model)
@@ -113,7 +113,7 @@ def disabled(model: Model) -> Iterator[Model]:
     try:
         for layer in states:
             layer.enabled = False
-        with float_passes.recording(layer for layer in states if states[layer]):
+        with recompute_guard.recording(layer for layer in states if states[layer]):
             yield model
     finally:
         for layer, enabled in states.items():
@@ -135,7 +135,7 @@ def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
 
 def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | None) -> _Plan:
     plan, covered = _Plan(), covered_modules(model, rules)
-    by_default = huggingface.float_by_default(model)
+    by_default = families.float_by_default(model)
     pattern: str | None
     for pattern, modules in covered.items():
         if rules[pattern] is not None and not any(map(replacement_for, modules)):
@@ -156,13 +156,13 @@ def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | N
         else:
             with _blaming(name):
                 _plan_layer(plan, module, chosen)
-        if huggingface.is_lora(module):
+        if families.is_lora(module):
             adapters = [m for child in (module.lora_A, module.lora_B) for m in child.modules()]
             plan.reasons |= dict.fromkeys(adapters, "LoRA adapter, merged into its base layer")
     _plan_parents(plan, model)
 
     if attention is not None:
-        layers = huggingface.attention_layers(model)
+        layers = families.attention_layers(model)
         if not layers:
             raise ValueError(
                 "attention= needs a Hugging Face model that uses the AttentionInterface"
@@ -193,8 +193,8 @@ def _plan_parents(plan: _Plan, model: nn.Module) -> None:
     """Convert the modules that would otherwise go round a converted child."""
     for name, module in model.named_modules():
         with _blaming(name):
-            if huggingface.is_adapter(module) and module.base_layer in plan.layers:
-                if not huggingface.is_lora(module):
+            if families.is_adapter(module) and module.base_layer in plan.layers:
+                if not families.is_lora(module):
                     raise ValueError("only LoRA on a linear layer can be merged before the cast")
                 MergedLora.check(module)
                 check_swappable(module)
@@ -225,7 +225,7 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
             state["use_nested_tensor"] = True
         drop_hook(module._forward_hooks, sync_after_forward)
         if hasattr(module, ATTENTION):
-            huggingface.release_attention(module)
+            families.release_attention(module)
         if module in keep or isinstance(module, QuantAttentionProducts):
             continue
         if hasattr(module, ATTENTION):
@@ -241,7 +241,7 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
 
 
 def _share_weight_amax(model: nn.Module) -> None:
-    for parent, names in huggingface.fused_names(model):
+    for parent, names in families.fused_names(model):
         children = {name: getattr(parent, name) for name in names}
         layers = {name: getattr(child, "base_layer", child) for name, child in children.items()}
         sharing = {

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from qat.layers.base import QuantLayer
-from qat.layers.lora import MergedLora
+from qat.layers.huggingface.lora import MergedLora
 
 _OURS = (QuantLayer, MergedLora)
 # Accelerate puts its own `forward` on the instance, and keeps the bound original beside it.

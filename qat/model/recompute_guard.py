@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from qat.stored_amax import REPLAYS, in_backward
+from qat.ops.amax import REPLAYS, in_backward
 
 _STILL_OPEN = sys.maxsize
 

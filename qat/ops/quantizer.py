@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qat.stored_amax import Memory
+from qat.ops.amax import Memory
 from qat.wire import Codec
 from qat_kernels import Cast
 from qat_kernels.functional import clip_gradient, draw_seed, quantize, rotate, tensor_amax

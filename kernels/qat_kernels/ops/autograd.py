@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat_kernels import ops
+from qat_kernels.ops import casting as ops
 
 
 def tracked(x: Tensor) -> bool:

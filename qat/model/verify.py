@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from qat.calibration import evaluating
-from qat.convert import FLOAT_REASON, quant_layers
 from qat.layers.base import QuantLayer
-from qat.summaries import float_reason, own_weights
+from qat.model.calibrate import evaluating
+from qat.model.prepare import FLOAT_REASON, quant_layers
+from qat.model.summary import float_reason, own_weights
 
 _PRODUCTS = frozenset(
     (

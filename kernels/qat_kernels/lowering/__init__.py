@@ -1,0 +1,1 @@
+"""From a `Cast` and a tensor to the numbers that a kernel launch takes."""

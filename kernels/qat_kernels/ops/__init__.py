@@ -1,0 +1,1 @@
+"""The kernels as torch operators, and their gradients."""

@@ -1,0 +1,1 @@
+"""Plumbing: atomic files, seeding, YAML, and other libraries' private names."""

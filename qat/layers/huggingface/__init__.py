@@ -1,0 +1,1 @@
+"""Quantized forward passes for the layers of transformers and PEFT."""

@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: quantizers, products and their autograd rule."""
