@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from qat_kernels.checks import integer, known_keys, one_of
 from qat_kernels.formats import Format
@@ -50,6 +50,8 @@ class Cast:
     gradient: str = "identity"
     amax: str | float = "current"
     hadamard: int | None = None
+    # This cast as a string, the form in which torch operators take it. Each instance has its own.
+    key: ClassVar[str]
 
     def __init__(
         self,
@@ -80,7 +82,7 @@ class Cast:
         for field, value in options.items():
             object.__setattr__(self, field, value)
         facts = (element.exponent_bits, element.mantissa_bits, element.bias, element.specials)
-        object.__setattr__(self, "_key", repr((facts, *options.values())))
+        object.__setattr__(self, "key", repr((facts, *options.values())))
 
     @classmethod
     def preset(cls, name: str, **overrides: Any) -> Cast:
@@ -121,11 +123,6 @@ class Cast:
             values["block"] = list(self.block)
         return values
 
-    @property
-    def key(self) -> str:
-        """This cast as a string, the form in which torch operators take it."""
-        return self._key  # type: ignore[attr-defined]
-
     @staticmethod
     @lru_cache(maxsize=1024)
     def from_key(key: str) -> Cast:
@@ -140,6 +137,11 @@ class Cast:
     def has_tensor_scale(self) -> bool:
         """Whether some scale depends on the amax of the whole tensor."""
         return self.block == "tensor" or self.scale == "e4m3fn"
+
+    @property
+    def measures_amax(self) -> bool:
+        """Whether some scale comes from an amax that is measured over the whole tensor."""
+        return self.has_tensor_scale and isinstance(self.amax, str)
 
     @property
     def stores_amax(self) -> bool:

@@ -1,15 +1,33 @@
 """The kernels as functions: check the arguments, pick the back end, and call the operator."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from qat_kernels.cast import Cast, CastLike, as_cast
 from qat_kernels.checks import integer, one_of
 from qat_kernels.ops import casting as ops
-from qat_kernels.ops.autograd import Clip, Rotate, StraightThrough, tracked
+from qat_kernels.ops.autograd import Clip, Rotate, StraightThrough, needs_grad
 
 BACKENDS = ("reference", "cpu", "triton")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# The back end of CPU tensors. The benchmark of host time sends them to Triton's instead.
+CPU_BACKEND = "cpu"
+
+
+class CastState(NamedTuple):
+    """What a cast depends on beside its tensor. With the same state, it gives the same result.
+
+    Attributes:
+        seed: An int64 scalar, for a stochastic cast.
+        amax: An fp32 scalar that sets the tensor-level scale. By default, the tensor's own amax.
+        own_amax: The tensor's own amax, if it has been measured already.
+    """
+
+    seed: Tensor | None = None
+    amax: Tensor | None = None
+    own_amax: Tensor | None = None
 
 
 def fake_quant(
@@ -57,55 +75,48 @@ def quantize(
     amax: Tensor | None = None,
     seed: Tensor | int | None = None,
     rows: Tensor | None = None,
-    after: Tensor | None = None,
 ) -> Tensor:
-    """`fake_quant` for callers that have applied the cast's rotation themselves.
+    """`fake_quant` without the rotation, for callers that have applied that themselves.
 
     With int64 `rows`, `x` is a table and the result is those rows of its cast. The caller then
     gives the amax of a tensor-level scale, takes no tiles, and works out the gradient.
-    With `after`, a compiled graph runs the cast no earlier than it has that tensor.
     """
     backend, dim = checked_backend(x, backend), checked_dim(x, dim)
-    arguments = (
-        cast.key,
-        dim,
-        checked_seed(x, cast, seed),
-        checked_amax(x, cast, amax),
-        rows,
-        backend,
-    )
-    values = x if x.dim() else x[None]
-    if tracked(x) and rows is None:
-        result = StraightThrough.apply(values, cast.gradient == "clipped", *arguments)
-    elif after is not None:
-        result = ops.fake_quant_after(after.detach(), values, *arguments)
-    else:
-        result = ops.fake_quant(values, *arguments)
-    return result if x.dim() else result[0]
+    state = CastState(checked_seed(x, cast, seed), checked_amax(x, cast, amax))
+    return apply_cast(x, cast, dim, state, backend, rows)
+
+
+def apply_cast(
+    x: Tensor,
+    cast: Cast,
+    dim: int,
+    state: CastState,
+    backend: str,
+    rows: Tensor | None = None,
+    after: Tensor | None = None,
+) -> Tensor:
+    """`quantize` with no checks, for layers, which make theirs once for several casts.
+
+    With `after`, a compiled graph runs the cast no earlier than it has that tensor.
+    """
+    if (rank := x.dim()) == 0:
+        return apply_cast(x[None], cast, 0, state, backend)[0]
+    arguments = cast.key, dim % rank, *state, rows, backend
+    if rows is None and needs_grad(x):
+        return StraightThrough.apply(x, cast.gradient == "clipped", *arguments)
+    if after is not None and torch.compiler.is_compiling():
+        return ops.fake_quant_after(after.detach(), x, *arguments)
+    return ops.fake_quant(x, *arguments)
 
 
 def clip_gradient(
-    grad: Tensor,
-    x: Tensor,
-    cast: Cast,
-    dim: int = -1,
-    *,
-    amax: Tensor | None = None,
-    seed: Tensor | None = None,
-    rows: Tensor | None = None,
+    grad: Tensor, x: Tensor, cast: Cast, dim: int, state: CastState, rows: Tensor | None = None
 ) -> Tensor:
-    """The gradient of `quantize` at `x`, given the gradient of its result."""
+    """The gradient of `apply_cast` at `x`, given the gradient of its result."""
     if cast.gradient != "clipped":
         return grad
-    arguments = (
-        cast.key,
-        checked_dim(x, dim),
-        seed,
-        checked_amax(x, cast, amax),
-        rows,
-        checked_backend(x, None),
-    )
-    clip = Clip.apply if tracked(grad) else ops.clip_gradient
+    clip = Clip.apply if needs_grad(grad) else ops.clip_gradient
+    arguments = cast.key, dim % x.dim(), *state, rows, default_backend(x)
     return clip(grad.to(x.dtype), x.detach(), *arguments)
 
 
@@ -114,7 +125,7 @@ def rotate(
 ) -> Tensor:
     """Apply the signed Hadamard rotation to each run of `size` along `dim`."""
     backend = checked_backend(x, backend)
-    return (Rotate.apply if tracked(x) else ops.rotate)(
+    return (Rotate.apply if needs_grad(x) else ops.rotate)(
         x, size, checked_dim(x, dim), inverse, backend
     )
 
@@ -137,17 +148,31 @@ def check_dense(x: Tensor) -> None:
         raise TypeError(f"x must be a dense tensor; got {kind}")
 
 
-def checked_backend(x: Tensor, backend: str | None) -> str:
-    if x.dtype not in DTYPES:
-        raise TypeError(f"x must have dtype float32, bfloat16, float16 or float64; got {x.dtype}")
-    if type(x).__name__ == "DTensor":
+def is_dtensor(x: Tensor) -> bool:
+    """Whether `x` is one rank's part of a distributed tensor. Importing the class is slow."""
+    return hasattr(x, "device_mesh")
+
+
+def default_backend(x: Tensor) -> str:
+    """The fused back end for x's device, or the reference. TypeError if none can cast `x`."""
+    dtype = x.dtype
+    if dtype not in DTYPES:
+        raise TypeError(f"x must have dtype float32, bfloat16, float16 or float64; got {dtype}")
+    if is_dtensor(x):
         raise TypeError("a DTensor cannot be cast: tensor-parallel layers are not supported")
+    if dtype is torch.float64:
+        return "reference"
+    return CPU_BACKEND if x.is_cpu else "triton" if x.is_cuda else "reference"
+
+
+def checked_backend(x: Tensor, backend: str | None) -> str:
+    """The back end that casts `x`, given the one that the user asked for."""
+    default = default_backend(x)
     if backend is None:
-        backend = "cpu" if x.is_cpu else "triton" if x.is_cuda else "reference"
-    else:
-        backend = one_of("backend", backend, BACKENDS, also="None")
-        if backend == "cpu" and not x.is_cpu:
-            raise ValueError(f"backend='cpu' takes CPU tensors; got one on {x.device}")
+        return default
+    backend = one_of("backend", backend, BACKENDS, also="None")
+    if backend == "cpu" and not x.is_cpu:
+        raise ValueError(f"backend='cpu' takes CPU tensors; got one on {x.device}")
     return "reference" if x.dtype == torch.float64 else backend
 
 

@@ -3,7 +3,7 @@
 from numba import float32, int32, uint8, uint16
 
 from qat_kernels.cpu.intrinsics import bits_of, float_of, pointer, stack
-from qat_kernels.cpu.job import BUFFER, E8M0_SCALE, FP32_SCALE, NO_SCALE, PIECE, Pointer, Record
+from qat_kernels.cpu.job import BUFFER, E8M0_SCALE, FP32_SCALE, NO_SCALE, PIECE, Pointer, Struct
 from qat_kernels.cpu.memory import INF, MAGNITUDE, NAN, SIGN, store
 from qat_kernels.cpu.panels import Panel, locate, offset, spread
 from qat_kernels.cpu.runtime import inlined, routine
@@ -24,13 +24,13 @@ def _magnitude_code(magnitude: int, normal: int, anchor: int, rebias: int, preci
 
 
 @inlined
-def _first_scale(job: Record, panel: Panel) -> int:
+def _first_scale(job: Struct, panel: Panel) -> int:
     band, block = panel.top // job.block_lines, panel.left // job.block_width
     return 0 if job.whole else band * job.blocks_per_band + block
 
 
 @routine
-def write_scales(job: Record, panel: Panel, stored: Pointer) -> None:
+def write_scales(job: Struct, panel: Panel, stored: Pointer) -> None:
     if job.scale == NO_SCALE or (job.whole and panel.top + panel.left > 0):
         return
     first = _first_scale(job, panel)
@@ -46,7 +46,7 @@ def write_scales(job: Record, panel: Panel, stored: Pointer) -> None:
 
 
 @routine
-def write_codes(job: Record, start: int, count: int, values: Pointer) -> None:
+def write_codes(job: Struct, start: int, count: int, values: Pointer) -> None:
     codes, coding = stack(BUFFER, int32), (job.normal, job.anchor, job.rebias, job.precision)
     sign, inf_code, nan_code = int32(1 << job.bits - 1), int32(job.top_code + 1), job.nan_code
     is_integer = job.is_integer != 0
@@ -87,7 +87,7 @@ def write_codes(job: Record, start: int, count: int, values: Pointer) -> None:
             words[i] = codes[i]
 
 
-def unpack_panels(begin: int, end: int, job: Record) -> None:
+def unpack_panels(begin: int, end: int, job: Struct) -> None:
     codes, values, decode = stack(BUFFER, int32), stack(BUFFER, float32), stack(BUFFER, float32)
     for index in range(begin, end):
         panel = locate(job, index)
@@ -109,7 +109,7 @@ def unpack_panels(begin: int, end: int, job: Record) -> None:
 
 
 @routine
-def _read_codes(job: Record, start: int, count: int, codes: Pointer) -> None:
+def _read_codes(job: Struct, start: int, count: int, codes: Pointer) -> None:
     address = job.codes + start * job.slot // 8
     data, halves, words = pointer(address, uint8), pointer(address, uint16), pointer(address, int32)
     if job.slot == 2:
@@ -140,7 +140,7 @@ def _read_codes(job: Record, start: int, count: int, codes: Pointer) -> None:
 
 
 @routine
-def _decode(job: Record, count: int, codes: Pointer, decode: Pointer, values: Pointer) -> None:
+def _decode(job: Struct, count: int, codes: Pointer, decode: Pointer, values: Pointer) -> None:
     sign, shift, is_integer = (
         int32(1 << job.bits - 1),
         int32(23 - job.precision),

@@ -7,7 +7,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 
@@ -69,10 +68,10 @@ def vector_amax(_: Any, start: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(32), count.literal_value)
         name = f"llvm.vector.reduce.smax.v{vector.count}i32"
-        reduce = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(vector.element, [vector]), name
+        reduce = builder.module.declare_intrinsic(
+            name, fnty=ir.FunctionType(vector.element, [vector])
         )
-        values = builder.load(builder.bitcast(args[0], vector.as_pointer()), align=4)
+        values = builder.load(builder.bitcast(args[0], ir.PointerType(vector)), align=4)
         return builder.call(reduce, [builder.and_(values, vector([0x7FFFFFFF] * vector.count))])
 
     return types.int32(start, count), generate
@@ -87,7 +86,7 @@ def vector_fill(_: Any, start: Any, count: Any, value: Any) -> Any:
         vector = ir.VectorType(args[2].type, lanes.count)
         first = builder.insert_element(vector(None), args[2], lanes.element(0))
         repeated = builder.shuffle_vector(first, first, lanes(None))
-        builder.store(repeated, builder.bitcast(args[0], vector.as_pointer()), align=4)
+        builder.store(repeated, builder.bitcast(args[0], ir.PointerType(vector)), align=4)
 
     return types.void(start, count, start.dtype), generate
 

@@ -1,4 +1,4 @@
-"""The record through which Python describes one launch to the kernels."""
+"""The struct through which Python describes one launch to the kernels."""
 
 import struct
 from typing import Any, TypeAlias
@@ -7,7 +7,7 @@ import numpy as np
 
 # Numba's types, which exist only inside kernels.
 Pointer: TypeAlias = Any
-Record: TypeAlias = Any
+Struct: TypeAlias = Any
 
 # The most elements of a line that a kernel holds at once. Its buffers then fit in the L1 cache.
 PIECE = 1024
@@ -21,24 +21,24 @@ NEAREST_EVEN, DIRECTED, STOCHASTIC = range(3)
 CAST, CLIP, MEASURE_AMAX, MEASURE_GAIN, PACK, UNPACK = range(6)
 
 
-def _record(**fields: str) -> list[tuple[str, str]]:
+def _fields(**fields: str) -> list[tuple[str, str]]:
     return [(name, kind) for kind, names in fields.items() for name in names.split()]
 
 
 # What follows from the cast and the dtype.
 PLAN_FIELDS = [
-    *_record(i4="dtype scale rule rounding threshold emax low high reciprocal floor places"),
-    *_record(i4="bits is_integer precision rebias normal anchor top_code has_inf nan_code"),
-    *_record(f4="step zero largest overflow limit past_positive past_negative"),
-    *_record(f4="target second_target lowering"),
+    *_fields(i4="dtype scale rule rounding threshold emax low high reciprocal floor places"),
+    *_fields(i4="bits is_integer precision rebias normal anchor top_code has_inf nan_code"),
+    *_fields(f4="step zero largest overflow limit past_positive past_negative"),
+    *_fields(f4="target second_target lowering"),
 ]
 # What follows from the tensor's shape. A panel is one task: a band of blocks, side by side.
 SHAPE_FIELDS = [
-    *_record(i8="lines width block_lines block_width bands panel_width panels_per_band"),
-    *_record(i8="blocks_per_band across whole", f8="gain_unit"),
+    *_fields(i8="lines width block_lines block_width bands panel_width panels_per_band"),
+    *_fields(i8="blocks_per_band across whole", f8="gain_unit"),
 ]
 # The rest. Addresses are integers. `tensor_amax` holds bits, and is negative if there is none.
-CALL_FIELDS = _record(
+CALL_FIELDS = _fields(
     i8="stage source result grad rows seed tensor_amax measured_amax measured_gain"
     " codes slot scales scale_table"
 )
@@ -46,4 +46,4 @@ CALL_FIELDS = _record(
 pack_call = struct.Struct(f"{len(CALL_FIELDS)}q").pack
 CAST_SETUP = np.dtype(PLAN_FIELDS + SHAPE_FIELDS, align=True)
 CAST_JOB = np.dtype(PLAN_FIELDS + SHAPE_FIELDS + CALL_FIELDS, align=True)
-ROTATION_JOB = np.dtype(_record(i8="dtype source result runs size inner inverse", f8="norm"))
+ROTATION_JOB = np.dtype(_fields(i8="dtype source result runs size inner inverse", f8="norm"))

@@ -23,7 +23,7 @@ from qat_kernels.cpu.job import (
     PIECE,
     STOCHASTIC,
     Pointer,
-    Record,
+    Struct,
 )
 from qat_kernels.cpu.lowest_error import prefer_lower_error
 from qat_kernels.cpu.memory import INF, load, store
@@ -38,18 +38,23 @@ from qat_kernels.cpu.panels import (
     source_line,
     spread,
 )
-from qat_kernels.cpu.rounding import round_usual, round_values, thresholds_by_sign
+from qat_kernels.cpu.rounding import round_nearest_saturating, round_values, thresholds_by_sign
 from qat_kernels.cpu.runtime import inlined
 from qat_kernels.cpu.scales import boost_of, choose_scales
 
 
-def cast_kernel(usual: bool, by_error: bool, packs: bool) -> Callable[[int, int, Record], None]:
-    """The usual casts get a kernel that is quick to run and to compile; "mse" and packing, which
-    are slow to compile, are only in kernels of their own."""
+def cast_kernel(fast_path: bool, by_error: bool, packs: bool) -> Callable[[int, int, Struct], None]:
+    """The kernel with only the code that some casts need, so that it compiles quickly.
+
+    Args:
+        fast_path: Only nearest-even rounding with saturation, which also runs faster.
+        by_error: With the "mse" scale rule.
+        packs: Write codes and scales, and not values.
+    """
     # Numba drops a branch on whether an argument is None.
     to_codes = True if packs else None
 
-    def cast_panels(begin: int, end: int, job: Record) -> None:
+    def cast_panels(begin: int, end: int, job: Struct) -> None:
         buffer, amax = stack(BUFFER, float32), stack(BUFFER, int32)
         encode, decode = stack(BUFFER, float32), stack(BUFFER, float32)
         bump_from, stored = stack(BUFFER, int32), stack(BUFFER, float32)
@@ -67,7 +72,7 @@ def cast_kernel(usual: bool, by_error: bool, packs: bool) -> Callable[[int, int,
             if measure or job.stage == MEASURE_GAIN or index == begin:
                 for i in range(panel.blocks):
                     bump_from[i] = job.threshold
-                if not usual:  # noqa: SIM102 (Numba drops only a branch on a bare constant)
+                if not fast_path:  # noqa: SIM102 (Numba drops only a branch on a bare constant)
                     if job.rule == BY_CHANCE:
                         random_fractions(job, panel, bump_from)
                 choose_scales(
@@ -83,8 +88,8 @@ def cast_kernel(usual: bool, by_error: bool, packs: bool) -> Callable[[int, int,
                 write_scales(job, panel, stored)
                 for i in range(panel.blocks * panel.run):
                     decode[i] = 1
-            if usual:
-                _apply_usual(job, panel, buffer, encode, decode)
+            if fast_path:
+                _apply_fast_path(job, panel, buffer, encode, decode)
             else:
                 _apply(job, panel, buffer, encode, decode, to_codes)
         if job.stage == MEASURE_AMAX:
@@ -96,8 +101,8 @@ def cast_kernel(usual: bool, by_error: bool, packs: bool) -> Callable[[int, int,
 
 
 @inlined
-def _apply_usual(
-    job: Record, panel: Panel, buffer: Pointer, encode: Pointer, decode: Pointer
+def _apply_fast_path(
+    job: Struct, panel: Panel, buffer: Pointer, encode: Pointer, decode: Pointer
 ) -> None:
     spare = stack(BUFFER, float32)
     one_piece = panel.bottom - panel.top == 1 and panel.right - panel.left <= PIECE
@@ -109,14 +114,14 @@ def _apply_usual(
             count, start = min(PIECE, panel.right - column), offset(job, panel, line, column)
             values = buffer if widened else read(job, panel, line, column, count, buffer)
             result = pointer(job.result + 4 * start, float32) if direct else spare
-            round_usual(job, count, values, encode, decode, result)
+            round_nearest_saturating(job, count, values, encode, decode, result)
             if not direct:
                 store(job.dtype, job.result, start, count, spare)
 
 
 @inlined
 def _apply(
-    job: Record,
+    job: Struct,
     panel: Panel,
     buffer: Pointer,
     encode: Pointer,

@@ -1,4 +1,4 @@
-"""From tensors to jobs: describe the work in a record, and hand it to the kernels."""
+"""From tensors to jobs: describe the work in a struct, and hand it to the kernels."""
 
 import ctypes
 import math
@@ -31,47 +31,45 @@ _ROUNDINGS = {"nearest_even": job.NEAREST_EVEN, "stochastic": job.STOCHASTIC}
 _ANY_PLAN = plan_for(Cast("e4m3fn"), torch.float32)
 _LEAST_UNBOOSTED = int(np.float32(1 / BOOST).view(np.int32))
 _Measured = ctypes.c_int64 * 2
+_NO_PACKING = 0, 0, 0, 0
 
 _UNPACK_KERNEL = runtime.Kernel(unpack_panels, job.CAST_JOB)
 _ROTATION_KERNEL = runtime.Kernel(rotate_tiles, job.ROTATION_JOB)
 
 
 def cast(call: Call) -> None:
-    x, out, layout, plan, seed, given, rows, grad, packing = call
-    measured = _Measured()  # the bits of amax, and the gain of "mse"
+    """Carry out `call`: one pass, after any that measure the whole tensor."""
+    x, out, layout, plan, seed, given_amax, own_amax, rows, grad, packing = call
+    measured = _Measured()  # the bits of the tensor's own amax, and the gain of "mse"
     address, row_numbers = ctypes.addressof(measured), 0 if rows is None else rows.data_ptr()
-    if layout.whole or (plan.scale == "e4m3fn" and given is None):
-        _measure_amax(x, address, layout if row_numbers else None, row_numbers)
-    if given is not None:
-        tensor_amax = int(given.view(torch.int32)) & 0x7FFFFFFF
+    if layout.whole or (plan.scale == "e4m3fn" and given_amax is None):
+        if own_amax is None:
+            _measure_amax(x, address, layout if row_numbers else None, row_numbers)
+        else:
+            measured[0] = _magnitude_bits(own_amax)
+    if given_amax is not None:
+        tensor_amax = _magnitude_bits(given_amax)
     else:
         tensor_amax = measured[0] if plan.scale == "e4m3fn" else -1
 
-    rest = (
+    fields = (
         *(x.data_ptr(), out.data_ptr(), 0 if grad is None else grad.data_ptr(), row_numbers),
         *(0 if seed is None else int(seed), tensor_amax, address, address + 8),
-        *_packing_fields(packing),
+        *(_NO_PACKING if packing is None else _packing_fields(packing)),
     )
     stage = job.PACK if packing is not None else job.CAST if grad is None else job.CLIP
-    usual = stage == job.CAST and _is_usual(plan, given is not None, tensor_amax)
-    kernel = (
-        _cast_kernel(True) if usual else _cast_kernel(False, plan.rule == "mse", stage == job.PACK)
-    )
+    kernel = _kernel_for(plan, stage, given_amax is not None, tensor_amax < _LEAST_UNBOOSTED)
+    setup, tasks, grain = _setup(plan, x.dtype, layout, runtime.threads())
     if layout.whole and plan.rule == "mse":
-        _launch(kernel, plan, x.dtype, layout, (job.MEASURE_GAIN, *rest))
-    _launch(kernel, plan, x.dtype, layout, (stage, *rest))
+        kernel.run(setup + job.pack_call(job.MEASURE_GAIN, *fields), tasks, grain)
+    kernel.run(setup + job.pack_call(stage, *fields), tasks, grain)
 
 
 def unpack(packing: Packing, out: Tensor, layout: Layout, plan: Plan) -> None:
-    call = job.UNPACK, 0, out.data_ptr(), 0, 0, 0, -1, 0, 0, *_packing_fields(packing)
-    _launch(_UNPACK_KERNEL, plan, out.dtype, layout, call)
-
-
-def _packing_fields(packing: Packing | None) -> tuple[int, ...]:
-    if packing is None:
-        return 0, 0, 0, 0
-    codes, slot, scales, table = packing
-    return codes.data_ptr(), slot, scales.data_ptr(), 0 if table is None else table.data_ptr()
+    """Write the values that `packing` holds to `out`."""
+    fields = 0, out.data_ptr(), 0, 0, 0, -1, 0, 0, *_packing_fields(packing)
+    setup, tasks, grain = _setup(plan, out.dtype, layout, runtime.threads())
+    _UNPACK_KERNEL.run(setup + job.pack_call(job.UNPACK, *fields), tasks, grain)
 
 
 def amax(x: Tensor) -> Tensor:
@@ -89,33 +87,37 @@ def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bo
     _ROTATION_KERNEL.run(np.array(fields, job.ROTATION_JOB).tobytes(), tasks, _GRAIN // TILE)
 
 
+def _packing_fields(packing: Packing) -> tuple[int, ...]:
+    codes, slot, scales, table = packing
+    return codes.data_ptr(), slot, scales.data_ptr(), 0 if table is None else table.data_ptr()
+
+
+def _magnitude_bits(amax: Tensor) -> int:
+    return ctypes.c_int32.from_address(amax.data_ptr()).value & 0x7FFFFFFF
+
+
 def _measure_amax(x: Tensor, address: int, layout: Layout | None = None, rows: int = 0) -> None:
-    call = job.MEASURE_AMAX, x.data_ptr(), 0, 0, rows, 0, -1, address, 0, *_packing_fields(None)
-    _launch(_cast_kernel(True), _ANY_PLAN, x.dtype, layout or Layout.flat(x.numel()), call)
+    fields = x.data_ptr(), 0, 0, rows, 0, -1, address, 0, *_NO_PACKING
+    layout = layout or Layout.flat(x.numel())
+    setup, tasks, grain = _setup(_ANY_PLAN, x.dtype, layout, runtime.threads())
+    _cast_kernel(True).run(setup + job.pack_call(job.MEASURE_AMAX, *fields), tasks, grain)
 
 
 @cache
-def _cast_kernel(usual: bool, by_error: bool = False, packs: bool = False) -> runtime.Kernel:
-    return runtime.Kernel(cast_kernel(usual, by_error, packs), job.CAST_JOB)
+def _cast_kernel(fast_path: bool, by_error: bool = False, packs: bool = False) -> runtime.Kernel:
+    return runtime.Kernel(cast_kernel(fast_path, by_error, packs), job.CAST_JOB)
 
 
-def _is_usual(plan: Plan, given: bool, tensor_amax: int) -> bool:
-    saturates = plan.overflow == "saturate" or (plan.scale == "fp32" and not given)
+@lru_cache(maxsize=4096)
+def _kernel_for(plan: Plan, stage: int, amax_is_given: bool, amax_is_tiny: bool) -> runtime.Kernel:
+    """The fast path serves scaled casts that round to nearest even and saturate."""
+    default_rounding = (plan.rounding, plan.rule) == ("nearest_even", "threshold")
+    saturates = plan.overflow == "saturate" or (plan.scale == "fp32" and not amax_is_given)
     narrow = plan.grid.emax < 64 and plan.scale != "none"
-    boosted = plan.scale == "e4m3fn" and tensor_amax < _LEAST_UNBOOSTED
-    return (
-        (plan.rounding, plan.rule) == ("nearest_even", "threshold")
-        and saturates
-        and narrow
-        and not boosted
-    )
-
-
-def _launch(
-    kernel: runtime.Kernel, plan: Plan, dtype: torch.dtype, layout: Layout, call: tuple[int, ...]
-) -> None:
-    setup, tasks, grain = _setup(plan, dtype, layout, runtime.threads())
-    kernel.run(setup + job.pack_call(*call), tasks, grain)
+    boosted = plan.scale == "e4m3fn" and amax_is_tiny
+    if stage == job.CAST and default_rounding and saturates and narrow and not boosted:
+        return _cast_kernel(True)
+    return _cast_kernel(False, plan.rule == "mse", stage == job.PACK)
 
 
 @lru_cache(maxsize=4096)

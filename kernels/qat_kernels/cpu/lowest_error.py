@@ -3,7 +3,7 @@
 from numba import boolean, float32, int32, int64
 
 from qat_kernels.cpu.intrinsics import float_of, pointer, stack
-from qat_kernels.cpu.job import BUFFER, DIRECTED, MEASURE_GAIN, PIECE, Pointer, Record
+from qat_kernels.cpu.job import BUFFER, DIRECTED, MEASURE_GAIN, PIECE, Pointer, Struct
 from qat_kernels.cpu.memory import INF
 from qat_kernels.cpu.panels import Panel, read, spread
 from qat_kernels.cpu.rounding import round_values, thresholds_by_sign
@@ -13,7 +13,7 @@ from qat_kernels.cpu.scales import FRACTION, boost_of, choose_scales
 
 @inlined
 def prefer_lower_error(
-    job: Record, panel: Panel, amax: Pointer, encode: Pointer, decode: Pointer, stored: Pointer
+    job: Struct, panel: Panel, amax: Pointer, encode: Pointer, decode: Pointer, stored: Pointer
 ) -> int:
     """Put the second scale in place of the first where it gains. Return the first block's gain."""
     other_encode, other_decode = stack(BUFFER, float32), stack(BUFFER, float32)
@@ -50,7 +50,7 @@ def prefer_lower_error(
 
 @inlined
 def _add_gains(
-    job: Record,
+    job: Struct,
     panel: Panel,
     norm: Pointer,
     first: tuple[Pointer, Pointer],

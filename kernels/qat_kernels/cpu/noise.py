@@ -3,7 +3,7 @@
 from numba import float32, int32, uint16, uint32, uint64
 
 from qat_kernels.cpu.intrinsics import advance, reinterpret
-from qat_kernels.cpu.job import PIECE, Pointer, Record
+from qat_kernels.cpu.job import PIECE, Pointer, Struct
 from qat_kernels.cpu.runtime import inlined, routine
 from qat_kernels.lowering.plan import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
 
@@ -35,7 +35,7 @@ def draw(
 
 @routine
 def random_thresholds(
-    job: Record, row: int, column: int, count: int, fresh: bool, words: Pointer, thresholds: Pointer
+    job: Struct, row: int, column: int, count: int, fresh: bool, words: Pointer, thresholds: Pointer
 ) -> None:
     """The thresholds of `count` neighbours in memory, the first of them at (row, column).
 

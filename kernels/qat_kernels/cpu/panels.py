@@ -12,7 +12,7 @@ from qat_kernels.cpu.intrinsics import (
     vector_amax,
     vector_fill,
 )
-from qat_kernels.cpu.job import BUFFER, PIECE, Pointer, Record
+from qat_kernels.cpu.job import BUFFER, PIECE, Pointer, Struct
 from qat_kernels.cpu.memory import MAGNITUDE, load
 from qat_kernels.cpu.noise import NOISE_WORDS, draw
 from qat_kernels.cpu.runtime import inlined, routine
@@ -34,7 +34,7 @@ class Panel(NamedTuple):
 
 
 @inlined
-def locate(job: Record, index: int) -> Panel:
+def locate(job: Struct, index: int) -> Panel:
     band, left = index // job.panels_per_band, index % job.panels_per_band * job.panel_width
     top = band % job.bands * job.block_lines
     right = min(left + job.panel_width, job.width)
@@ -44,24 +44,24 @@ def locate(job: Record, index: int) -> Panel:
 
 
 @inlined
-def offset(job: Record, panel: Panel, line: int, column: int) -> int:
+def offset(job: Struct, panel: Panel, line: int, column: int) -> int:
     return (panel.batch * job.lines + line) * job.width + column
 
 
 @inlined
-def source_line(job: Record, line: int) -> int:
+def source_line(job: Struct, line: int) -> int:
     """The line of the source that a line of the result comes from."""
     return pointer(job.rows, int64)[line] if job.rows else line
 
 
 @inlined
-def read(job: Record, panel: Panel, line: int, column: int, count: int, buffer: Pointer) -> Pointer:
+def read(job: Struct, panel: Panel, line: int, column: int, count: int, buffer: Pointer) -> Pointer:
     start = offset(job, panel, source_line(job, line), column)
     return load(job.dtype, job.source, start, count, buffer)
 
 
 @routine
-def block_amax(job: Record, panel: Panel, buffer: Pointer, amax: Pointer) -> None:
+def block_amax(job: Struct, panel: Panel, buffer: Pointer, amax: Pointer) -> None:
     """Magnitudes compare as their bits do, and an integer maximum keeps NaN.
 
     A panel of one piece that had to be widened to fp32 is left in `buffer`.
@@ -112,7 +112,7 @@ def spread(panel: Panel, values: Pointer) -> None:
 
 
 @inlined
-def random_fractions(job: Record, panel: Panel, fractions: Pointer) -> None:
+def random_fractions(job: Struct, panel: Panel, fractions: Pointer) -> None:
     """An integer in [1, 2^23] for each block, to compare with the fraction bits of its amax."""
     words = stack(NOISE_WORDS, uint32)
     band, first = panel.top // job.block_lines, panel.left // job.block_width

@@ -3,7 +3,7 @@
 from numba import float32
 
 from qat_kernels.cpu.intrinsics import advance, stack
-from qat_kernels.cpu.job import Pointer, Record
+from qat_kernels.cpu.job import Pointer, Struct
 from qat_kernels.cpu.memory import load, store
 from qat_kernels.cpu.runtime import inlined, routine
 from qat_kernels.lowering.plan import HADAMARD_SIGNS
@@ -12,7 +12,7 @@ from qat_kernels.lowering.plan import HADAMARD_SIGNS
 TILE = 4096
 
 
-def rotate_tiles(begin: int, end: int, job: Record) -> None:
+def rotate_tiles(begin: int, end: int, job: Struct) -> None:
     tile, flat = stack(TILE, float32), stack(TILE, float32)
     size, inner, columns = job.size, job.inner, TILE // job.size
     per_run = (inner + columns - 1) // columns
@@ -45,7 +45,7 @@ def _transpose(source: Pointer, rows: int, columns: int, result: Pointer) -> Non
 
 
 @routine
-def _rotate(job: Record, tile: Pointer, count: int) -> None:
+def _rotate(job: Struct, tile: Pointer, count: int) -> None:
     if not job.inverse:
         _sign_and_normalise(job, tile, count)
     distance = count
@@ -60,7 +60,7 @@ def _rotate(job: Record, tile: Pointer, count: int) -> None:
 
 
 @inlined
-def _sign_and_normalise(job: Record, tile: Pointer, count: int) -> None:
+def _sign_and_normalise(job: Struct, tile: Pointer, count: int) -> None:
     for line in range(job.size):
         negative = ((HADAMARD_SIGNS >> (line & 15)) ^ (HADAMARD_SIGNS >> (line >> 4))) & 1
         factor, values = float32(-job.norm if negative else job.norm), advance(tile, line * count)

@@ -10,7 +10,7 @@ from typing import Any
 from numba import float32, int32
 
 from qat_kernels.cpu.intrinsics import bits_of, float_of
-from qat_kernels.cpu.job import Pointer, Record
+from qat_kernels.cpu.job import Pointer, Struct
 from qat_kernels.cpu.memory import INF, SIGN
 from qat_kernels.cpu.runtime import inlined, routine
 
@@ -40,8 +40,8 @@ def round_magnitude(
 
 
 @routine
-def round_usual(
-    job: Record, count: int, values: Pointer, encode: Pointer, decode: Pointer, result: Pointer
+def round_nearest_saturating(
+    job: Struct, count: int, values: Pointer, encode: Pointer, decode: Pointer, result: Pointer
 ) -> None:
     """`round_values` in half the instructions, for nearest even with saturation and a scale.
 
@@ -60,7 +60,7 @@ def round_usual(
 
 @routine
 def round_values(
-    job: Record,
+    job: Struct,
     count: int,
     values: Pointer,
     boost: float,
@@ -96,7 +96,7 @@ def round_values(
 
 
 @routine
-def thresholds_by_sign(job: Record, count: int, values: Pointer, thresholds: Pointer) -> None:
+def thresholds_by_sign(job: Struct, count: int, values: Pointer, thresholds: Pointer) -> None:
     positive, negative = job.past_positive, job.past_negative
     for i in range(count):
         thresholds[i] = negative if values[i] < float32(0) else positive

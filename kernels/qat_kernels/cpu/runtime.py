@@ -4,7 +4,6 @@ Numba's own threading layers are either unsafe in threads or unsafe after a fork
 pool would compete with torch's workers, which spin for a while after each operator.
 """
 
-import ctypes
 import hashlib
 import os
 from collections.abc import Callable
@@ -16,16 +15,15 @@ import numba
 import numpy as np
 import torch
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+from qat_kernels import compat
 
-# For code that only kernels call. Leaving out the Python wrappers halves the compile time.
-routine = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+_OPTIONS = {"error_model": "numpy", **compat.NUMBA_NO_RUNTIME}
 
-# Part of torch's stable C interface since 2.10.
-_parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-_parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+# Decorators for code that only kernels call.
+routine = numba.njit(**compat.NUMBA_NO_WRAPPERS, **_OPTIONS)
+inlined = numba.njit(forceinline=True, **compat.NUMBA_NO_WRAPPERS, **_OPTIONS)
 
+_parallel_for = compat.torch_parallel_for()
 _forked = False
 
 
@@ -43,15 +41,19 @@ def threads() -> int:
 
 
 class Kernel:
-    """A function of (begin, end, job), compiled on first use. A job is a record's bytes."""
+    """A function of (begin, end, job), compiled on first use. A job is a struct's bytes."""
 
     def __init__(self, function: Callable[..., None], job: np.dtype) -> None:
         self._function, self._job = function, job
 
     def run(self, job: bytes, tasks: int, grain: int) -> None:
         """Call the function on ranges that cover `tasks`, each of `grain` or more."""
-        if _parallel_for(0, tasks, tasks if _forked else grain, self._compiled.address, job):
+        if _parallel_for(0, tasks, tasks if _forked else grain, self._address, job):
             raise RuntimeError("torch could not run the kernel on its thread pool")
+
+    @cached_property
+    def _address(self) -> int:
+        return self._compiled.address
 
     @cached_property
     def _compiled(self) -> Any:

@@ -4,7 +4,7 @@ import numpy as np
 from numba import float32, int32
 
 from qat_kernels.cpu.intrinsics import bits_of, float_of
-from qat_kernels.cpu.job import E4M3_SCALE, E8M0_SCALE, NO_SCALE, Pointer, Record
+from qat_kernels.cpu.job import E4M3_SCALE, E8M0_SCALE, NO_SCALE, Pointer, Struct
 from qat_kernels.cpu.memory import INF, NAN
 from qat_kernels.cpu.rounding import round_magnitude
 from qat_kernels.cpu.runtime import inlined, routine
@@ -22,14 +22,14 @@ _SCALE_GRID = (
 
 
 @inlined
-def boost_of(job: Record) -> float:
+def boost_of(job: Struct) -> float:
     tiny = job.scale == E4M3_SCALE and float_of(job.tensor_amax) < float32(1 / BOOST)
     return float32(BOOST) if tiny else float32(1)
 
 
 @routine
 def choose_scales(
-    job: Record,
+    job: Struct,
     count: int,
     amax: Pointer,
     bump_from: Pointer,
@@ -92,7 +92,7 @@ def _quotient(numerator: float, denominator: float) -> float:
 
 @inlined
 def _two_level(
-    job: Record,
+    job: Struct,
     count: int,
     amax: Pointer,
     target: float,

@@ -7,12 +7,17 @@ from torch import Tensor
 from qat_kernels.lowering.layout import Layout
 from qat_kernels.lowering.plan import Plan
 
+# What a running amax is multiplied by at each update.
+AMAX_DECAY = 0.99
+LOG_LENGTH = 256
+
 
 class Call(NamedTuple):
     """One cast of `x` into `out`, both dense as `layout` says. They may be the same tensor.
 
     Attributes:
-        amax: The tensor-level amax, if it is not to be measured.
+        amax: The amax that sets the tensor-level scale. By default, that of `x`.
+        own_amax: The amax of `x`, if it is known already. That saves a pass over `x`.
         rows: If given, `x` is a table, and line i is its row `rows[i]`.
         grad: If given, `out` gets this instead, with zeros where the cast clips.
         packing: If given, codes and scales go there, and nothing to `out`.
@@ -24,8 +29,9 @@ class Call(NamedTuple):
     plan: Plan
     seed: Tensor | None
     amax: Tensor | None
-    rows: Tensor | None
-    grad: Tensor | None
+    own_amax: Tensor | None = None
+    rows: Tensor | None = None
+    grad: Tensor | None = None
     packing: "Packing | None" = None
 
 
@@ -42,3 +48,28 @@ class Packing(NamedTuple):
     slot: int
     scales: Tensor
     table: Tensor | None = None
+
+
+class AmaxUpdate(NamedTuple):
+    """One update of a stored amax. Back ends return the amax that was stored before it.
+
+    Where nothing was stored, which zero marks, they return `current`.
+
+    Attributes:
+        current: The amax of the tensor at hand. One that is zero or not finite is not stored.
+        stored: A contiguous fp32 buffer, of rows that hold one running maximum or one history.
+        row: Which of those rows to use.
+        length: The values in a row.
+        rule: "read" changes nothing; "calibrate" raises each value to `current`; "running"
+            decays the value first; "delayed" pushes `current` on the front of the history.
+        token: If given, it and the bits of the result are pushed on the front of `log`.
+        log: int64, `LOG_LENGTH` such pairs.
+    """
+
+    current: Tensor
+    stored: Tensor
+    row: int
+    length: int
+    rule: str
+    token: Tensor | None = None
+    log: Tensor | None = None

@@ -42,13 +42,18 @@ class Layout(NamedTuple):
         return -(-self.width // self.block_width)
 
     @property
+    def blocks(self) -> int:
+        return self.batches * self.bands * self.blocks_per_band
+
+    @property
     def block_elements(self) -> int:
         return self.numel if self.whole else self.block_lines * self.block_width
 
-    @classmethod
-    def flat(cls, numel: int) -> Layout:
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def flat(numel: int) -> Layout:
         """One block that holds everything, for work that ignores position."""
-        return cls(1, 1, numel, 1, numel, across=False, whole=True)
+        return Layout(1, 1, numel, 1, numel, across=False, whole=True)
 
 
 def split_at(shape: Sequence[int], strides: Sequence[int], dim: int) -> tuple[int, int, int]:

@@ -8,7 +8,8 @@ from torch import Tensor
 from qat_kernels.ops import casting as ops
 
 
-def tracked(x: Tensor) -> bool:
+def needs_grad(x: Tensor) -> bool:
+    """Whether autograd would record an operation on `x`."""
     return x.requires_grad and torch.is_grad_enabled()
 
 
@@ -24,7 +25,7 @@ class StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _clip(ctx, grad) if ctx.clipped else grad, *[None] * 7
+        return _clip(ctx, grad) if ctx.clipped else grad, *[None] * 8
 
 
 class Clip(torch.autograd.Function):
@@ -37,10 +38,12 @@ class Clip(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _clip(ctx, grad), *[None] * 7
+        return _clip(ctx, grad), *[None] * 8
 
 
 class Rotate(torch.autograd.Function):
+    """The Hadamard rotation. It is orthogonal, so its gradient is its inverse."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, size: int, dim: int, inverse: bool, backend: str) -> Tensor:
         ctx.back = size, dim, not inverse, backend
@@ -48,7 +51,7 @@ class Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (Rotate.apply if tracked(grad) else ops.rotate)(grad, *ctx.back), *[None] * 4
+        return (Rotate.apply if needs_grad(grad) else ops.rotate)(grad, *ctx.back), *[None] * 4
 
 
 def _save(
@@ -58,14 +61,15 @@ def _save(
     dim: int,
     seed: Tensor | None,
     amax: Tensor | None,
+    own_amax: Tensor | None,
     rows: Tensor | None,
     backend: str,
 ) -> None:
     ctx.key, ctx.dim, ctx.backend = key, dim, backend
-    ctx.save_for_backward(x, seed, amax, rows)
+    ctx.save_for_backward(x, seed, amax, own_amax, rows)
 
 
 def _clip(ctx: Any, grad: Tensor) -> Tensor:
     x, *tensors = ctx.saved_tensors
-    clip = Clip.apply if tracked(grad) else ops.clip_gradient
+    clip = Clip.apply if needs_grad(grad) else ops.clip_gradient
     return clip(grad, x.detach(), ctx.key, ctx.dim, *tensors, ctx.backend)

@@ -1,50 +1,19 @@
-"""The kernels as torch operators, so that `torch.compile` and the profiler can see them.
+"""The casts as torch operators, so that `torch.compile` and the profiler can see them.
 
-The operators take checked arguments and have no gradients: `functional` is the front door.
+The operators trust their arguments and have no gradients; `qat_kernels.functional` adds both.
 """
 
-from collections.abc import Callable
-from functools import cache, lru_cache
-from importlib import import_module
-from types import ModuleType
-from typing import Any
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
-from qat_kernels import reference
+from qat_kernels import compat, reference
 from qat_kernels.cast import Cast
 from qat_kernels.lowering.call import Call
-from qat_kernels.lowering.layout import empty_output, laid_out_as, layout_of, split_at
+from qat_kernels.lowering.layout import Layout, empty_output, laid_out_as, layout_of, split_at
 from qat_kernels.lowering.plan import FP32_MAX, Plan, plan_for
-
-
-@cache
-def fused(backend: str) -> ModuleType:
-    """Numba and Triton are slow to import, so each waits for its first tensor."""
-    return import_module(f"qat_kernels.{backend}")
-
-
-@lru_cache(maxsize=1024)
-def _plan(key: str, dtype: torch.dtype) -> Plan:
-    return plan_for(Cast.from_key(key), dtype)
-
-
-def _source(x: Tensor, out: Tensor) -> Tensor:
-    """`x` with the strides of `out`. The kernels work in place, so `out` can hold the copy."""
-    return x if laid_out_as(out, x) else out.copy_(x)
-
-
-def _fake_quant(
-    x: Tensor,
-    key: str,
-    dim: int,
-    seed: Tensor | None,
-    amax: Tensor | None,
-    rows: Tensor | None,
-    backend: str,
-) -> Tensor:
-    return _cast(None, x, key, dim, seed, amax, rows, backend)
+from qat_kernels.ops.library import backend_module, register
 
 
 def _cast(
@@ -54,11 +23,20 @@ def _cast(
     dim: int,
     seed: Tensor | None,
     amax: Tensor | None,
+    own_amax: Tensor | None,
     rows: Tensor | None,
     backend: str,
 ) -> Tensor:
-    """The cast of `x`, or of its `rows`; or, with `grad`, that gradient less its clipped places."""
-    out = _output(x, key, dim, seed, amax, rows)
+    """The cast of `x`, or of its `rows`; or, with `grad`, that gradient zeroed where x clips."""
+    if grad is None and rows is None and backend != "reference":
+        # The common case, in which a small tensor's time is all spent here and not in the kernel.
+        lowered = _lower_dense(x.shape, x.stride(), x.dtype, key, dim)
+        if lowered is not None:
+            out = torch.empty_like(x)
+            backend_module(backend).cast(Call(x, out, *lowered, seed, amax, own_amax))
+            return out
+
+    cast, out = Cast.from_key(key), _output(x, key, dim, seed, amax, own_amax, rows, backend)
     if grad is not None and (grad.shape, grad.dtype, grad.device) != (out.shape, x.dtype, x.device):
         raise ValueError("grad must have the shape, dtype and device of the cast")
     if out.numel() == 0:
@@ -66,20 +44,53 @@ def _cast(
     if rows is not None:
         _check_rows(rows, x)
     if backend == "reference":
-        arguments = x if rows is None else x[rows], Cast.from_key(key), dim, seed, amax, rows
+        arguments = x if rows is None else x[rows], cast, dim, seed, amax, rows
         if grad is None:
             return out.copy_(reference.fake_quant(*arguments))
         return out.copy_(reference.clip_gradient(grad, *arguments))
 
     if grad is not None:
-        grad = _source(grad, out)
+        grad = _with_strides_of(out, grad)
     if rows is not None:
         x, rows = x.contiguous(), rows.contiguous()
     elif not laid_out_as(out, x):
         x = (out if grad is None else torch.empty_like(out)).copy_(x)
     layout = layout_of(out.shape, out.stride(), dim, key, rows is not None)
-    fused(backend).cast(Call(x, out, layout, _plan(key, x.dtype), seed, amax, rows, grad))
+    plan = plan_for(cast, x.dtype)
+    backend_module(backend).cast(Call(x, out, layout, plan, seed, amax, own_amax, rows, grad))
     return out
+
+
+@lru_cache(maxsize=4096)
+def _lower_dense(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, key: str, dim: int
+) -> tuple[Layout, Plan] | None:
+    """The launch of a tensor that a kernel can read where it lies; None for any other."""
+    cast = Cast.from_key(key)
+    x = torch.empty_strided(shape, strides, device="meta")
+    if x.numel() == 0 or empty_output(x, dim, cast).stride() != strides:
+        return None
+    return layout_of(shape, strides, dim, key, False), plan_for(cast, dtype)
+
+
+def _output(
+    x: Tensor,
+    key: str,
+    dim: int,
+    seed: Tensor | None,
+    amax: Tensor | None,
+    own_amax: Tensor | None,
+    rows: Tensor | None,
+    backend: str,
+) -> Tensor:
+    if rows is not None:
+        return x.new_empty(rows.shape[0], x.shape[1])
+    return empty_output(x, dim, Cast.from_key(key))
+
+
+def _with_strides_of(out: Tensor, x: Tensor) -> Tensor:
+    """`x` with the strides of `out`. The kernels work in place, so `out` can hold the copy."""
+    return x if laid_out_as(out, x) else out.copy_(x)
 
 
 def _check_rows(rows: Tensor, table: Tensor) -> None:
@@ -88,9 +99,7 @@ def _check_rows(rows: Tensor, table: Tensor) -> None:
     count = len(table)
     in_range = ((rows >= 0) & (rows < count)).all()
     if not rows.is_cpu:
-        torch._assert_async(
-            in_range, "index out of range in an embedding"
-        )  # no wait for the device
+        compat.assert_on_device(in_range, "index out of range in an embedding")
     elif not in_range:
         raise IndexError(
             f"index out of range: a table of {count} rows got {rows.min()} to {rows.max()}"
@@ -106,46 +115,34 @@ def _rotate(x: Tensor, size: int, dim: int, inverse: bool, backend: str) -> Tens
     if backend == "reference":
         return out.copy_(reference.rotate(x, size, dim, inverse))
     outer, length, inner = split_at(out.shape, out.stride(), dim)
-    fused(backend).rotate(_source(x, out), out, outer * length // size, size, inner, inverse)
+    runs = outer * length // size
+    backend_module(backend).rotate(_with_strides_of(out, x), out, runs, size, inner, inverse)
     return out
 
 
 def _amax(x: Tensor, backend: str) -> Tensor:
     if x.numel() == 0:
         return x.new_zeros((), dtype=torch.float32)
-    in_memory_order = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
-    if backend == "reference" or not in_memory_order.is_contiguous():
-        largest = torch.linalg.vector_norm(x, torch.inf)
-        # A finite fp64 value must not become Inf.
-        return torch.where(largest.isinf(), torch.inf, largest.float().clamp(max=FP32_MAX))
-    result: Tensor = fused(backend).amax(in_memory_order)
-    return result
+    if not x.is_contiguous():
+        x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
+    if backend != "reference" and x.is_contiguous():
+        return backend_module(backend).amax(x)
+    largest = torch.linalg.vector_norm(x, torch.inf)
+    # A finite fp64 value must not become Inf, and the kernels need a NaN's sign bit clear.
+    return torch.where(largest.isinf(), torch.inf, largest.float().clamp(max=FP32_MAX)).abs()
 
 
-def _output(
-    x: Tensor, key: str, dim: int, _: object, __: object, rows: Tensor | None, *___: object
-) -> Tensor:
-    if rows is not None:
-        return x.new_empty(rows.shape[0], x.shape[1])
-    return empty_output(x, dim, Cast.from_key(key))
+_CAST = (
+    "Tensor x, str cast, int dim, Tensor? seed, Tensor? amax, Tensor? own_amax, Tensor? rows, "
+    "str backend"
+)
 
-
-def register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _library.define(schema)
-    _library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"qat::{name}", fake, lib=_library)
-    return getattr(torch.ops.qat, name).default
-
-
-_library = torch.library.Library("qat", "DEF")
-_CAST = "Tensor x, str cast, int dim, Tensor? seed, Tensor? amax, Tensor? rows, str backend"
-
-fake_quant = register(f"fake_quant({_CAST}) -> Tensor", _fake_quant, _output)
-# The compiler would merge a repeated cast with the first and keep its result for the backward
-# pass. This one takes a tensor that it only waits for, so it stays where it is.
+fake_quant = register(f"fake_quant({_CAST}) -> Tensor", partial(_cast, None), _output)
+# The compiler would merge a cast that the backward pass repeats with the first one, and so keep
+# its result in memory. This operator depends on a tensor from the backward pass, so it cannot.
 fake_quant_after = register(
     f"fake_quant_after(Tensor earlier, {_CAST}) -> Tensor",
-    lambda earlier, *arguments: _fake_quant(*arguments),
+    lambda earlier, *arguments: _cast(None, *arguments),
     lambda earlier, *arguments: _output(*arguments),
 )
 clip_gradient = register(

@@ -7,7 +7,7 @@ from qat_kernels.cast import Cast
 from qat_kernels.lowering.call import Call, Packing
 from qat_kernels.lowering.layout import Layout, layout_of
 from qat_kernels.lowering.plan import plan_for
-from qat_kernels.ops.casting import fused, register
+from qat_kernels.ops.library import backend_module, register
 from qat_kernels.reference import codes as reference
 
 _SLOT_DTYPES = {8: torch.uint8, 16: torch.uint16, 32: torch.int32}
@@ -45,8 +45,8 @@ def _pack(
     slot = _slot(bits, x.shape[1], layout)
     slots = codes if slot == bits else x.new_empty(x.shape, dtype=_SLOT_DTYPES[slot])
     packing = Packing(slots.view(torch.uint8), slot, scales)
-    fused(backend).cast(
-        Call(x, x, layout, plan_for(cast, x.dtype), seed, amax, None, None, packing)
+    backend_module(backend).cast(
+        Call(x, x, layout, plan_for(cast, x.dtype), seed, amax, packing=packing)
     )
     return codes if slot == bits else codes.copy_(reference.join_bits(slots, bits)), scales
 
@@ -76,7 +76,7 @@ def _unpack(
         codes = reference.split_bits(codes, bits, length).to(_SLOT_DTYPES[slot])
     table = reference.scale_table(plan, amax, out.device)
     packing = Packing(codes.contiguous().view(torch.uint8), slot, scales.contiguous(), table)
-    fused(backend).unpack(packing, out, layout, plan)
+    backend_module(backend).unpack(packing, out, layout, plan)
     return out
 
 

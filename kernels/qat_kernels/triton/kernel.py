@@ -50,6 +50,8 @@ def cast_tiles(
     GRID: tl.constexpr = PLAN.grid
     LINES: tl.constexpr = TILING.lines
     COLUMNS: tl.constexpr = TILING.columns
+    if amax_table is not None:
+        amax_table = amax_table.to(tl.pointer_type(tl.int32))
     program = tl.program_id(0)
     band = program // column_programs
     batch, line_program = 0, band

@@ -1,5 +1,6 @@
 """From tensors to launches. Nothing here reads the device, so CUDA graphs can capture it."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,85 +9,148 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from qat_kernels.cast import Cast
-from qat_kernels.lowering.call import Call, Packing
+from qat_kernels.lowering.call import AmaxUpdate, Call, Packing
 from qat_kernels.lowering.layout import Layout
 from qat_kernels.lowering.plan import Plan, gain_unit, plan_for
 from qat_kernels.triton.codes import unpack_tiles
 from qat_kernels.triton.kernel import cast_tiles
 from qat_kernels.triton.numbers import INTERPRETED
 from qat_kernels.triton.rotation import rotate_tiles
+from qat_kernels.triton.stored_amax import update_row
 from qat_kernels.triton.tiling import TILE, tiling_of
 
 # A fused multiply-add would round once where the other back ends round twice.
 OPTIONS = {"enable_fp_fusion": False}
 # Measuring does not depend on the format, so every cast shares this plan's compiled kernel.
 _MEASURING = plan_for(Cast("e4m3fn", "tensor"), torch.float32)
+_WORDS = {2: torch.int16, 4: torch.int32, 16: torch.int16, 32: torch.int32}
+
+
+class Launcher:
+    """A kernel with all of its arguments fixed but the tensors, which come first.
+
+    Triton works out which compiled kernel a call needs each time, and that takes longer than a
+    small kernel runs. Here only the tensors can change the answer, so it is kept.
+    """
+
+    def __init__(self, kernel: Any, programs: int, warps: int, *numbers: object) -> None:
+        self.kernel, self.programs, self.warps, self.numbers = kernel, programs, warps, numbers
+        self._compiled: dict[tuple[object, ...], Any] = {}
+
+    def __call__(self, *tensors: Any) -> None:
+        device = tensors[0].get_device()
+        if device >= 0 and device != torch.cuda.current_device():
+            with torch.cuda.device(device):  # Triton launches on the current device
+                return self(*tensors)
+        # Triton specialises a kernel on each pointer's type, and on its 16-byte alignment.
+        key = device, *[None if x is None else (x.dtype, x.data_ptr() % 16) for x in tensors]
+        if (run := self._compiled.get(key)) is not None:
+            return run(*tensors, *self.numbers)
+
+        if not (tensors[0].is_cuda or INTERPRETED):
+            raise ValueError(
+                "backend='triton' takes GPU tensors, or CPU tensors when TRITON_INTERPRET=1 is "
+                f"set before Triton is imported; got one on {tensors[0].device}"
+            )
+        grid = self.programs, 1, 1
+        with np.errstate(all="ignore"):  # the interpreter has NumPy warn of every Inf
+            compiled = self.kernel[grid](*tensors, *self.numbers, num_warps=self.warps, **OPTIONS)
+        if compiled is not None:  # the interpreter compiles nothing
+            self._compiled[key] = compiled[grid]
 
 
 def cast(call: Call) -> None:
-    x, out, layout, plan, seed, given, rows, grad, packing = call
-    buffers = {"seed": seed, "tensor_amax": given, "rows": rows}
-    if plan.scale == "e4m3fn" and given is None:
-        buffers["tensor_amax"] = amax(x)
+    """Carry out `call`: one launch, after any passes that measure its larger blocks."""
+    x, out, layout, plan, seed, tensor_amax, own_amax, rows, grad, packing = call
+    table_rows = 0 if rows is None else len(x)
+    if plan.scale == "e4m3fn" and tensor_amax is None:
+        tensor_amax = own_amax = amax(x) if own_amax is None else own_amax
+    amax_table = gain_table = None
     if not tiling_of(layout).one_pass:
-        table = buffers["amax_table"] = _block_amax(x, layout, rows)
+        known = layout.whole and own_amax is not None
+        amax_table = own_amax if known else _block_amax(x, layout, rows)
         if plan.rule == "mse":
-            buffers["gain_table"] = torch.zeros_like(table, dtype=torch.int64)
-            _run_stage("gain", x, layout, plan, buffers)
-    if packing is not None:
-        buffers |= {"result": _as_words(packing), "scales": packing.scales}
-        _run_stage("pack", x, layout, plan, buffers, packing.slot)
+            gain_table = x.new_zeros(layout.blocks, dtype=torch.int64)
+            measure_gain = _stage("gain", layout, plan, table_rows)
+            measure_gain(x, None, None, rows, seed, tensor_amax, amax_table, gain_table, None)
+    if packing is None:
+        scales, launch = None, _stage("cast" if grad is None else "clip", layout, plan, table_rows)
     else:
-        buffers |= {"result": out, "grad": grad}
-        _run_stage("cast" if grad is None else "clip", x, layout, plan, buffers)
+        out, scales = _as_words(packing), packing.scales
+        launch = _stage("pack", layout, plan, table_rows, packing.slot)
+    launch(x, out, grad, rows, seed, tensor_amax, amax_table, gain_table, scales)
 
 
 def unpack(packing: Packing, out: Tensor, layout: Layout, plan: Plan) -> None:
-    tiling = tiling_of(layout)
-    down, along = tiling.programs(layout)
-    buffers = out, _as_words(packing), packing.scales, packing.table
-    constants = packing.slot, plan, tiling
-    _launch(unpack_tiles, down * along, tiling.warps, *buffers, *_sizes(layout), along, *constants)
+    """Write the values that `packing` holds to `out`."""
+    launch = _unpack_launcher(layout, plan, packing.slot)
+    launch(out, _as_words(packing), packing.scales, packing.table)
 
 
 def amax(x: Tensor) -> Tensor:
     """The largest magnitude of a dense tensor."""
-    return _block_amax(x, Layout.flat(x.numel())).view(torch.float32).reshape(())
+    result = x.new_zeros((), dtype=torch.float32)
+    _tensor_amax_stage(x.numel())(x, None, None, None, None, None, result, None, None)
+    return result
+
+
+def update_amax(update: AmaxUpdate) -> Tensor:
+    """Carry out `update`, and return the amax that was stored before it."""
+    current, stored, row, length, rule, token, log = update
+    result = torch.empty_like(current)
+    _update_launcher(row, length, rule)(current, stored, result, token, log)
+    return result
 
 
 def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bool) -> None:
     """Write the rotation of `x`, dense as [runs, size, inner], to `out`."""
-    columns = min(TILE // size, next_power_of_2(inner))
-    tile_runs = TILE // (size * columns)
-    programs = cdiv(runs, tile_runs) * cdiv(inner, columns)
-    constants = tile_runs, size.bit_length() - 1, columns, inverse
-    _launch(rotate_tiles, programs, 4, x, out, runs * size, inner, cdiv(inner, columns), *constants)
+    _rotation_launcher(runs, size, inner, inverse)(x, out)
 
 
-def _block_amax(x: Tensor, layout: Layout, rows: Tensor | None = None) -> Tensor:
-    """The bits of each block's largest magnitude."""
+def _block_amax(x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
+    """Each block's largest magnitude."""
     if layout.whole and rows is None:
-        layout = Layout.flat(layout.numel)
-    table = x.new_zeros(layout.batches * layout.bands * layout.blocks_per_band, dtype=torch.int32)
-    _run_stage("amax", x, layout, _MEASURING, {"amax_table": table, "rows": rows})
+        return amax(x)
+    table = x.new_zeros(layout.blocks, dtype=torch.float32)
+    measure = _stage("amax", layout, _MEASURING, 0 if rows is None else len(x))
+    measure(x, None, None, rows, None, None, table, None, None)
     return table
 
 
-def _run_stage(
-    stage: str,
-    x: Tensor,
-    layout: Layout,
-    plan: Plan,
-    buffers: dict[str, Tensor | None],
-    slot: int = 0,
-) -> None:
+@lru_cache(maxsize=4096)
+def _stage(stage: str, layout: Layout, plan: Plan, table_rows: int, slot: int = 0) -> Launcher:
     tiling = tiling_of(layout)
     down, along = tiling.programs(layout)
-    names = "result", "grad", "rows", "seed", "tensor_amax", "amax_table", "gain_table", "scales"
-    table_rows = 0 if buffers.get("rows") is None else len(x)
-    numbers = *_sizes(layout), table_rows, down, along, gain_unit(layout.block_elements)
-    arguments = *map(buffers.get, names), *numbers, slot, plan, tiling, stage
-    _launch(cast_tiles, layout.batches * down * along, tiling.warps, x, *arguments)
+    sizes = *_sizes(layout), table_rows, down, along, gain_unit(layout.block_elements)
+    programs = layout.batches * down * along
+    return Launcher(cast_tiles, programs, tiling.warps, *sizes, slot, plan, tiling, stage)
+
+
+@lru_cache(maxsize=4096)
+def _tensor_amax_stage(numel: int) -> Launcher:
+    return _stage("amax", Layout.flat(numel), _MEASURING, 0)
+
+
+@lru_cache(maxsize=4096)
+def _unpack_launcher(layout: Layout, plan: Plan, slot: int) -> Launcher:
+    tiling = tiling_of(layout)
+    down, along = tiling.programs(layout)
+    numbers = *_sizes(layout), along, slot, plan, tiling
+    return Launcher(unpack_tiles, down * along, tiling.warps, *numbers)
+
+
+@lru_cache(maxsize=4096)
+def _update_launcher(row: int, length: int, rule: str) -> Launcher:
+    return Launcher(update_row, 1, 1 if length == 1 else 4, row, length, rule)
+
+
+@lru_cache(maxsize=4096)
+def _rotation_launcher(runs: int, size: int, inner: int, inverse: bool) -> Launcher:
+    columns = min(TILE // size, next_power_of_2(inner))
+    tile_runs, column_programs = TILE // (size * columns), cdiv(inner, columns)
+    programs = cdiv(runs, tile_runs) * column_programs
+    constants = tile_runs, size.bit_length() - 1, columns, inverse
+    return Launcher(rotate_tiles, programs, 4, runs * size, inner, column_programs, *constants)
 
 
 def _sizes(layout: Layout) -> tuple[int, ...]:
@@ -96,19 +160,5 @@ def _sizes(layout: Layout) -> tuple[int, ...]:
 
 def _as_words(packing: Packing) -> Tensor:
     """The codes as the words that the kernels move. A slice of a buffer may need aligning."""
-    word = {2: torch.int16, 4: torch.int32, 16: torch.int16, 32: torch.int32}.get(
-        packing.slot, torch.uint8
-    )
-    codes = packing.codes.view(-1)
+    word, codes = _WORDS.get(packing.slot, torch.uint8), packing.codes.view(-1)
     return (codes.clone() if codes.storage_offset() % word.itemsize else codes).view(word)
-
-
-def _launch(kernel: Any, programs: int, warps: int, x: Tensor, *arguments: object) -> None:
-    if not (x.is_cuda or INTERPRETED):
-        raise ValueError(
-            f"backend='triton' takes GPU tensors, or CPU tensors when TRITON_INTERPRET=1 is set "
-            f"before Triton is imported; got one on {x.device}"
-        )
-    # Triton launches on the current device; its interpreter has NumPy warn of every Inf.
-    with torch.cuda.device(x.device) if x.is_cuda else np.errstate(all="ignore"):
-        kernel[(programs,)](x, *arguments, num_warps=warps, **OPTIONS)

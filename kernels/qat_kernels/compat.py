@@ -1,0 +1,28 @@
+"""Every private name of another library that the kernels use.
+
+`qat._utils.compat` does the same for the library, which this package may not import.
+`tests/test_compat.py` fails when one of these names changes upstream.
+"""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Without reference counting, which raw pointers do not need, LLVM can vectorise the loops.
+NUMBA_NO_RUNTIME = {"_nrt": False}
+# For code that only kernels call. Leaving out the Python wrappers halves the compile time.
+NUMBA_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail if `condition` is false, without making the host wait for the device."""
+    torch._assert_async(condition, message)
+
+
+def torch_parallel_for() -> Any:
+    """The C function that runs a loop on torch's thread pool. It is stable since torch 2.10."""
+    function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+    return function
