@@ -5,9 +5,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from qat import distributed, layers, testing, wire
-from qat.exporting import export, load
+from qat.exporting import export, load, quantized_weights
+from qat.layers.base import quantized_layers
 from qat.model.calibrate import calibrate
-from qat.model.prepare import disabled, prepare, restore
+from qat.model.modes import disabled
+from qat.model.prepare import prepare, restore
 from qat.model.registry import register
 from qat.model.summary import summary
 from qat.model.verify import verify
@@ -37,6 +39,8 @@ __all__ = [
     "load_rules",
     "pack",
     "prepare",
+    "quantized_layers",
+    "quantized_weights",
     "register",
     "restore",
     "summary",

@@ -15,13 +15,13 @@ from qat_kernels.cast import CAST_PRESETS, Cast, CastLike, as_cast
 from qat_kernels.checks import known_keys, one_of
 
 FORWARD_ROLES = ("input", "weight", "output")
-# Each second cast, and the first cast that it repeats unless it is set.
-SECOND_ROLES = {
+# The operands that the backward pass casts again, each with the role that gives its default.
+BACKWARD_ROLES = {
     "input_for_grad_weight": "input",
     "weight_for_grad_input": "weight",
     "grad_output_for_grad_weight": "grad_output",
 }
-ROLES = ("input", "weight", "grad_output", "output", *SECOND_ROLES)
+ROLES = ("input", "weight", "grad_output", "output", *BACKWARD_ROLES)
 FIELDS = (*ROLES, "compute_dtype")
 
 COMPUTE_DTYPES = {
@@ -77,10 +77,10 @@ class Spec:
         weight_for_grad_input: CastLike | None = None,
         grad_output_for_grad_weight: CastLike | None = None,
     ) -> None:
-        seconds = input_for_grad_weight, weight_for_grad_input, grad_output_for_grad_weight
-        for role, value in zip(ROLES, (input, weight, grad_output, output, *seconds), strict=True):
+        backward = input_for_grad_weight, weight_for_grad_input, grad_output_for_grad_weight
+        for role, value in zip(ROLES, (input, weight, grad_output, output, *backward), strict=True):
             object.__setattr__(self, role, _cast(role, value))
-            if role in SECOND_ROLES and value is not None and grad_output is None:
+            if role in BACKWARD_ROLES and value is not None and grad_output is None:
                 raise ValueError(f"{role} has no effect without grad_output (a cast, or 'float')")
         object.__setattr__(self, "compute_dtype", _compute_dtype(compute_dtype))
         self._check_rotations()
@@ -121,10 +121,10 @@ class Spec:
             raise ValueError(f"{path}: {error}") from None
 
     def cast_for(self, role: str) -> Cast | None:
-        """The cast that applies in `role`, once the second casts have taken their defaults."""
+        """The cast that applies in `role`, once the backward casts have taken their defaults."""
         cast = getattr(self, role)
-        if cast is None and role in SECOND_ROLES and self.grad_output is not None:
-            cast = getattr(self, SECOND_ROLES[role])
+        if cast is None and role in BACKWARD_ROLES and self.grad_output is not None:
+            cast = getattr(self, BACKWARD_ROLES[role])
         return cast if isinstance(cast, Cast) else None
 
     @property

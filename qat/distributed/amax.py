@@ -11,59 +11,65 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.autograd.graph import register_multi_grad_hook
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
-from qat.layers.base import QuantLayer
-from qat.ops.amax import in_backward
+from qat._utils import compat
+from qat_kernels.functional import is_dtensor
 
 
 def sync_amax(model: nn.Module, group: Any = None) -> None:
-    """Set each stored amax in `model` to its maximum over the ranks. Every rank must call this.
+    """Set each stored amax in a model to its maximum over the ranks. Every rank must call this.
 
     Under DDP this happens by itself, as it does under FSDP2 for a model that was prepared.
+
+    Args:
+        model: Any module.
+        group: The process group. By default, all ranks.
     """
-    records = [record.data for layer in _layers(model) for record in layer.amax_records.values()]
-    if not records:
+    buffers = [buffer.data for layer in _layers(model) for buffer in layer.amax_buffers.values()]
+    if not buffers:
         return
-    joined = torch.cat([record.flatten() for record in records])
+    joined = torch.cat([buffer.flatten() for buffer in buffers])
     dist.all_reduce(joined, dist.ReduceOp.MAX, group)
-    for record, values in zip(records, joined.split([r.numel() for r in records]), strict=True):
-        record.copy_(values.view_as(record))
+    for buffer, values in zip(buffers, joined.split([x.numel() for x in buffers]), strict=True):
+        buffer.copy_(values.view_as(buffer))
+
+
+def join_running_ddp() -> bool:
+    """If DDP is running this pass, have it sync after this and every later pass, and say so."""
+    if (ddp := compat.running_ddp()) is not None:
+        compat.after_ddp_forward(ddp, _sync_ddp)
+    return ddp is not None
 
 
 def sync_after_forward(model: nn.Module, _: object, output: object) -> None:
     """The forward hook that `prepare` gives a model that stores an amax."""
     if dist.is_available() and dist.is_initialized():
-        torch.compiler.disable(_sync_replicas)(model, output)
+        torch.compiler.disable(_sync_prepared)(model, output)
 
 
-def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Every rank runs a DDP wrapper, even if it skips the part that was prepared."""
-    wraps = isinstance(parent, DistributedDataParallel) and child is not None
-    if wraps and any(layer.amax_records for layer in _layers(child)):  # type: ignore[arg-type]
-        parent.register_forward_hook(sync_after_forward)
+def _sync_prepared(model: nn.Module, output: object) -> None:
+    # A model that neither DDP nor FSDP2 holds is one rank's own.
+    if not join_running_ddp() and any(map(compat.is_fsdp_managed, model.modules())):
+        sharded: Any = next(filter(is_dtensor, model.parameters()), None)
+        groups = [None] if sharded is None else sharded.device_mesh.get_all_groups()
+        _sync_pass(model, output, groups)
 
 
-register_module_module_registration_hook(_adopt)
+def _sync_ddp(ddp: Any, output: object) -> None:
+    if compat.ddp_is_syncing(ddp):
+        torch.compiler.disable(_sync_pass)(ddp.module, output, [ddp.process_group])
 
 
-def _sync_replicas(model: nn.Module, output: object) -> None:
+def _sync_pass(model: nn.Module, output: object, groups: list[Any]) -> None:
+    """Sync now, and again after the backward pass if gradients store an amax too."""
     layers = _layers(model)
-    if in_backward() or not (model.training or any(layer.calibrating for layer in layers)):
+    if compat.in_backward() or not (model.training or any(layer.calibrating for layer in layers)):
         return
-    groups = _replica_groups(model)
     sync = partial(_sync_over, model, groups)
     sync()
-    tracked = [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
-    if (
-        groups
-        and tracked
-        and any("grad" in name for layer in layers for name in layer.amax_records)
-    ):
-        engine = torch.autograd.Variable._execution_engine
-        register_multi_grad_hook(tracked, lambda _: engine.queue_callback(sync), mode="any")
+    outputs = [x for x in compat.tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
+    if outputs and any("grad" in name for layer in layers for name in layer.amax_buffers):
+        register_multi_grad_hook(outputs, lambda _: compat.after_backward(sync), mode="any")
 
 
 def _sync_over(model: nn.Module, groups: list[Any]) -> None:
@@ -71,21 +77,6 @@ def _sync_over(model: nn.Module, groups: list[Any]) -> None:
         sync_amax(model, group)
 
 
-def _replica_groups(model: nn.Module) -> list[Any]:
-    """The groups that run this same pass. A model that no wrapper holds is one rank's own."""
-    ddp = (
-        model
-        if isinstance(model, DistributedDataParallel)
-        else DistributedDataParallel._get_active_ddp_module()
-    )
-    if ddp is not None:
-        syncs_itself = ddp is not model and sync_after_forward in ddp._forward_hooks.values()
-        return [ddp.process_group] if ddp.require_backward_grad_sync and not syncs_itself else []
-    if not any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()):
-        return []
-    meshes = (weight.device_mesh for weight in model.parameters() if hasattr(weight, "device_mesh"))
-    return [None] if (mesh := next(meshes, None)) is None else mesh.get_all_groups()
-
-
-def _layers(model: nn.Module) -> list[QuantLayer]:
-    return [module for module in model.modules() if isinstance(module, QuantLayer)]
+def _layers(model: nn.Module) -> list[Any]:
+    # Not by class: the layers import this module.
+    return [module for module in model.modules() if hasattr(type(module), "amax_buffers")]

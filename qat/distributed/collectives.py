@@ -11,7 +11,14 @@ from torch.autograd.function import once_differentiable
 from qat.distributed.encoding import Encoding, EncodingLike
 from qat_kernels import Cast
 from qat_kernels.checks import integer
-from qat_kernels.functional import check_dense, checked_backend, clip_gradient, draw_seed
+from qat_kernels.functional import (
+    CastState,
+    check_dense,
+    checked_amax,
+    checked_backend,
+    clip_gradient,
+    draw_seed,
+)
 
 
 def all_gather(
@@ -151,8 +158,11 @@ def _remember(
 
 def _clipped(ctx: Any, grads: list[Tensor]) -> Tensor:
     if ctx.clipping is not None:
-        pieces = zip(grads, ctx.saved_tensors[0].split(ctx.rows), ctx.seeds, strict=True)
-        grads = [clip_gradient(grad, x, ctx.clipping, seed=seed) for grad, x, seed in pieces]
+        (x,) = ctx.saved_tensors
+        amax = checked_amax(x, ctx.clipping, None)
+        states = [CastState(seed, amax) for seed in ctx.seeds]
+        pieces = zip(grads, x.split(ctx.rows), states, strict=True)
+        grads = [clip_gradient(grad, x, ctx.clipping, -1, state) for grad, x, state in pieces]
     return torch.cat(grads)
 
 

@@ -2,38 +2,44 @@
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qat._utils import compat
 from qat.exporting.schemes import layer_schemes
-from qat.exporting.weights import Weights
+from qat.exporting.state import ModelState
+from qat.exporting.weights import QuantizedWeight
 from qat.model import families
 from qat.model.swap import float_class
+from qat.spec import Spec
 from qat_kernels import Cast, Packed
 from qat_kernels.lowering.plan import plan_for
 from qat_kernels.reference.scales import fp32_scale, tensor_scale
 
 
-def writer(model: Any, weights: Weights) -> Callable[[Path], None]:
+def writer(
+    model: Any, state: ModelState, weights: Iterable[QuantizedWeight]
+) -> Callable[[Path], None]:
     """Check and gather everything, and return what writes it to a folder."""
     schemes = layer_schemes(model)
     layers = {name: model.get_submodule(name) for name in schemes}
     input_amax = _input_amax(model, layers)
     tensors: dict[str, Tensor] = {}
     replaced = set()
-    for name, layer in layers.items():
-        ((_, packed),) = weights.packed(layer)
+    for weight in (weight for weight in weights if weight.name in layers):
+        name, layer, packed = weight.name, layers[weight.name], weight.pack()
         if not packed.unpack().isfinite().all():
             raise ValueError(f"cannot export {name}: its cast weight holds NaN or Inf")
-        parts = _weight_tensors(packed)
+        parts = _weight_tensors(packed.to("cpu"))
         if name in input_amax:
             parts |= _input_tensors(layer.spec.input, input_amax[name])
         tensors |= {f"{name}.{part}": values for part, values in parts.items()}
-        replaced |= {f"{name}.{part}" for part in ("weight", *layer.amax_records)}
+        replaced |= {f"{name}.{part}" for part in ("weight", *layer.amax_buffers)}
+    _check_fused_scales(model, tensors)
 
     # Tied weights are stored once. A cast head is no longer the embedding, and so is untied.
     head = model.get_output_embeddings()
@@ -42,20 +48,17 @@ def writer(model: Any, weights: Weights) -> Callable[[Path], None]:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     with torch.device("meta"):
         skeleton: Any = float_class(model)(config)
-    tied = getattr(skeleton, "all_tied_weights_keys", None) or {}
-    for key in weights.state:
-        if key not in replaced and not (
-            key in tied and id(weights.state[key]) == id(weights.state.get(tied[key]))
-        ):
-            tensors[key] = weights.stored(key)
+    tied = compat.tied_weight_keys(skeleton)
+    for key, values in state.tensors.items():
+        is_tied = key in tied and values is state.tensors.get(tied[key])
+        if key not in replaced and not is_tied:
+            tensors[key] = state.copy(key)
 
     def write(folder: Path) -> None:
         # Transformers' own writer shards, and gives each weight the name that checkpoints use.
         if model.can_generate():
             skeleton.generation_config = model.generation_config
-        # Left to itself, it writes no weights on any rank but the first.
-        skeleton.should_save_on_this_rank = lambda *_: True
-        skeleton.save_pretrained(folder, state_dict=tensors)
+        compat.save_on_any_rank(skeleton, folder, tensors)
         config.quantization_config = _quantization_config(model, schemes)
         # The MX and NVFP4 loaders decode to bf16, and fail in a model of any other dtype.
         only_fp8 = all(scheme["format"] == "float-quantized" for scheme in schemes.values())
@@ -63,6 +66,23 @@ def writer(model: Any, weights: Weights) -> Callable[[Path], None]:
         config.save_pretrained(folder)
 
     return write
+
+
+def _check_fused_scales(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """A runtime keeps one tensor-level scale for fused siblings, so theirs must be equal."""
+    names = {module: name for name, module in model.named_modules()}
+    for group in families.fused_groups(model):
+        cast = getattr(group[0], "spec", Spec()).weight
+        if cast is None or not cast.has_tensor_scale:
+            continue
+        part = "weight_global_scale" if cast.scale == "e4m3fn" else "weight_scale"
+        scales = [tensors.get(f"{names[layer]}.{part}") for layer in group]
+        if len({float(scale) for scale in scales if scale is not None}) > 1:
+            raise ValueError(
+                f"runtimes fuse {', '.join(names[layer] for layer in group)} under one scale, and "
+                "theirs differ; call qat.prepare on a module that holds them all, and give their "
+                "weights one amax"
+            )
 
 
 def _weight_tensors(packed: Packed) -> dict[str, Tensor]:

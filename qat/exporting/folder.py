@@ -25,10 +25,11 @@ def write_folder(
     model: nn.Module,
     tokenizer: Any,
     write: Callable[[Path], None],
-    sharded: bool,
+    shard_device: str | None,
 ) -> Path:
+    """Have `write` fill a new folder, add the manifest, and put it in the place of `folder`."""
     folder = folder.expanduser()
-    if not sharded:
+    if shard_device is None:
         _write(folder, format, model, tokenizer, write)
         return folder
     # The other ranks wait for the first, and fail if it does.
@@ -40,21 +41,21 @@ def write_folder(
         failure = f"{type(error).__name__}: {error}"
         raise
     finally:
-        failure = _first_ranks_text(failure)
+        failure = _first_ranks_text(failure, shard_device)
     if failure:
         raise OSError(f"the first rank could not write {folder}: {failure}")
     return folder
 
 
-def _first_ranks_text(text: str) -> str:
+def _first_ranks_text(text: str, device: str) -> str:
     """As plain bytes, since torch's collectives on objects unpickle what they receive."""
     padded = text.encode(errors="replace")[:_LONGEST_MESSAGE].ljust(_LONGEST_MESSAGE)
-    device = dist.distributed_c10d._get_object_coll_device()
     dist.broadcast(sent := torch.tensor(list(padded), dtype=torch.uint8, device=device), 0)
     return bytes(sent.tolist()).decode(errors="replace").rstrip()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """An export's format and its list of files."""
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())

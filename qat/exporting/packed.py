@@ -5,60 +5,60 @@ import hashlib
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qat.exporting.folder import read_manifest
-from qat.exporting.weights import Weights, unwrapped
-from qat.layers.base import QuantLayer
+from qat.exporting.state import ModelState
+from qat.exporting.weights import QuantizedWeight
+from qat.layers.base import QuantLayer, check_model, quantized_layers
 from qat.model import families
-from qat.model.prepare import convert_exactly, quant_layers
+from qat.model.modes import Model
+from qat.model.prepare import convert_exactly
+from qat.model.swap import unwrapped
 from qat.spec import Spec
 from qat_kernels import Packed
-from qat_kernels.functional import DTYPES
+from qat_kernels.functional import DTYPES, is_dtensor
 
 FILE = "packed.safetensors"
 _DTYPES = {str(dtype): dtype for dtype in DTYPES}
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def writer(model: nn.Module, weights: Weights) -> Callable[[Path], None]:
+def writer(
+    model: nn.Module, state: ModelState, weights: Iterable[QuantizedWeight]
+) -> Callable[[Path], None]:
     """Gather everything, and return what writes it to a folder."""
-    tensors: dict[str, Tensor] = {}
+    layers, names = quantized_layers(model), _names(model)
     index: dict[str, Any] = {"layers": {}, "aliases": {}}
-    replaced, names = set(), _names(model)
-    for name, layer in quant_layers(model).items():
-        spec, dtype = layer.spec if layer.enabled else Spec(), None
-        if layer.enabled and _packable(layer):
-            for number, (part, packed) in enumerate(weights.packed(layer)):
-                tensors[_key(name, f"{part.name}:{number}")], dtype = (
-                    packed.to_bytes(),
-                    str(packed.dtype),
-                )
-                replaced |= {_key(alias, part.name) for alias in names[layer]}
+    left_out: set[str] = set()
+    for name, layer in layers.items():
         index["layers"][name] = {
-            "spec": spec.to_dict(),
-            "packed": dtype,
-            "already_cast": layer.weight_is_cast,
+            "spec": layer.spec.to_dict() if layer.enabled else {},
+            "packed": None,
+            "already_cast": layer.quantizers.weight_is_cast,
         }
+        if not layer.enabled:
+            left_out |= {_key(name, buffer) for buffer in layer.amax_buffers}
+
+    tensors: dict[str, Tensor] = {}
+    for name, parts in groupby(weights, lambda weight: weight.name):
+        for number, weight in enumerate(parts if _packable(layers[name]) else ()):
+            packed = weight.pack().to("cpu")
+            tensors[_key(name, f"{weight.part.name}:{number}")] = packed.to_bytes()
+            index["layers"][name]["packed"] = str(packed.dtype)
+            left_out |= {_key(alias, weight.part.name) for alias in names[weight.layer]}
 
     first_keys: dict[int, str] = {}
-    idle = {
-        _key(name, record)
-        for name, layer in quant_layers(model).items()
-        if not layer.enabled
-        for record in layer.amax_records
-    }
-    for key, value in weights.state.items():
-        if key in replaced or key in idle:
+    for key, value in state.tensors.items():
+        if key in left_out:
             continue
         if first_keys.setdefault(id(value), key) == key:
-            tensors[key] = weights.stored(key)
+            tensors[key] = state.copy(key)
         else:
             index["aliases"][key] = first_keys[id(value)]
 
@@ -79,7 +79,24 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     `model` has the architecture of the one that was exported, with any weights. Afterwards it
     computes what that one did in eval mode. Its weights hold the cast values, frozen;
     activations are cast as before. After an error, the model is as it was.
+
+    Args:
+        model: A float model that holds its own weights: not sharded, and not on the meta device.
+        folder: What `qat.export(..., format="packed")` wrote.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: The folder is not such an export, is damaged, or does not fit the model.
+
+    Example:
+        >>> trained, x = qat.prepare(torch.nn.Linear(64, 8), "mxfp4"), torch.randn(4, 64)
+        >>> folder = qat.export(trained, "exported", format="packed")
+        >>> torch.equal(qat.load(torch.nn.Linear(64, 8), folder)(x), trained(x))
+        True
     """
+    check_model(model)
     inner, path = unwrapped(model), Path(folder).expanduser() / FILE
     if (format := read_manifest(path.parent)["format"]) != "packed":
         raise ValueError(
@@ -105,21 +122,15 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
             _freeze(layer, name, holders)
     inner.load_state_dict(state)
     for layer in layers:
-        layer.weight_is_cast = True
+        layer.quantizers.weight_is_cast = True
     return model
 
 
 def _packable(layer: QuantLayer) -> bool:
-    """A rotated, parametrized or unknown weight is stored in float, and cast when it is used."""
-    cast, parts = layer.spec.weight, layer.weight_parts()
-    plain = all(part.name in layer._parameters for part in parts)
-    return (
-        cast is not None
-        and cast.hadamard is None
-        and bool(parts)
-        and plain
-        and not layer.weight_is_cast
-    )
+    """A rotated or parametrized weight is stored in float, and cast when it is used."""
+    cast, own = layer.spec.weight, dict(layer.named_parameters(recurse=False))
+    is_plain = all(part.name in own for part in layer.weight_parts())
+    return layer.enabled and is_plain and cast is not None and cast.hadamard is None
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -172,7 +183,7 @@ def _state(
 def _without_values(model: nn.Module) -> nn.Module:
     stand_ins: dict[int, Any] = {}
     for x in (*model.parameters(), *model.buffers()):
-        if x.is_meta or hasattr(x, "full_tensor"):
+        if x.is_meta or is_dtensor(x):
             raise ValueError(
                 "the model must hold its own weights: load before sharding, and not on "
                 "the meta device"

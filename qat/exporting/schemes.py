@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from qat.layers.linear import LinearLayer, TransposedLinearLayer
+from qat.layers.base import quantized_layers
+from qat.layers.huggingface.conv1d import TransposedLinearLayer
+from qat.layers.linear import LinearLayer
 from qat.model import families
-from qat.model.prepare import quant_layers
 from qat.spec import Spec
 from qat_kernels import Cast
 
@@ -50,7 +51,17 @@ _PRESETS = "fp8, fp8_row, fp8_block, mxfp8, mxfp4 or nvfp4"
 
 
 def layer_schemes(model: nn.Module) -> dict[str, dict[str, Any]]:
-    """Each quantized layer's config group, less its targets; or ValueError with what to change."""
+    """Work out how compressed-tensors describes each layer. The model needs no weights for it.
+
+    Args:
+        model: A prepared Hugging Face model.
+
+    Returns:
+        Each quantized layer's config group, less its targets, by name.
+
+    Raises:
+        ValueError: The model cannot be exported. The message says what to change.
+    """
     pretrained = families.pretrained_models(model)
     if not pretrained or pretrained[0] is not model:
         raise ValueError(
@@ -59,7 +70,7 @@ def layer_schemes(model: nn.Module) -> dict[str, dict[str, Any]]:
         )
     schemes = {}
     by_layer: dict[nn.Module, dict[str, Any]] = {}
-    for name, layer in quant_layers(model).items():
+    for name, layer in quantized_layers(model).items():
         if not layer.quantizing:
             continue
         try:
@@ -68,11 +79,11 @@ def layer_schemes(model: nn.Module) -> dict[str, dict[str, Any]]:
                     f"runtimes load Linear layers only, not {type(layer).__name__}; leave it in "
                     "float with a rule"
                 )
-            if layer.weight_is_cast:
+            if layer.quantizers.weight_is_cast:
                 raise ValueError(
                     "qat.load keeps its values, not its codes; export the trained model"
                 )
-            if "weight" not in layer._parameters:
+            if "weight" not in dict(layer.named_parameters(recurse=False)):
                 raise ValueError("its weight is parametrized or pruned; make that permanent first")
             schemes[name] = by_layer[layer] = scheme_of(layer.spec, layer.weight.shape[1])
         except ValueError as error:
@@ -91,8 +102,38 @@ def layer_schemes(model: nn.Module) -> dict[str, dict[str, Any]]:
     return schemes
 
 
+def supports_layer(layer: nn.Module, spec: Spec) -> bool:
+    """Find out whether a layer is linear, and has a width at which `spec` has a scheme.
+
+    Args:
+        layer: A converted layer.
+        spec: The spec that it might be given.
+
+    Returns:
+        Whether both hold.
+    """
+    if not isinstance(layer, LinearLayer):
+        return False
+    try:
+        scheme_of(spec, layer.as_matrix(layer.weight).shape[1])
+    except ValueError:
+        return False
+    return True
+
+
 def scheme_of(spec: Spec, width: int) -> dict[str, Any]:
-    """The config group of a Linear with `width` inputs. Backward casts do not matter to it."""
+    """Work out how compressed-tensors describes one linear layer.
+
+    Args:
+        spec: The layer's spec. Its backward casts do not matter.
+        width: The layer's number of inputs.
+
+    Returns:
+        The config group, less its targets.
+
+    Raises:
+        ValueError: No scheme computes what the spec does. The message says what to change.
+    """
     for field in ("output", "compute_dtype"):
         if getattr(spec, field) is not None:
             raise ValueError(f"runtimes have no {field}; set it to None")

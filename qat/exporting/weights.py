@@ -1,80 +1,118 @@
-"""A model's tensors as training saw them: whole, in the dtype that was cast, and packed."""
+"""A model's weights as training saw them: whole, in the dtype that was cast, and as codes."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from qat.layers.base import QuantLayer, WeightPart
-from qat.model.calibrate import evaluating
-from qat.model.prepare import check_model
+from qat._utils import compat
+from qat.layers.base import QuantLayer, WeightPart, quantized_layers
+from qat.ops.quantizer import UNKNOWN, KnownAmax, Quantizer
+from qat.ops.rotation import rotated
 from qat_kernels import Packed, pack
+from qat_kernels.functional import default_backend, is_dtensor
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside DDP's and the compiler's wrappers."""
-    check_model(model)
-    inner = (
-        model.module
-        if isinstance(model, DistributedDataParallel)
-        else model._modules.get("_orig_mod")
-    )
-    return model if inner is None else unwrapped(inner)
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """One matrix that a layer casts.
+
+    Attributes:
+        name: The layer's name in the model.
+        layer: The layer.
+        part: Which of the layer's parameters, or which part of one, this is.
+        matrix: The effective weight before its cast, which under LoRA is W + BA. Blocks run
+            along its rows.
+        quantizer: What casts it.
+        known_amax: Any amax that it shares with other weights.
+    """
+
+    name: str
+    layer: QuantLayer
+    part: WeightPart
+    matrix: Tensor
+    quantizer: Quantizer
+    known_amax: KnownAmax
+
+    def pack(self) -> Packed:
+        """The codes and scales that the layer computes with in eval mode, after any rotation."""
+        cast = self.quantizer.cast
+        x = rotated(self.matrix, cast, -1)
+        state = self.quantizer.state(x, self.layer, "eval", default_backend(x), self.known_amax)
+        return pack(x, cast.replace(hadamard=None), seed=state.seed, amax=state.amax)
 
 
-class Weights:
-    """Reads tensors one at a time. Under FSDP2 each read is a collective."""
+def quantized_weights(
+    model: nn.Module, dtype: torch.dtype | None = None
+) -> Iterator[QuantizedWeight]:
+    """Go through the weights that a model casts. Exporters and diagnostics all read these.
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise TypeError(f"dtype must be a floating-point torch.dtype; got {dtype!r}")
-        self._dtypes: dict[nn.Module, torch.dtype | None] = dict.fromkeys(model.modules(), dtype)
-        for module in model.modules():
-            if hasattr(module, "_get_fsdp_state"):
-                sharded: Any = module
-                sharded.reshard()
-                policy = sharded._get_fsdp_state()._mp_policy
-                self._dtypes |= dict.fromkeys(module.modules(), dtype or policy.param_dtype)
-        self.is_sharded = any(hasattr(weight, "full_tensor") for weight in model.parameters())
-        self.state = model.state_dict(keep_vars=True)
-        if on_meta := [name for name, x in self.state.items() if getattr(x, "is_meta", False)]:
-            raise ValueError(
-                f"{on_meta[0]} is on the meta device or offloaded, so it has no values to write"
-            )
+    They are gathered one layer at a time. If the model is sharded, every rank must iterate.
+    Left out are weights that `qat.load` has cast already, and layers with no `weight_parts`.
 
-    def stored(self, key: str) -> Tensor:
-        """An entry of the state dict, whole and in memory of its own."""
-        if not isinstance(self.state[key], Tensor):
-            raise TypeError(
-                f"{key} in the state dict is not a tensor, so safetensors cannot hold it"
-            )
-        return _whole(self.state[key]).to("cpu", copy=True, memory_format=torch.contiguous_format)
+    Args:
+        model: A prepared model.
+        dtype: The dtype in which training cast the weights, if that is not their own. By default,
+            the `param_dtype` of FSDP2's mixed precision.
 
-    def packed(self, layer: QuantLayer) -> Iterator[tuple[WeightPart, Packed]]:
-        """Each of the layer's weights, cast as the layer casts it in evaluation."""
-        group = layer.amax_group()
-        shared = layer.joint_amax(*map(self._matrix, group)) if group else None
-        name, whole = None, torch.empty(0)
+    Yields:
+        Each weight, with its effective values and its codes.
+
+    Raises:
+        TypeError: `model` is not a module, or `dtype` is not a floating-point dtype.
+
+    Example:
+        >>> layer = qat.prepare(torch.nn.Linear(64, 8), "mxfp4")
+        >>> (weight,) = qat.quantized_weights(layer)
+        >>> weight.pack().codes.shape
+        torch.Size([8, 32])
+        >>> torch.equal(weight.pack().unpack(), qat.fake_quant(weight.matrix, "mxfp4"))
+        True
+    """
+    layers, dtypes = quantized_layers(model), _training_dtypes(model, dtype)
+    shared_amaxes: dict[Any, Tensor] = {}
+    for name, layer in layers.items():
+        parameters: dict[str, Tensor] = {}
         for part in layer.weight_parts():
-            if part.name != name:
-                name, whole = part.name, self._as_cast(layer, part.name)
-            matrix = part.matrix(whole)
-            with evaluating(layer):
-                caster = layer.casters(part.site, part.member, shared)("weight", 0)
-            assert caster.cast is not None
-            seed, amax = caster.draw(matrix)
-            yield part, pack(matrix, caster.cast, seed=seed, amax=amax).to("cpu")
+            quantizer = layer.quantizers.products[part.product, part.expert].live_weight
+            if quantizer is None:
+                continue
+            known = UNKNOWN
+            if quantizer.measures and (group := layer.scale_group()):
+                key = quantizer.cast.hadamard, *(other for other, _ in group)
+                if key not in shared_amaxes:
+                    amaxes = [
+                        quantizer.measure(p.matrix(_effective(other, p.name, dtypes[layer])))
+                        for other, p in group
+                    ]
+                    shared_amaxes[key] = torch.stack(amaxes).max()
+                known = KnownAmax(shared=shared_amaxes[key])
+            if part.name not in parameters:
+                parameters = {part.name: _effective(layer, part.name, dtypes[layer])}
+            matrix = part.matrix(parameters[part.name])
+            yield QuantizedWeight(name, layer, part, matrix, quantizer, known)
 
-    def _matrix(self, peer: tuple[QuantLayer, WeightPart]) -> Tensor:
-        layer, part = peer
-        return part.matrix(self._as_cast(layer, part.name))
 
-    def _as_cast(self, layer: QuantLayer, name: str) -> Tensor:
-        whole = _whole(getattr(layer, name))
-        return whole.to(self._dtypes[layer] or whole.dtype)
+def whole(x: Any) -> Tensor:
+    """The values of `x`, gathered from all ranks if it is sharded."""
+    return x.detach().full_tensor() if is_dtensor(x) else x.detach()
 
 
-def _whole(x: Any) -> Tensor:
-    return x.detach().full_tensor() if hasattr(x, "full_tensor") else x.detach()
+@torch.no_grad()
+def _effective(layer: QuantLayer, name: str, dtype: torch.dtype | None) -> Tensor:
+    stored = whole(getattr(layer, name))
+    return layer.effective_weight(stored.to(dtype or stored.dtype))
+
+
+def _training_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[nn.Module, Any]:
+    """For each module, the dtype in which it casts its weights; None for their own."""
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point torch.dtype; got {dtype!r}")
+    dtypes = dict.fromkeys(model.modules(), dtype)
+    for module in model.modules():
+        if (policy := compat.fsdp_policy(module)) is not None:
+            module.reshard()  # type: ignore[operator]
+            dtypes |= dict.fromkeys(module.modules(), dtype or policy.param_dtype)
+    return dtypes

@@ -1,11 +1,12 @@
 """Drop-in replacements for torch's layers. Each takes the original's arguments, and `spec=`."""
 
 from qat.layers.attention import QuantMultiheadAttention
-from qat.layers.base import QuantLayer
+from qat.layers.base import QuantLayer, WeightPart
 from qat.layers.contraction import QuantContraction
 from qat.layers.conv import QuantConv1d, QuantConv2d, QuantConv3d
 from qat.layers.embedding import QuantEmbedding, QuantEmbeddingBag
 from qat.layers.linear import QuantBilinear, QuantLinear
+from qat.ops.quantizer import Quantizer
 
 __all__ = [
     "QuantBilinear",
@@ -18,4 +19,6 @@ __all__ = [
     "QuantLayer",
     "QuantLinear",
     "QuantMultiheadAttention",
+    "Quantizer",
+    "WeightPart",
 ]

@@ -6,26 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from qat._utils import compat
 from qat.layers.base import QuantLayer, WeightPart
 from qat.layers.linear import QuantLinear
+from qat.ops.quantizer import UNKNOWN, KnownAmax, sharing_one_scale
 from qat.spec import SpecLike
 from qat_kernels.functional import check_dense
 
 
-class QuantOutProjection(QuantLinear, NonDynamicallyQuantizableLinear):
+class QuantOutProjection(QuantLinear, compat.OutProjection):
     """The `out_proj` of an attention layer, which torch gives a class of its own."""
 
 
 class QuantMultiheadAttention(QuantLayer, nn.MultiheadAttention):
-    """`nn.MultiheadAttention` with all four projections cast. Takes its arguments, and `spec=`.
+    """`nn.MultiheadAttention` with all four projections cast.
 
     `out_proj` is a quantized layer too, with a spec of its own. The products between
     activations stay in float.
+
+    Args:
+        *args: The arguments of `nn.MultiheadAttention`.
+        spec: A `Spec`, a preset's name, or None for float.
+        **kwargs: The keyword arguments of `nn.MultiheadAttention`.
     """
 
-    sites = ("q", "k", "v")
+    product_names = ("q", "k", "v")
 
     def __init__(self, *args: Any, spec: SpecLike = None, **kwargs: Any) -> None:
         super().__init__(*args, spec=spec, **kwargs)
@@ -34,18 +40,18 @@ class QuantMultiheadAttention(QuantLayer, nn.MultiheadAttention):
 
     def weight_parts(self) -> list[WeightPart]:
         if self.in_proj_weight is None:
-            return [WeightPart(f"{site}_proj_weight", site=site) for site in self.sites]
+            return [WeightPart(f"{name}_proj_weight", product=name) for name in self.product_names]
         return [
             WeightPart(
                 "in_proj_weight",
                 itemgetter(slice(i * self.embed_dim, (i + 1) * self.embed_dim)),
-                site,
+                name,
             )
-            for i, site in enumerate(self.sites)
+            for i, name in enumerate(self.product_names)
         ]
 
-    def amax_group(self) -> list[tuple[QuantLayer, WeightPart]]:
-        return [] if self.in_proj_weight is None else [(self, WeightPart("in_proj_weight"))]
+    def scale_group(self) -> list[tuple[QuantLayer, WeightPart]]:
+        return [] if self.in_proj_weight is None else [(self, p) for p in self.weight_parts()]
 
     def forward(
         self,
@@ -74,22 +80,20 @@ class QuantMultiheadAttention(QuantLayer, nn.MultiheadAttention):
             raise ValueError(f"query, key and value do not fit one another; got shapes {shapes}")
 
         batched = query.dim() == 3
-        q, k, v = [
-            x[None] if not batched else x if self.batch_first else x.transpose(0, 1)
-            for x in self._project(query, key, value)
-        ]
+        q, k, v = self._project(query, key, value)
+        if not batched:
+            q, k, v = q[None], k[None], v[None]
+        elif not self.batch_first:
+            q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
         mask = self._merged_mask(attn_mask, key_padding_mask, q, k)
         attended, weights = self._attend(q, k, v, mask, need_weights)
         if weights is not None:
             weights = weights.mean(1) if average_attn_weights else weights
             weights = weights if batched else weights[0]
-        attended = (
-            attended[0]
-            if not batched
-            else attended
-            if self.batch_first
-            else attended.transpose(0, 1)
-        )
+        if not batched:
+            attended = attended[0]
+        elif not self.batch_first:
+            attended = attended.transpose(0, 1)
         return self.out_proj(attended), weights
 
     def _project(self, *inputs: Tensor) -> list[Tensor]:
@@ -102,12 +106,20 @@ class QuantMultiheadAttention(QuantLayer, nn.MultiheadAttention):
             return [
                 functional.linear(*parts) for parts in zip(inputs, weights, biases, strict=True)
             ]
-        # A packed weight is one tensor, with one tensor-level scale.
-        shared = None if self.in_proj_weight is None else self.joint_amax(self.in_proj_weight)
-        return [
-            self.linear(x, weight, bias, site=site, weight_amax=shared)
-            for site, x, weight, bias in zip(self.sites, inputs, weights, biases, strict=True)
-        ]
+        quantizers = self.quantizers.products["q", 0]
+        (for_input,), for_weight = quantizers.input, quantizers.live_weight
+        weight_amaxes = [UNKNOWN] * 3
+        if self.in_proj_weight is not None and for_weight is not None and for_weight.measures:
+            # A packed weight is one tensor, with one tensor-level scale.
+            weight_amaxes = sharing_one_scale([for_weight.measure(weight) for weight in weights])
+        results, input_amax = [], UNKNOWN
+        for i, (name, x) in enumerate(zip(self.product_names, inputs, strict=True)):
+            # Self-attention passes one tensor three times, and it is measured once.
+            if for_input is not None and for_input.measures and (i == 0 or x is not inputs[i - 1]):
+                input_amax = KnownAmax(for_input.measure(x))
+            known: Any = {"input_amax": input_amax, "weight_amax": weight_amaxes[i]}
+            results.append(self.linear(x, weights[i], biases[i], product=name, **known))
+        return results
 
     def _merged_mask(
         self, attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, k: Tensor

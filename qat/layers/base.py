@@ -1,80 +1,71 @@
-"""What every quantized layer shares: its spec, its stored amax, and the way to the core."""
+"""What every quantized layer shares: a spec, and the quantizers that are built from it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from qat.model.recompute_guard import check_repeat
-from qat.ops.amax import HISTORY, REPLAYS, Memory
+from qat._utils import compat
+from qat.layers.quantizers import LayerQuantizers
 from qat.ops.autograd import quantized_product
 from qat.ops.products import MATMUL, TRANSPOSED_MATMUL
-from qat.ops.quantizer import Caster, rotated
-from qat.spec import ROLES, Spec, SpecLike, as_spec
-from qat.wire import Codec
-from qat_kernels import Cast
-from qat_kernels.functional import check_dense, tensor_amax
+from qat.ops.quantizer import UNKNOWN, KnownAmax
+from qat.spec import Spec, SpecLike, as_spec
+from qat_kernels.functional import check_dense
 
 
 class WeightPart(NamedTuple):
-    """A part of a parameter that is cast as one tensor.
+    """A parameter, or a part of one, that is cast as one tensor.
 
     Attributes:
+        name: The parameter's name in its layer.
         view: From the parameter to a view of the part, with the summed dimensions last.
-        summed: How many those are.
+        product: Which of the layer's `product_names` uses it.
+        expert: Which of several stacked experts it belongs to.
+        summed: How many of the view's last dimensions the product sums.
     """
 
     name: str = "weight"
     view: Callable[[Tensor], Tensor] = torch.ops.aten.alias
-    site: str = ""
-    member: int | None = None
+    product: str = ""
+    expert: int = 0
     summed: int = 1
 
     def matrix(self, parameter: Tensor) -> Tensor:
+        """The part of `parameter` as the matrix that is cast, with blocks along its rows."""
         view = self.view(parameter)
         split = view.dim() - self.summed
         return view.reshape(math.prod(view.shape[:split]), math.prod(view.shape[split:]))
 
 
-class QuantLayer(nn.Module):
+class QuantLayer(compat.ModuleEvents):
     """The base of every quantized layer. List it first: `class Mine(QuantLayer, Original)`.
 
     `qat.prepare` swaps classes without calling `__init__`, so a subclass keeps no state of its
     own. Its `forward` runs the original's unless `self.quantizing`, and otherwise does its
-    products with `self.linear`.
+    products with `self.linear`. To have its weights packed in an export, it overrides
+    `weight_parts`.
+
+    Args:
+        *args: The original layer's arguments.
+        spec: A `Spec`, a preset's name, or None for float.
+        **kwargs: The original layer's keyword arguments.
 
     Attributes:
-        sites: One name for each product in the layer, so that each keeps its own amax.
+        product_names: One name for each product in the layer, so that each stores its own amax.
+        quantizers: One `Quantizer` for each tensor that the layer casts. Iterate over it.
         enabled: False inside `qat.disabled`.
-        weight_is_cast: True after `qat.load`, which puts the cast values in the weight.
-        observer: Is shown each cast: its role, the tensor, the result, and where it clipped.
-        amax_peers: The parent and name of each layer, this one included, whose weights share a
-            tensor-level amax. They are looked up when used, as adapters come and go.
+        calibrating: True inside `qat.calibrate`.
     """
 
-    sites: tuple[str, ...] = ("",)
+    product_names: tuple[str, ...] = ("",)
+    quantizers: LayerQuantizers = LayerQuantizers(Spec())
     enabled: bool = True
     calibrating: bool = False
-    weight_is_cast: bool = False
-    observer: Callable[[str, Tensor, Tensor, Tensor], None] | None = None
-    amax_peers: tuple[tuple[nn.Module, str], ...] = ()
     _spec: Spec = Spec()
-    _quantizes: bool = False
-    _amax_sources: Mapping[str, tuple[Any, ...]] = {}
-    _replays: Mapping[str, Tensor] = {}
-    # What an instance may hold beyond the original's state.
-    _settings = (
-        "enabled",
-        "calibrating",
-        "weight_is_cast",
-        "_spec",
-        "_quantizes",
-        "_amax_sources",
-        "_replays",
-    )
+    _casts_something: bool = False
 
     def __init__(self, *args: Any, spec: SpecLike = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -82,36 +73,48 @@ class QuantLayer(nn.Module):
 
     @property
     def spec(self) -> Spec:
-        """The layer's casts. Assign to it to change them."""
+        """The layer's casts. Assign a `Spec` or a preset's name to change them."""
         return self._spec
 
     @spec.setter
     def spec(self, value: SpecLike) -> None:
         spec = self.usable_spec(self, as_spec(value))
-        self._spec, self._quantizes = spec, not spec.is_float
-        self.weight_is_cast = False
-        self._allocate_records()
-        drop_hook(self._forward_pre_hooks, _stay_visible)
-        if self._quantizes and isinstance(self, nn.Linear | nn.MultiheadAttention):
+        quantizers = self.build_quantizers(spec)
+        quantizers.install(self, replaced=self.quantizers)
+        self._spec, self.quantizers, self._casts_something = spec, quantizers, not spec.is_float
+        compat.remove_hook(self, _stay_visible)
+        if self._casts_something and isinstance(self, nn.Linear | nn.MultiheadAttention):
             self.register_forward_pre_hook(_stay_visible)
 
     @property
     def quantizing(self) -> bool:
-        check_repeat(self)
-        return self.enabled and self._quantizes
+        """Whether `forward` must cast: the spec casts something, and the layer is enabled."""
+        return self.enabled and self._casts_something
 
     @property
-    def amax_records(self) -> dict[str, Tensor]:
+    def amax_buffers(self) -> dict[str, Tensor]:
         """The buffers that hold a stored amax, by name."""
-        return {name: getattr(self, name) for name in self._amax_sources}
+        return {name: getattr(self, name) for name in self.quantizers.buffers}
 
     @classmethod
     def usable_spec(cls, layer: Any, spec: Spec) -> Spec:
-        """The part of `spec` that applies to `layer`, or ValueError if it cannot be followed.
+        """The part of `spec` that applies to `layer`.
 
-        It runs before the class is swapped, so that an error leaves the model unchanged.
+        Args:
+            layer: The layer. Its class has not been swapped yet, so an error changes nothing.
+            spec: The spec that was asked for.
+
+        Returns:
+            The spec that the layer gets.
+
+        Raises:
+            ValueError: The layer cannot follow the spec.
         """
         return spec
+
+    def build_quantizers(self, spec: Spec) -> LayerQuantizers:
+        """The quantizers for `spec`: by default, those of a matrix product for each name."""
+        return LayerQuantizers(spec, self.product_names)
 
     def linear(
         self,
@@ -119,184 +122,119 @@ class QuantLayer(nn.Module):
         weight: Tensor,
         bias: Tensor | None = None,
         *,
-        site: str = "",
-        member: int | None = None,
-        weight_amax: Tensor | None = None,
+        product: str = "",
+        expert: int = 0,
+        input_amax: KnownAmax = UNKNOWN,
+        weight_amax: KnownAmax = UNKNOWN,
     ) -> Tensor:
         """`torch.nn.functional.linear` under this layer's spec.
 
         Args:
-            site: Which of `sites` this product is.
-            member: Which of several stacked layers it belongs to.
-            weight_amax: The current amax, if the weight shares one with others.
+            x: The input, [..., in].
+            weight: The weight, [out, in].
+            bias: Added in float.
+            product: Which of `product_names` this is.
+            expert: Which of several stacked experts it belongs to.
+            input_amax: What this pass has measured of `x` already.
+            weight_amax: The same for the weight, with any amax that it shares with others.
+
+        Returns:
+            Q(x) @ Q(weight).T + bias, after any `output` cast.
+
+        Raises:
+            ValueError: `x` does not have the weight's number of features.
         """
         check_dense(x)
-        if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
-            raise ValueError(f"expected {weight.shape[-1]} input features; got {tuple(x.shape)}")
-        caster = self.casters(site, member, weight_amax)
-        tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
-        product = MATMUL if weight.stride(-1) == 1 else TRANSPOSED_MATMUL
-        result = quantized_product(product, (tokens, weight), bias, self._spec, caster)
-        return caster("output", 0).apply(result).view(*x.shape[:-1], weight.shape[0])
-
-    def casters(
-        self, site: str = "", member: int | None = None, weight_amax: Tensor | None = None
-    ) -> Callable[[str, int], Caster]:
-        """The function that gives the core each role's caster in one product."""
-        mode = "calibrate" if self.calibrating else "train" if self.training else "eval"
-
-        def caster(role: str, number: int) -> Caster:
-            if role == "weight" and self.weight_is_cast:
-                return Caster()
-            if role == "output" and isinstance(self._spec.output, Codec):
-                return Caster(codec=self._spec.output)
-            cast, memory = self._spec.cast_for(role), None
-            if cast is not None and cast.stores_amax:
-                name = _record_name(site, role, number)
-                record, replays = getattr(self, name), self._replays.get(name)
-                if member is not None:
-                    record, replays = record[member], None if replays is None else replays[member]
-                memory = Memory(record, replays, mode)
-            shares = role == "weight" or (
-                role == "weight_for_grad_input" and self._measures_alike()
-            )
-            observer = None if self.observer is None else partial(self.observer, role)
-            return Caster(cast, memory, weight_amax if shares else None, observer=observer)
-
-        return caster
-
-    @property
-    def shares_weight_amax(self) -> bool:
-        """Whether the weight's scale comes from a measured amax, which others could share."""
-        return measures_amax(self._spec.weight)
-
-    def joint_amax(self, *weights: Tensor) -> Tensor | None:
-        """The amax that covers these [out, in] weights, if the weight's cast has a use for one."""
-        if not self.shares_weight_amax:
-            return None
-        cast = self._spec.weight
-        return torch.stack([tensor_amax(rotated(w.detach(), cast, -1)) for w in weights]).max()
+        shape = x.shape
+        if not shape or shape[-1] != weight.shape[-1]:
+            raise ValueError(f"expected {weight.shape[-1]} input features; got {tuple(shape)}")
+        quantizers = self.quantizers.products[product, expert]
+        tokens = x if len(shape) == 2 else x.reshape(math.prod(shape[:-1]), shape[-1])
+        matmul = MATMUL if weight.stride(-1) == 1 else TRANSPOSED_MATMUL
+        result = quantized_product(
+            *(matmul, quantizers, self, (tokens,), weight, bias),
+            input_amax=input_amax,
+            weight_amax=weight_amax,
+        )
+        result = quantizers.cast_output(result, self)
+        return result if len(shape) == 2 else result.view(*shape[:-1], weight.shape[0])
 
     def weight_parts(self) -> list[WeightPart]:
-        """How the weights are cast, for an export to pack. With none, it stores them in float."""
+        """How the weights are cast. With no parts, an export stores them in float."""
         return []
 
-    def amax_group(self) -> list[tuple["QuantLayer", WeightPart]]:
-        """The parts, of this layer or of others, whose joint amax its weights take."""
-        return [(peer, part) for peer in self.peers() for part in peer.weight_parts()]
+    def effective_weight(self, stored: Tensor) -> Tensor:
+        """The tensor that is cast, given a parameter's values. Under LoRA it is W + BA."""
+        return stored
 
-    def peers(self) -> list[Any]:
-        found = [getattr(parent, name) for parent, name in self.amax_peers]
-        return [peer if hasattr(peer, "matrix") else peer.base_layer for peer in found]
-
-    def record_layout(self) -> tuple[int, tuple[int, ...]]:
-        """The inputs of each product, and the shape in which members are stacked."""
-        return 1, ()
+    def scale_group(self) -> list[tuple["QuantLayer", WeightPart]]:
+        """The weight parts, of this layer or of others, that share its tensor-level scale."""
+        return []
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), str(self._spec)]))
 
-    def _measures_alike(self) -> bool:
-        first, second = self._spec.weight, self._spec.cast_for("weight_for_grad_input")
-        return measures_amax(second) and not any(c and c.hadamard for c in (first, second))
-
-    def _wanted_records(self) -> Iterator[tuple[str, Cast]]:
-        inputs, _ = self.record_layout()
-        for site in self.sites:
-            for role in ROLES:
-                cast = self._spec.cast_for(role)
-                if cast is not None and cast.stores_amax:
-                    for number in range(inputs if role.startswith("input") else 1):
-                        yield _record_name(site, role, number), cast
-
-    def _allocate_records(self) -> None:
-        """Keep each record that still means the same, and start the others at zero."""
-        sources = {name: (cast.amax, cast.hadamard) for name, cast in self._wanted_records()}
-        for name, source in self._amax_sources.items():
-            if sources.get(name) != source:
-                delattr(self, name)
-        # Accelerate keeps offloaded weights on the meta device, and says where they will run.
-        device = getattr(getattr(self, "_hf_hook", None), "execution_device", None)
-        device = next((p.device for p in self.parameters()), None) if device is None else device
-        _, stack = self.record_layout()
-        for name, (kind, _) in sources.items():
-            if name not in self._buffers:
-                shape = (*stack, HISTORY) if kind == "delayed" else stack
-                self.register_buffer(name, torch.zeros(shape, dtype=torch.float32, device=device))
-        self._amax_sources = sources
-        self._allocate_replays()
-
-    def _allocate_replays(self) -> None:
-        # Not buffers: they describe this process's passes, which DDP's broadcast would overwrite.
-        self._replays = {
-            name: record.new_zeros((*record.shape[:-1], REPLAYS, 2), dtype=torch.int64)
-            for name, record in self.amax_records.items()
-            if self._amax_sources[name][0] == "delayed"
-        }
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
-        """Follow the model to another device, but never to another dtype."""
-        before = self.amax_records
-        super()._apply(fn, *args, **kwargs)
-        for name, record in before.items():
+    def around_move(self, move: Callable[[], object]) -> None:
+        # A stored amax follows the model to another device, but never to another dtype.
+        before = self.amax_buffers
+        move()
+        for name, values in before.items():
             device = getattr(self, name).device
-            fresh = torch.zeros_like(record, device=device)
-            self._buffers[name] = fresh if record.is_meta else record.to(device)
-        self._allocate_replays()
-        return self
+            moved = torch.zeros_like(values, device=device) if values.is_meta else values.to(device)
+            setattr(self, name, moved)
+        self.quantizers.reset_logs(self)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        *rest: Any,
-    ) -> None:
-        """A float checkpoint has no amax. Its weights make the old one stale, so that goes."""
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, *rest
-        )
-        weights = list(self.named_parameters())
-        if self.weight_is_cast and any(
-            prefix + part.name in state_dict for part in self.weight_parts()
-        ):
-            self.weight_is_cast = False
-        for name, record in self.amax_records.items():
-            if prefix + name in missing_keys:
-                missing_keys.remove(prefix + name)
-            if (
-                weights
-                and prefix + name not in state_dict
-                and all(prefix + n in state_dict for n, _ in weights)
-            ):
-                record = torch.zeros_like(record, device=weights[0][1].device)
-            self._buffers[name] = record.float()  # `assign=True` takes the file's dtype
-        self._allocate_replays()
+    def after_load(self, state_dict: dict[str, Any], prefix: str, missing: list[str]) -> None:
+        if any(prefix + part.name in state_dict for part in self.weight_parts()):
+            self.quantizers.weight_is_cast = False
+        weights = dict(self.named_parameters())
+        all_replaced = weights and all(prefix + name in state_dict for name in weights)
+        for name, values in self.amax_buffers.items():
+            if prefix + name in missing:
+                missing.remove(prefix + name)
+            if all_replaced and prefix + name not in state_dict:
+                # A float checkpoint has no amax, and its weights make the old one stale.
+                values = torch.zeros_like(values, device=next(iter(weights.values())).device)
+            # `assign=True` takes the file's dtype and strides.
+            setattr(self, name, values.float().contiguous())
+        self.quantizers.reset_logs(self)
 
 
 def _stay_visible(*_: object) -> None:
     """Torch's encoder layers have a fast path that skips their children, unless one has a hook."""
 
 
-def drop_hook(hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
-    for key in [key for key, held in hooks.items() if held is hook]:
-        del hooks[key]
+def clear_quantization(layer: QuantLayer) -> None:
+    """Take off a layer all that it holds beyond the state of the one that it replaced."""
+    layer.spec = None
+    for name in ("quantizers", "enabled", "calibrating", "_spec", "_casts_something"):
+        vars(layer).pop(name, None)
 
 
-def _record_name(site: str, role: str, number: int) -> str:
-    return "_".join(
-        [part for part in (site, role, str(number + 1) if number else "", "amax") if part]
-    )
+def check_model(model: object) -> None:
+    """Raise TypeError unless `model` is a module."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
 
 
-def measures_amax(cast: Cast | None) -> bool:
-    """Whether the cast's scale comes from an amax measured over the whole tensor."""
-    return cast is not None and cast.has_tensor_scale and isinstance(cast.amax, str)
+def quantized_layers(model: nn.Module) -> dict[str, QuantLayer]:
+    """Find the converted layers of a model.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        Each `QuantLayer` in it, by name.
+
+    Raises:
+        TypeError: `model` is not a module.
+    """
+    check_model(model)
+    return {name: m for name, m in model.named_modules() if isinstance(m, QuantLayer)}
 
 
 def refuse_rotation(spec: Spec, roles: tuple[str, ...], why: str) -> None:
+    """Raise ValueError, giving `why` as the reason, if any of these roles has a rotation."""
     for role in roles:
         cast = spec.cast_for(role)
         if cast is not None and cast.hadamard is not None:

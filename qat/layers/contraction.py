@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from qat.layers.base import QuantLayer, WeightPart
-from qat.ops.contract import contract, contract_with, matrix_order
+from qat.ops.contract import contract, contract_with
+from qat.ops.equation import matrix_order
 
 
 class Contraction(nn.Module):
@@ -29,7 +30,7 @@ class Contraction(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """As `nn.Linear` does, with the summed modes as the fan-in."""
+        """As `nn.Linear` does, with the summed indices as the fan-in."""
         order, summed = matrix_order(self.equation, self.weight.dim())
         fan_in = math.prod(self.weight.shape[dim] for dim in order[len(order) - summed :])
         nn.init.uniform_(self.weight, -(max(fan_in, 1) ** -0.5), max(fan_in, 1) ** -0.5)
@@ -43,10 +44,17 @@ class Contraction(nn.Module):
 
 
 class QuantContraction(QuantLayer, Contraction):
-    """`qat.contract` with b as a learned weight of `weight_shape`.
+    """`qat.contract` with b as a learned weight. Call it as `layer(a)` or `layer(a, d)`.
 
-    `QuantContraction("bik,kjl->bijl", (64, 8, 4), alpha=0.5, spec="mxfp4")` is called as
-    `layer(a)` or `layer(a, d)`.
+    Args:
+        *args: The equation, and the shape of the weight.
+        spec: A `Spec`, a preset's name, or None for float.
+        **kwargs: `alpha` and `beta`, as in `qat.contract`; `device` and `dtype`.
+
+    Example:
+        >>> layer = qat.layers.QuantContraction("bik,kjl->bijl", (64, 8, 4), spec="mxfp4")
+        >>> layer(torch.randn(2, 3, 64)).shape
+        torch.Size([2, 3, 8, 4])
     """
 
     def weight_parts(self) -> list[WeightPart]:
@@ -63,4 +71,4 @@ class QuantContraction(QuantLayer, Contraction):
         if not self.quantizing:
             return super().forward(a, d)
         operands = a, self.weight, d, self.alpha, self.beta
-        return contract_with(self.spec, self.casters(), self.equation, *operands)
+        return contract_with(self.quantizers.products["", 0], self, self.equation, *operands)

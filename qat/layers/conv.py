@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qat._utils import compat
 from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
 from qat.ops.autograd import quantized_product
 from qat.ops.products import Convolution
@@ -33,24 +34,49 @@ class _QuantConv(QuantLayer):
         padding = self.padding
         if isinstance(padding, str) or self.padding_mode != "zeros":
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-            x = nn.functional.pad(x, self._reversed_padding_repeated_twice, mode)
+            x = nn.functional.pad(x, compat.explicit_padding(self), mode)
             padding = (0,) * (rank - 2)
-        product, caster = (
-            Convolution(self.stride, padding, self.dilation, self.groups),
-            self.casters(),
-        )
-        result = quantized_product(product, (x, self.weight), self.bias, self.spec, caster)
-        result = caster("output", 0).apply(result, 1)
+        product = Convolution(self.stride, padding, self.dilation, self.groups)
+        quantizers = self.quantizers.products["", 0]
+        result = quantized_product(product, quantizers, self, (x,), self.weight, self.bias)
+        result = quantizers.cast_output(result, self, dim=1)
         return result if input.dim() == rank else result[0]
 
 
 class QuantConv1d(_QuantConv, nn.Conv1d):
-    """`nn.Conv1d` on cast operands. Takes its arguments, and `spec=`."""
+    """`nn.Conv1d` on cast operands, with blocks along the input channels of each group.
+
+    Args:
+        *args: The arguments of `nn.Conv1d`.
+        spec: A `Spec`, a preset's name, or None for float.
+        **kwargs: The keyword arguments of `nn.Conv1d`.
+
+    Raises:
+        ValueError: The spec rotates the operands of the weight's gradient.
+    """
 
 
 class QuantConv2d(_QuantConv, nn.Conv2d):
-    """`nn.Conv2d` on cast operands. Takes its arguments, and `spec=`."""
+    """`nn.Conv2d` on cast operands, with blocks along the input channels of each group.
+
+    Args:
+        *args: The arguments of `nn.Conv2d`.
+        spec: A `Spec`, a preset's name, or None for float.
+        **kwargs: The keyword arguments of `nn.Conv2d`.
+
+    Raises:
+        ValueError: The spec rotates the operands of the weight's gradient.
+    """
 
 
 class QuantConv3d(_QuantConv, nn.Conv3d):
-    """`nn.Conv3d` on cast operands. Takes its arguments, and `spec=`."""
+    """`nn.Conv3d` on cast operands, with blocks along the input channels of each group.
+
+    Args:
+        *args: The arguments of `nn.Conv3d`.
+        spec: A `Spec`, a preset's name, or None for float.
+        **kwargs: The keyword arguments of `nn.Conv3d`.
+
+    Raises:
+        ValueError: The spec rotates the operands of the weight's gradient.
+    """

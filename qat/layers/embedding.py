@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.layers.base import QuantLayer, WeightPart, measures_amax, refuse_rotation
+from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
+from qat.ops.quantizer import Quantizer, phase_of
 from qat.spec import Spec
 from qat_kernels import Cast
-from qat_kernels.functional import clip_gradient, quantize, tensor_amax
+from qat_kernels.functional import CastState, clip_gradient, default_backend
 
 
 class _Lookup(torch.autograd.Function):
@@ -19,23 +20,23 @@ class _Lookup(torch.autograd.Function):
         ctx: Any,
         table: Tensor,
         rows: Tensor,
-        cast: Cast,
-        seed: Tensor | None,
-        amax: Tensor | None,
+        quantizer: Quantizer,
+        state: CastState,
         options: tuple[int, bool, bool],
         for_clipping: Tensor | None,
     ) -> Tensor:
-        ctx.cast, ctx.options, ctx.table_rows = cast, options, len(table)
-        ctx.save_for_backward(rows, seed, amax, for_clipping)
-        return quantize(table, cast, seed=seed, amax=amax, rows=rows)
+        ctx.cast, ctx.state = quantizer.cast, state
+        ctx.options, ctx.table_rows = options, len(table)
+        ctx.save_for_backward(rows, for_clipping)
+        return quantizer.apply(table, 1, state, default_backend(table), rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, seed, amax, table = ctx.saved_tensors
+        rows, table = ctx.saved_tensors
         if table is not None:
-            grad = clip_gradient(grad, table, ctx.cast, seed=seed, amax=amax, rows=rows)
+            grad = clip_gradient(grad, table, ctx.cast, 1, ctx.state, rows)
         grad = torch.ops.aten.embedding_backward(grad, rows, ctx.table_rows, *ctx.options)
-        return grad, *[None] * 6
+        return grad, *[None] * 5
 
 
 class _QuantTable(QuantLayer):
@@ -51,7 +52,7 @@ class _QuantTable(QuantLayer):
         """A lookup has no input and no product, so only `weight` and `output` apply."""
         refuse_rotation(spec, ("weight",), "an embedding has no other operand to rotate")
         cast = spec.weight
-        if layer.sparse and cast is not None and (measures_amax(cast) or _casts_table(cast)):
+        if layer.sparse and cast is not None and (cast.measures_amax or _casts_table(cast)):
             raise ValueError(
                 f"a sparse table cannot take weight={cast}, whose scale needs more than the rows "
                 "looked up; use block='row' or n with scale='fp32' or 'e8m0', or a fixed amax"
@@ -66,27 +67,26 @@ class _QuantTable(QuantLayer):
         """The cast table's rows at the flat `indices`."""
         if indices.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"indices must be int32 or int64; got {indices.dtype}")
-        caster = self.casters()("weight", 0)
-        cast, table = caster.cast, self.weight
-        if cast is None or _casts_table(cast):
+        quantizer, table = self.quantizers.products["", 0].live_weight, self.weight
+        if quantizer is None or _casts_table(quantizer.cast):
+            table = table if quantizer is None else quantizer(table, self)
             options = self.padding_idx, None, 2.0, self.scale_grad_by_freq, self.sparse
-            return nn.functional.embedding(indices, caster.apply(table), *options)
-        if measures_amax(cast):
-            caster = caster._replace(shared_amax=tensor_amax(table))
+            return nn.functional.embedding(indices, table, *options)
+
+        indices, backend = indices.long(), default_backend(table)
+        if quantizer.measures:
+            state = quantizer.state(table, self, phase_of(self), backend)
+        else:
+            # Nothing is read of the table but the rows that are looked up.
+            state = quantizer.state(table[:0], self, phase_of(self), backend)
+            state = CastState(state.seed, state.amax)
+        for_clipping = None
+        if quantizer.cast.gradient == "clipped":
+            # A later lookup's `max_norm` changes other rows in place, which autograd would refuse.
+            for_clipping = table.detach() if self.max_norm is None else table.data
         padding = -1 if self.padding_idx is None else self.padding_idx
         backward_options = padding, self.scale_grad_by_freq, self.sparse
-        indices, (seed, amax) = indices.long(), caster.draw(table)
-        # A later lookup's `max_norm` changes the table in place, but leaves these rows as they are.
-        kept = (
-            None
-            if cast.gradient != "clipped"
-            else table.detach()
-            if self.max_norm is None
-            else table.data
-        )
-        rows = _Lookup.apply(table, indices, cast, seed, amax, backward_options, kept)
-        caster.show(table, rows, 1, seed=seed, amax=amax, rows=indices)
-        return rows
+        return _Lookup.apply(table, indices, quantizer, state, backward_options, for_clipping)
 
     def _limit_norms(self, indices: Tensor) -> None:
         if self.max_norm is not None:
@@ -95,18 +95,36 @@ class _QuantTable(QuantLayer):
 
 
 class QuantEmbedding(_QuantTable, nn.Embedding):
-    """`nn.Embedding` on a cast table, then the `output` cast. It also takes `spec=`."""
+    """`nn.Embedding` on a cast table, followed by the `output` cast.
+
+    Args:
+        *args: The arguments of `nn.Embedding`.
+        spec: A `Spec`, a preset's name, or None. Only its `weight` and `output` apply.
+        **kwargs: The keyword arguments of `nn.Embedding`.
+
+    Raises:
+        ValueError: The cast has a rotation, or the table is sparse and its scale needs every row.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.quantizing:
             return super().forward(input)
         self._limit_norms(input)
-        rows = self.casters()("output", 0).apply(self._rows(input.reshape(-1)))
+        rows = self.quantizers.products["", 0].cast_output(self._rows(input.reshape(-1)), self)
         return rows.view(*input.shape, self.embedding_dim)
 
 
 class QuantEmbeddingBag(_QuantTable, nn.EmbeddingBag):
-    """`nn.EmbeddingBag` on a cast table, then the `output` cast. It also takes `spec=`."""
+    """`nn.EmbeddingBag` on a cast table, followed by the `output` cast.
+
+    Args:
+        *args: The arguments of `nn.EmbeddingBag`.
+        spec: A `Spec`, a preset's name, or None. Only its `weight` and `output` apply.
+        **kwargs: The keyword arguments of `nn.EmbeddingBag`.
+
+    Raises:
+        ValueError: The cast has a rotation, or the table is sparse and its scale needs every row.
+    """
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -130,7 +148,7 @@ class QuantEmbeddingBag(_QuantTable, nn.EmbeddingBag):
             include_last_offset=self.include_last_offset,
             padding_idx=padding,
         )
-        return self.casters()("output", 0).apply(pooled)
+        return self.quantizers.products["", 0].cast_output(pooled, self)
 
 
 def _casts_table(cast: Cast) -> bool:

@@ -5,91 +5,145 @@ from typing import Any
 from torch import Tensor, nn
 
 from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
+from qat.layers.quantizers import LayerQuantizers
+from qat.layers.siblings import FusedSiblings
 from qat.ops.autograd import quantized_product
 from qat.ops.products import BILINEAR
-from qat.spec import ROLES, Spec
+from qat.ops.quantizer import UNKNOWN
+from qat.spec import ROLES, Spec, SpecLike
 
 
 class LinearLayer(QuantLayer):
-    """Any layer that computes `x @ matrix.T + bias`."""
+    """Any layer that computes `x @ matrix.T + bias`.
+
+    Attributes:
+        siblings: The projections that a runtime fuses with this one, if `prepare` found any.
+        adapters: The way to the LoRA layer around this one, if `prepare` found one.
+    """
 
     weight: Tensor
     bias: Any
+    siblings: FusedSiblings | None = None
+    adapters: Any = None
 
-    def matrix(self, delta: Tensor | None = None) -> Tensor:
-        """The weight, plus an adapter's `delta`, as [out, in]."""
-        return self.weight if delta is None else (self.weight + delta).to(self.weight.dtype)
+    @property
+    def measures_weight(self) -> bool:
+        """Whether the weight's scale comes from a measured amax, which siblings can share."""
+        quantizer = self.quantizers.products["", 0].weight
+        return quantizer is not None and quantizer.measures
+
+    def as_matrix(self, weight: Tensor) -> Tensor:
+        """The weight as [out, in]."""
+        return weight
 
     def weight_parts(self) -> list[WeightPart]:
-        return [WeightPart()]
+        return [WeightPart(view=self.as_matrix)]
 
-    def forward(self, input: Tensor, delta: Tensor | None = None) -> Tensor:
+    def effective_weight(self, stored: Tensor) -> Tensor:
+        return stored if self.adapters is None else self.adapters.merged(stored)
+
+    def scale_group(self) -> list[tuple[QuantLayer, WeightPart]]:
+        if self.siblings is None or not self.measures_weight:
+            return []
+        return [(layer, layer.weight_parts()[0]) for layer in self.siblings.sharing()]
+
+    def forward(self, input: Tensor) -> Tensor:
         if not self.quantizing:
             return super().forward(input)
-        shared = None
-        if self.amax_peers and not self.weight_is_cast:
-            shared = self.joint_amax(*[self._reachable(peer.matrix()) for peer in self.peers()])
-        return self.linear(input, self.matrix(delta), self.bias, weight_amax=shared)
+        return self._with_own_weight(input, self.bias)
 
-    def _reachable(self, sibling: Any) -> Tensor:
-        if sibling.is_meta and not self.weight.is_meta:
-            raise RuntimeError(
-                "this layer shares its weight's scale with siblings that are offloaded; keep whole "
-                "blocks on one device, or use a cast with no tensor-level scale"
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        # A subclass that passes `self.weight` gets its adapters and its siblings' scale too.
+        if weight is self.weight and not options:
+            return self._with_own_weight(x, bias)
+        if self.adapters is not None and self.adapters.active():
+            raise ValueError(
+                f"LoRA cannot be merged into the weight that {type(self).__name__} makes; pass "
+                "self.weight itself to self.linear, or leave the layer out of target_modules"
             )
-        if type(sibling).__name__ == "DTensor":  # FSDP2 has sharded it apart from this one
-            return sibling.detach().full_tensor().to(self.weight.dtype)
-        return sibling
+        return super().linear(x, weight, bias, **options)
 
-
-class TransposedLinearLayer(LinearLayer):
-    """For Hugging Face's `Conv1D`, whose weight is [in, out]."""
-
-    def matrix(self, delta: Tensor | None = None) -> Tensor:
-        return super().matrix(delta).T
-
-    def weight_parts(self) -> list[WeightPart]:
-        return [WeightPart(view=Tensor.t)]
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self.spec})"
+    def _with_own_weight(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        matrix = self.as_matrix(self.effective_weight(self.weight))
+        input_amax = weight_amax = UNKNOWN
+        if self.siblings is not None:
+            quantizers = self.quantizers.products["", 0]
+            (for_input,), for_weight = quantizers.input, quantizers.live_weight
+            if for_input is not None and for_input.measures:
+                input_amax = self.siblings.input_amax(for_input, x)
+            if for_weight is not None and for_weight.measures:
+                weight_amax = self.siblings.weight_amax(self, for_weight, matrix)
+        return super().linear(x, matrix, bias, input_amax=input_amax, weight_amax=weight_amax)
 
 
 class QuantLinear(LinearLayer, nn.Linear):
-    """`nn.Linear` on cast operands: Q(x) @ Q(W).T + b. Takes its arguments, and `spec=`."""
+    """`nn.Linear` on cast operands: Q(x) @ Q(W).T + b.
+
+    Args:
+        in_features: As in `nn.Linear`.
+        out_features: As in `nn.Linear`.
+        bias: As in `nn.Linear`. The bias is never cast.
+        device: As in `nn.Linear`.
+        dtype: As in `nn.Linear`.
+        spec: A `Spec`, a preset's name, or None for float.
+
+    Example:
+        >>> layer = qat.layers.QuantLinear(64, 16, spec="fp8")
+        >>> layer(torch.full((8, 64), 3.0)).shape
+        torch.Size([8, 16])
+        >>> [quantizer.role for quantizer in layer.quantizers], layer.input_amax
+        (['input', 'weight'], tensor(3.))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        spec: SpecLike = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype, spec=spec)
 
 
 class QuantBilinear(QuantLayer, nn.Bilinear):
-    """`nn.Bilinear` with each operand cast along its last dimension. It also takes `spec=`."""
+    """`nn.Bilinear` with each operand cast along its last dimension.
+
+    Args:
+        *args: The arguments of `nn.Bilinear`.
+        spec: A `Spec`, a preset's name, or None for float. Both inputs take its `input` cast.
+        **kwargs: The keyword arguments of `nn.Bilinear`.
+
+    Raises:
+        ValueError: The spec has a rotation, which cannot cancel among three operands.
+    """
 
     @classmethod
     def usable_spec(cls, layer: Any, spec: Spec) -> Spec:
         refuse_rotation(spec, ROLES, "a rotation does not cancel among three operands")
         return spec
 
+    def build_quantizers(self, spec: Spec) -> LayerQuantizers:
+        return LayerQuantizers(spec, inputs=2)
+
     def weight_parts(self) -> list[WeightPart]:
         return [WeightPart()]
-
-    def record_layout(self) -> tuple[int, tuple[int, ...]]:
-        return 2, ()
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         if not self.quantizing:
             return super().forward(input1, input2)
         batch = input1.shape[:-1]
-        if (input1.shape, input2.shape) != (
-            (*batch, self.in1_features),
-            (*batch, self.in2_features),
-        ):
+        expected = (*batch, self.in1_features), (*batch, self.in2_features)
+        if (input1.shape, input2.shape) != expected:
             raise ValueError(
                 f"expected shapes (*, {self.in1_features}) and (*, {self.in2_features}); "
                 f"got {tuple(input1.shape)} and {tuple(input2.shape)}"
             )
-        caster = self.casters()
-        operands = (
-            input1.reshape(-1, self.in1_features),
-            input2.reshape(-1, self.in2_features),
-            self.weight,
-        )
-        result = quantized_product(BILINEAR, operands, self.bias, self.spec, caster)
-        return caster("output", 0).apply(result).view(*batch, self.out_features)
+        quantizers = self.quantizers.products["", 0]
+        inputs = input1.reshape(-1, self.in1_features), input2.reshape(-1, self.in2_features)
+        result = quantized_product(BILINEAR, quantizers, self, inputs, self.weight, self.bias)
+        return quantizers.cast_output(result, self).view(*batch, self.out_features)

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
+from qat._utils import compat
 from qat._utils.seeding import seeded
 from qat.distributed import sync_amax
-from qat.layers.base import QuantLayer
-from qat.model.prepare import prepare, quant_layers
+from qat.layers.base import QuantLayer, quantized_layers
+from qat.model.prepare import prepare
 from qat.rules import RulesLike, as_rules, rules_to_dict
 from qat.spec import SpecLike, as_spec
 from qat_kernels.checks import integer
@@ -31,6 +31,15 @@ class QATCallback(Callback):
         start_step: The optimizer steps to take in float first.
         target: The name of the submodule to convert. By default, the whole module.
         attention: As in `qat.prepare`.
+
+    Raises:
+        ValueError: An argument is wrong; or, on resuming, the checkpoint has another spec.
+        RuntimeError: In training, a layer with a stored amax is in eval mode.
+
+    Example:
+        >>> callback = qat.lightning.QATCallback("mxfp4", start_step=100, target="net")
+        >>> callback.started  # pass it to Trainer(callbacks=[...]), which turns it on
+        False
     """
 
     def __init__(
@@ -51,6 +60,7 @@ class QATCallback(Callback):
         self.started = self.start_step == 0
         self._layers: dict[str, QuantLayer] = {}
         self._seed, self._random = 0, False
+        self._step = 0  # the optimizer steps taken before this batch
         self._batch_scope = ExitStack()
 
     @property
@@ -100,19 +110,21 @@ class QATCallback(Callback):
             raise ValueError(
                 f"target must name a submodule, such as {children}; got {self.target!r}"
             ) from None
-        self._layers = quant_layers(prepare(model, self.spec, self.rules, attention=self.attention))
+        self._layers = quantized_layers(
+            prepare(model, self.spec, self.rules, attention=self.attention)
+        )
         casts = [cast for layer in self._layers.values() for cast in layer.spec.casts.values()]
         self._random = any(cast.is_random for cast in casts)
         self._switch(self.started)
         # A checkpoint of weights only leaves callbacks out, yet must say how to quantize them.
         earlier = vars(pl_module).get("on_save_checkpoint")
-        pl_module.on_save_checkpoint = _Recorder.around(earlier, pl_module, self)  # type: ignore[assignment]
+        pl_module.on_save_checkpoint = _SaveHook.around(earlier, pl_module, self)  # type: ignore[assignment]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._seed = torch.initial_seed() % 2**63
         if stage == "fit" and trainer.global_step == 0:
             self.started = self.start_step == 0
-        if not is_overridden("configure_model", pl_module):
+        if not compat.overrides_hook(pl_module, "configure_model"):
             self.convert(pl_module)
             return
         # That hook may build the layers, and no callback hook runs between it and loading weights.
@@ -129,12 +141,13 @@ class QATCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        self._step = trainer.global_step
         if not self.started and trainer.global_step >= self.start_step:
             self._switch(True)
         if not self.started:
             return
         for name, layer in self._layers.items():
-            if not layer.training and layer.amax_records:
+            if not layer.training and layer.amax_buffers:
                 raise RuntimeError(
                     f"{name or 'the model'} is in eval mode, so its stored amax would not follow "
                     "training. Call .train() on the model first (from_pretrained returns it in "
@@ -150,7 +163,7 @@ class QATCallback(Callback):
     ) -> None:
         self._batch_scope.close()
         # A training step need not call the target's own forward, which is what syncs elsewhere.
-        if self.started and trainer.world_size > 1 and not trainer.fit_loop._should_accumulate():
+        if self.started and trainer.world_size > 1 and trainer.global_step != self._step:
             sync_amax(pl_module)
 
     def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
@@ -165,7 +178,7 @@ class QATCallback(Callback):
             layer.enabled = started
 
 
-class _Recorder:
+class _SaveHook:
     """A module's `on_save_checkpoint`, which also stores the state of its callbacks."""
 
     def __init__(self, hook: Callable[[dict[str, Any]], None]) -> None:
@@ -173,11 +186,11 @@ class _Recorder:
         self.callbacks: dict[str, QATCallback] = {}
 
     @classmethod
-    def around(cls, earlier: Any, module: Any, callback: QATCallback) -> "_Recorder":
+    def around(cls, earlier: Any, module: Any, callback: QATCallback) -> "_SaveHook":
         hook = earlier or partial(type(module).on_save_checkpoint, module)
-        recorder = earlier if isinstance(earlier, cls) else cls(hook)
-        recorder.callbacks[callback.state_key] = callback
-        return recorder
+        wrapper = earlier if isinstance(earlier, cls) else cls(hook)
+        wrapper.callbacks[callback.state_key] = callback
+        return wrapper
 
     def __call__(self, checkpoint: dict[str, Any]) -> None:
         for key, callback in self.callbacks.items():

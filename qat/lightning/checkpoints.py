@@ -16,6 +16,17 @@ def load_from_checkpoint(cls: type[Module], path: str | os.PathLike[str], **kwar
     """`cls.load_from_checkpoint(path, **kwargs)`, quantized as it was when it was saved.
 
     The spec, the rules and each stored amax come from the checkpoint, which is read without pickle.
+
+    Args:
+        cls: The class of the LightningModule.
+        path: A checkpoint that was saved with a `QATCallback`.
+        **kwargs: As in Lightning's `load_from_checkpoint`.
+
+    Returns:
+        The module, prepared and with its weights.
+
+    Raises:
+        ValueError: The checkpoint holds no spec, or is from a later release.
     """
     checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     states = [

@@ -1,6 +1,7 @@
 """`CastDiagnostics`: logs what each layer's casts do."""
 
 from collections import defaultdict
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from qat._utils.seeding import seeded
-from qat.exporting.weights import Weights
-from qat.layers.base import QuantLayer
+from qat.exporting.weights import quantized_weights
+from qat.layers.base import quantized_layers
 from qat.metrics import SQNR, ClippedShare, FlipRate, FlushedShare
-from qat.model.prepare import quant_layers
 from qat_kernels import Packed
 from qat_kernels.checks import integer
 
@@ -31,6 +31,9 @@ class CastDiagnostics(Callback):
     The metrics are `sqnr`, `clipped` and `flushed` for each cast that runs, and `flips` for each
     weight: the share of its codes that this step changed. They describe the first rank's batch.
 
+    Args:
+        every_n_steps: The n.
+
     Attributes:
         latest: What was last logged.
     """
@@ -38,29 +41,31 @@ class CastDiagnostics(Callback):
     def __init__(self, every_n_steps: int = 50) -> None:
         self.every_n_steps = integer("every_n_steps", every_n_steps, 1)
         self.latest: dict[str, float] = {}
-        self._watched: dict[str, QuantLayer] = {}
+        self._observers = ExitStack()
         self._metrics: dict[str, dict[str, Metric]] = defaultdict(dict)
-        self._codes: dict[str, list[Packed]] = {}
-        self._step = 0
+        self._codes: list[tuple[str, Packed]] = []
+        self._step: int | None = None  # the step that is being watched
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
-        if self._watched or trainer.global_step % self.every_n_steps:
+        if self._step is not None or trainer.global_step % self.every_n_steps:
             return
-        self._watched, self._step = quant_layers(pl_module), trainer.global_step
-        self._codes = self._weight_codes(pl_module)
-        for name, layer in self._watched.items():
-            layer.observer = partial(self._observe, name)
+        self._step, self._codes = trainer.global_step, _weight_codes(pl_module)
+        for name, layer in quantized_layers(pl_module).items():
+            for quantizer in layer.quantizers:
+                observer = partial(self._observe, name, quantizer.role)
+                self._observers.enter_context(quantizer.observed(observer))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
-        if not self._watched or trainer.global_step == self._step:
+        if self._step in (None, trainer.global_step):
             return
-        for name, parts in self._weight_codes(pl_module).items():
-            for pair in zip(self._codes[name], parts, strict=True):
-                self._metric("flips", f"{name}/weight").update(*pair)
+        for (name, before), (_name, after) in zip(
+            self._codes, _weight_codes(pl_module), strict=True
+        ):
+            self._metric("flips", f"{name}/weight").update(before, after)
         self.latest = {
             f"qat/{kind}/{where}": float(metric.compute())
             for kind, metrics in self._metrics.items()
@@ -77,9 +82,8 @@ class CastDiagnostics(Callback):
         self._stop()
 
     def _stop(self) -> None:
-        for layer in self._watched.values():
-            vars(layer).pop("observer", None)
-        self._watched, self._codes = {}, {}
+        self._observers.close()
+        self._step, self._codes = None, []
         self._metrics.clear()
 
     def _observe(
@@ -95,13 +99,8 @@ class CastDiagnostics(Callback):
             self._metrics[kind][where] = _KINDS[kind](sync_on_compute=False)
         return self._metrics[kind][where]
 
-    def _weight_codes(self, pl_module: LightningModule) -> dict[str, list[Packed]]:
-        weights = Weights(pl_module, None)
-        casts = {name: layer.spec.weight for name, layer in self._watched.items()}
-        # The same draws before and after, and none taken from training.
-        with torch.no_grad(), seeded(pl_module.device, 0):
-            return {
-                name: [packed for _, packed in weights.packed(self._watched[name])]
-                for name, cast in casts.items()
-                if cast is not None and cast.hadamard is None
-            }
+
+def _weight_codes(pl_module: LightningModule) -> list[tuple[str, Packed]]:
+    # The same random numbers before and after the step, and none taken from training.
+    with torch.no_grad(), seeded(pl_module.device, 0):
+        return [(weight.name, weight.pack().to("cpu")) for weight in quantized_weights(pl_module)]

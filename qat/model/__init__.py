@@ -1,1 +1,6 @@
-"""Operations on a whole model."""
+"""Operations on a whole model. `qat` itself has the main ones; these serve tools built on it."""
+
+from qat.model.families import fused_groups, pretrained_models
+from qat.model.modes import evaluating, switched
+
+__all__ = ["evaluating", "fused_groups", "pretrained_models", "switched"]

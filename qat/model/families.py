@@ -1,6 +1,5 @@
-"""What `prepare` knows of transformers and PEFT models. Neither library is imported for it."""
+"""What `prepare` knows of transformers' and PEFT's models. Neither library is imported for it."""
 
-import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,22 +7,19 @@ from typing import Any
 
 from torch import nn
 
+from qat._utils import compat
 from qat.layers.base import QuantLayer
-from qat.layers.huggingface.attention import (
-    ATTENTION,
-    QuantAttentionProducts,
-    RouterLayer,
-    eager_attention_of,
-)
+from qat.layers.huggingface.conv1d import TransposedLinearLayer
 from qat.layers.huggingface.experts import ExpertsLayer
-from qat.layers.linear import LinearLayer, TransposedLinearLayer
+from qat.layers.huggingface.router import RouterLayer
+from qat.layers.linear import LinearLayer
 from qat.model.swap import float_class
-from qat.spec import Spec
 
-_BY_NAME: dict[str, type[QuantLayer]] = {
+LAYERS_BY_CLASS_PATH: dict[str, type[QuantLayer]] = {
     "transformers.pytorch_utils.Conv1D": TransposedLinearLayer,
     "transformers.models.falcon.modeling_falcon.FalconLinear": LinearLayer,
 }
+LORA_CLASS_PATH = "peft.tuners.lora.layer.Linear"
 # Sibling projections that inference runtimes fuse into one matrix.
 FUSED_SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -37,95 +33,92 @@ FUSED_SIBLINGS = (
 )
 _ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 _HEAD_NAMES = ("classifier", "classification_head")
+# Where transformers' own classes come from, and those that it downloads with a model.
+_PACKAGES = ("transformers.", "transformers_modules.")
 
 
 def behaviour_of(module: nn.Module, original: type[nn.Module]) -> type[QuantLayer] | None:
     """The quantized forward pass for one of transformers' own layer classes."""
-    if all(
-        hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate", "down_proj")
-    ):
+    if compat.has_experts_interface(module):
         return ExpertsLayer
-    is_router = original.__module__.startswith("transformers.") and original.__name__.endswith(
-        "Router"
-    )
-    if is_router and "weight" in module._parameters:
+    path = _class_path(original)
+    is_router = path.startswith("transformers.") and path.endswith("Router")
+    if is_router and "weight" in dict(module.named_parameters(recurse=False)):
         return RouterLayer
-    return _BY_NAME.get(_qualified(original))
+    return LAYERS_BY_CLASS_PATH.get(path)
 
 
-def is_adapter(module: nn.Module) -> bool:
-    return "base_layer" in module._modules and float_class(module).__module__.startswith("peft.")
+def is_adapter(module: Any) -> bool:
+    """Whether `module` is one of PEFT's wrappers around a layer."""
+    wraps = "base_layer" in dict(module.named_children())
+    return wraps and float_class(module).__module__.startswith("peft.")
 
 
 def is_lora(module: nn.Module) -> bool:
-    return _qualified(float_class(module)) == "peft.tuners.lora.layer.Linear"
+    """Whether `module` is PEFT's LoRA around a linear layer."""
+    return _class_path(float_class(module)) == LORA_CLASS_PATH
 
 
 def pretrained_models(model: nn.Module) -> list[Any]:
-    """The transformers models within `model`, outermost first."""
+    """Find the transformers models within a module.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        Each `PreTrainedModel` in it, outermost first.
+    """
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return [module for module in model.modules() if isinstance(module, base)]
 
 
 def float_by_default(model: nn.Module) -> dict[nn.Module, str]:
     """The layers that deployment expects in float, each with what it is."""
-    found: dict[nn.Module, str] = {}
+    parts = [
+        ("expert router", child)
+        for module in _transformers_modules(model)
+        if hasattr(module, "experts")
+        for name, child in module.named_children()
+        if name in _ROUTER_NAMES
+    ]
     for pretrained in pretrained_models(model):
-        for what, part in _float_parts(pretrained):
-            found |= dict.fromkeys(part.modules(), what)
-    return found
+        parts += _embeddings_and_heads(pretrained)
+    return {module: what for what, part in parts for module in part.modules()}
 
 
 def fused_names(model: nn.Module) -> Iterator[tuple[nn.Module, list[str]]]:
     """Each parent of sibling projections that a runtime would fuse, with their names."""
-    for parent in dict.fromkeys(m for each in pretrained_models(model) for m in each.modules()):
+    for parent in _transformers_modules(model):
         for names in FUSED_SIBLINGS:
-            present = [name for name in names if parent._modules.get(name) is not None]
+            present = [name for name in names if isinstance(getattr(parent, name, None), nn.Module)]
             if len(present) > 1:
                 yield parent, present
 
 
 def fused_groups(model: nn.Module) -> list[list[nn.Module]]:
+    """Find the sibling projections, such as q, k and v, that inference runtimes fuse.
+
+    Args:
+        model: A Hugging Face model, a part of one, or a module that holds one.
+
+    Returns:
+        Each group's layers. They must be exported in one format.
+    """
     return [[parent.get_submodule(name) for name in names] for parent, names in fused_names(model)]
 
 
-def attention_layers(model: nn.Module) -> list[nn.Module]:
-    """The layers whose attention goes through transformers' `AttentionInterface`."""
-
-    def uses_interface(module: nn.Module) -> bool:
-        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-        return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
-
-    return [m for m in model.modules() if uses_interface(m) and eager_attention_of(m) is not None]
-
-
-def quantize_attention(layer: Any, spec: Spec) -> None:
-    if not hasattr(layer, ATTENTION):
-        layer.add_module(ATTENTION, QuantAttentionProducts().train(layer.training))
-    products = getattr(layer, ATTENTION)
-    products.spec = spec
-    products.to(next((p.device for p in layer.parameters()), None))
-    # The public setter would also change the configs nested in this one.
-    if layer.config._attn_implementation != ATTENTION:
-        products.replaced_implementation = layer.config._attn_implementation
-        layer.config._attn_implementation_internal = ATTENTION
+def _transformers_modules(model: nn.Module) -> list[nn.Module]:
+    """The modules within a transformers model or block, even where `model` is only a part of it."""
+    found: dict[nn.Module, None] = {}
+    for module in model.modules():
+        classes = type(module).__mro__
+        if module not in found and any(cls.__module__.startswith(_PACKAGES) for cls in classes):
+            found |= dict.fromkeys(module.modules())
+    return list(found)
 
 
-def release_attention(layer: Any) -> None:
-    """Hand the config back to the implementation that it had."""
-    previous = vars(getattr(layer, ATTENTION)).pop("replaced_implementation", ATTENTION)
-    if previous != ATTENTION:
-        layer.config._attn_implementation_internal = previous
-
-
-def _float_parts(pretrained: Any) -> Iterator[tuple[str, nn.Module]]:
-    for module in pretrained.modules():
-        if isinstance(module, nn.Embedding):
-            yield "embedding", module
-        if hasattr(module, "experts"):
-            yield from (
-                ("expert router", m) for n, m in module.named_children() if n in _ROUTER_NAMES
-            )
+def _embeddings_and_heads(pretrained: Any) -> Iterator[tuple[str, nn.Module]]:
+    yield from (("embedding", m) for m in pretrained.modules() if isinstance(m, nn.Embedding))
     for what, getter in (
         ("embedding", "get_input_embeddings"),
         ("output head", "get_output_embeddings"),
@@ -139,5 +132,5 @@ def _float_parts(pretrained: Any) -> Iterator[tuple[str, nn.Module]]:
                 yield "output head", child
 
 
-def _qualified(cls: type) -> str:
+def _class_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"

@@ -1,30 +1,35 @@
-"""Converting a model's layers in place, switching them off, and giving the plain ones back."""
+"""Converting a model's layers in place, and giving the plain ones back."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from qat._utils import compat
 from qat.distributed.amax import sync_after_forward
-from qat.layers.base import QuantLayer, drop_hook
+from qat.layers.base import QuantLayer, check_model, clear_quantization, quantized_layers
+from qat.layers.huggingface import attention as hf_attention
 from qat.layers.huggingface.attention import ATTENTION, QuantAttentionProducts
-from qat.layers.huggingface.lora import MergedLora
+from qat.layers.huggingface.lora import Adapters, MergedLora
 from qat.layers.linear import LinearLayer
-from qat.model import families, recompute_guard
+from qat.layers.siblings import FusedSiblings
+from qat.model import families
+from qat.model.modes import Model
+from qat.model.recompute_guard import remove_guard
 from qat.model.registry import is_registered, replacement_for, why_unsupported
-from qat.model.swap import check_swappable, combined, float_class, swap
+from qat.model.swap import check_swappable, combined, float_class, swap, unwrapped
 from qat.rules import Rules, RulesLike, as_rules, covered_modules
 from qat.spec import Spec, SpecLike, as_spec
-
-Model = TypeVar("Model", bound=nn.Module)
 
 # On a module that `prepare` chose to leave in float: why.
 FLOAT_REASON = "_qat_float_reason"
 # On an encoder whose nested tensors, which cannot be cast, have been turned off.
 _WAS_NESTED = "_qat_was_nested"
+# On a module with children that runtimes fuse: each group of them.
+_SIBLINGS = "_qat_siblings"
 
 
 @dataclass
@@ -51,13 +56,25 @@ def prepare(
         rules: Maps `fnmatch` patterns over module names to a spec, or to None for float. The
             first match wins, and a pattern that matches a container covers what it holds.
         attention: A spec for the two attention products of a Hugging Face model.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: A pattern matches nothing, a layer cannot follow its spec, or there is
+            nothing to convert.
+        TypeError: An argument has the wrong type.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 8))
+        >>> model = qat.prepare(model, "mxfp4", rules={"1": "mxfp8"})
+        >>> [str(layer.spec.weight) for layer in model]
+        ['mxfp4', 'mxfp8']
     """
     check_model(model)
-    specs = [
-        None if s is None else as_spec(s, name)
-        for name, s in (("spec", spec), ("attention", attention))
-    ]
-    return _carry_out(_plan(model, specs[0], as_rules(rules), specs[1]), model)
+    default = None if spec is None else as_spec(spec)
+    for_attention = None if attention is None else as_spec(attention, "attention")
+    return _carry_out(_plan(model, default, as_rules(rules), for_attention), model)
 
 
 def convert_exactly(model: Model, specs: Mapping[str, Spec]) -> Model:
@@ -83,54 +100,37 @@ def _carry_out(plan: _Plan, model: Model) -> Model:
     for module, (cls, layer_spec) in plan.layers.items():
         swap(module, cls)
         module.spec = layer_spec  # type: ignore[assignment]
-    for module in plan.adapters:
-        swap(module, combined(MergedLora, float_class(module)))
+    _link_adapters(model, plan.adapters)
     for module, layer_spec in plan.attention.items():
-        families.quantize_attention(module, layer_spec)
+        hf_attention.quantize_attention(module, layer_spec)
     for module, reason in plan.reasons.items():
         vars(module)[FLOAT_REASON] = reason
-    _share_weight_amax(model)
+    _link_siblings(model)
     _avoid_nested_tensors(model)
-    if any(layer.amax_records for layer in quant_layers(model).values()):
-        model.register_forward_hook(sync_after_forward)
+    if any(layer.amax_buffers for layer in quantized_layers(model).values()):
+        unwrapped(model).register_forward_hook(sync_after_forward)
     return model
 
 
 def restore(model: Model) -> Model:
-    """Give every converted layer its plain class back, in place, and return the model."""
+    """Give every converted layer its plain class back, in place. Each stored amax is dropped.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        The model.
+
+    Raises:
+        TypeError: `model` is not a module.
+
+    Example:
+        >>> qat.restore(qat.prepare(torch.nn.Linear(32, 8), "mxfp4"))
+        Linear(in_features=32, out_features=8, bias=True)
+    """
     check_model(model)
     _undo(model, keep=set())
     return model
-
-
-@contextmanager
-def disabled(model: Model) -> Iterator[Model]:
-    """Run `model` in float within the block.
-
-    A checkpointed pass runs again in its backward pass, so that must be in the block too.
-    """
-    states = {layer: layer.enabled for layer in quant_layers(model).values()}
-    try:
-        for layer in states:
-            layer.enabled = False
-        with recompute_guard.recording(layer for layer in states if states[layer]):
-            yield model
-    finally:
-        for layer, enabled in states.items():
-            layer.enabled = enabled
-
-
-def check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
-
-
-def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
-    """The converted layers, by name."""
-    check_model(model)
-    return {
-        name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)
-    }
 
 
 def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | None) -> _Plan:
@@ -162,7 +162,7 @@ def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | N
     _plan_parents(plan, model)
 
     if attention is not None:
-        layers = families.attention_layers(model)
+        layers = hf_attention.attention_layers(model)
         if not layers:
             raise ValueError(
                 "attention= needs a Hugging Face model that uses the AttentionInterface"
@@ -194,7 +194,8 @@ def _plan_parents(plan: _Plan, model: nn.Module) -> None:
     for name, module in model.named_modules():
         with _blaming(name):
             if families.is_adapter(module) and module.base_layer in plan.layers:
-                if not families.is_lora(module):
+                is_linear = issubclass(plan.layers[module.base_layer][0], LinearLayer)
+                if not (families.is_lora(module) and is_linear):
                     raise ValueError("only LoRA on a linear layer can be merged before the cast")
                 MergedLora.check(module)
                 check_swappable(module)
@@ -220,37 +221,41 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
     for module in list(model.modules()):
         state = vars(module)
         state.pop(FLOAT_REASON, None)
-        state.pop("amax_peers", None)
+        for siblings in state.pop(_SIBLINGS, ()):
+            siblings.detach()
         if state.pop(_WAS_NESTED, False):
             state["use_nested_tensor"] = True
-        drop_hook(module._forward_hooks, sync_after_forward)
+        compat.remove_hook(module, sync_after_forward)
         if hasattr(module, ATTENTION):
-            families.release_attention(module)
+            hf_attention.release_attention(module)
         if module in keep or isinstance(module, QuantAttentionProducts):
             continue
         if hasattr(module, ATTENTION):
             delattr(module, ATTENTION)
-        if isinstance(module, QuantLayer):
-            module.spec = None
-            for name in module._settings:
-                state.pop(name, None)
-        if isinstance(module, MergedLora) or (
-            isinstance(module, QuantLayer) and is_registered(module)
-        ):
+        if isinstance(module, MergedLora):
             swap(module, float_class(module))
+        elif isinstance(module, QuantLayer):
+            remove_guard(module)
+            clear_quantization(module)
+            if isinstance(state.get("adapters"), Adapters):
+                del state["adapters"]
+            if is_registered(module):
+                swap(module, float_class(module))
 
 
-def _share_weight_amax(model: nn.Module) -> None:
+def _link_adapters(model: nn.Module, wrappers: list[Any]) -> None:
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
+    for wrapper in wrappers:
+        swap(wrapper, combined(MergedLora, float_class(wrapper)))
+        wrapper.base_layer.adapters = Adapters(wrapper, parents.get(wrapper))
+
+
+def _link_siblings(model: nn.Module) -> None:
+    """Whatever their specs are now, since a layer can be given another one later."""
     for parent, names in families.fused_names(model):
-        children = {name: getattr(parent, name) for name in names}
-        layers = {name: getattr(child, "base_layer", child) for name, child in children.items()}
-        sharing = {
-            name: x
-            for name, x in layers.items()
-            if isinstance(x, LinearLayer) and x.shares_weight_amax
-        }
-        for layer in sharing.values() if len(sharing) > 1 else ():
-            layer.amax_peers = tuple((parent, name) for name in sharing)
+        siblings = FusedSiblings(parent, names)
+        siblings.attach()
+        vars(parent).setdefault(_SIBLINGS, []).append(siblings)
 
 
 def _avoid_nested_tensors(model: nn.Module) -> None:
@@ -258,6 +263,6 @@ def _avoid_nested_tensors(model: nn.Module) -> None:
         if (
             isinstance(module, nn.TransformerEncoder)
             and module.use_nested_tensor
-            and quant_layers(module)
+            and quantized_layers(module)
         ):
             module.use_nested_tensor, vars(module)[_WAS_NESTED] = False, True

@@ -1,69 +1,97 @@
-"""Which passes ran inside `qat.disabled`, so that checkpointing cannot repeat one differently.
+"""Refuses to let activation checkpointing repeat a pass on the other side of `qat.disabled`.
 
-Autograd numbers its nodes as it makes them, so a block is a range of numbers. The node whose
-backward pass asks for a repeat then says on which side of the block its forward pass was.
+A checkpointed pass runs again during the backward pass. If the layers were off the first time and
+are on the second, or the reverse, the gradient is wrong and torch may not notice.
+
+Autograd numbers its nodes as it makes them, so a `disabled` block is a range of numbers. The node
+that asks for a repeat then tells on which side of the block its forward pass ran.
 """
 
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
-from qat.ops.amax import REPLAYS, in_backward
+from qat._utils import compat
 
-_STILL_OPEN = sys.maxsize
-
-
-@dataclass(eq=False)
-class _Block:
-    layers: frozenset[int]
-    start: int
-    end: int = _STILL_OPEN
+_ATTRIBUTE = "_recompute_guard"
+# How many closed blocks a backward pass can reach back over.
+_KEPT_BLOCKS = 256
 
 
-_blocks: deque[_Block] = deque(maxlen=REPLAYS)
+class _Guard:
+    """A layer's forward pre-hook, from the first time that it is disabled.
+
+    Attributes:
+        closed: The nodes made in each past block.
+        open: Those of the block that is open now, or None.
+        checked: Whether the node that is running has been checked.
+    """
+
+    def __init__(self) -> None:
+        self.closed: deque[range] = deque(maxlen=_KEPT_BLOCKS)
+        self.open: range | None = None
+        self.checked = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Guard, ()  # a copy of the model has made no pass
+
+    def __call__(self, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if (node := compat.running_node()) is None:
+            self.checked = False
+        elif not self.checked:
+            number = compat.node_number(node)
+            was_off = any(number in nodes for nodes in (*self.closed, self.open or ()))
+            if was_off != (self.open is not None):
+                raise RuntimeError(
+                    "activation checkpointing is repeating a forward pass on the other side of "
+                    "qat.disabled, so the gradient would be wrong. Call backward inside the block "
+                    "for a pass made in it and outside for any other, or move the block into the "
+                    "checkpointed function"
+                )
+            # A checkpoint nested in this one gets its node now, perhaps on a device's thread,
+            # whose numbers are not ours. It repeats a part of what has just been checked.
+            self.checked = True
+            node.register_hook(self._node_finished)
+
+    def _node_finished(self, *_: object) -> None:
+        self.checked = False
 
 
 @contextmanager
-def recording(layers: Iterable[nn.Module]) -> Iterator[None]:
-    """Note that these layers are off for the nodes made within the block."""
-    if torch.compiler.is_compiling() or _inside_checkpoint():
+def guarding(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """Note that these layers are off for the autograd nodes that are made within the block."""
+    # A block that a checkpointed function opens is opened again when the function repeats.
+    if torch.compiler.is_compiling() or compat.in_backward() or compat.in_nonreentrant_checkpoint():
         yield
         return
-    _blocks.append(block := _Block(frozenset(map(id, layers)), _next_node()))
+    guards, start = [_guard_of(layer) for layer in layers], compat.next_node_number()
+    for guard in guards:
+        guard.open, guard.checked = range(start, sys.maxsize), False
     try:
         yield
     finally:
-        block.end = _next_node()
-        if block.start == block.end and block in _blocks:
-            _blocks.remove(block)
+        nodes = range(start, compat.next_node_number())
+        for guard in guards:
+            guard.open, guard.checked = None, False
+            if nodes:
+                guard.closed.append(nodes)
 
 
-def check_repeat(layer: nn.Module) -> None:
-    """Refuse to repeat a float pass with the casts on, or a quantized one with them off."""
-    if torch.compiler.is_compiling() or not _blocks:
-        return
-    if (node := torch._C._current_autograd_node()) is None:
-        return
-    number, own = node._sequence_nr(), [b for b in tuple(_blocks) if id(layer) in b.layers]
-    if any(b.start <= number < b.end for b in own) != any(b.end == _STILL_OPEN for b in own):
-        raise RuntimeError(
-            "activation checkpointing is repeating a forward pass on the other side of "
-            "qat.disabled, so the gradient would be wrong. Call backward inside the block for a "
-            "pass made in it and outside for any other, or move the block into the checkpointed "
-            "function"
-        )
+def remove_guard(layer: nn.Module) -> None:
+    """Take the guard off a layer that is no longer quantized."""
+    if (guard := vars(layer).pop(_ATTRIBUTE, None)) is not None:
+        compat.remove_hook(layer, guard)
 
 
-def _inside_checkpoint() -> bool:
-    """A block that a checkpointed function opens is opened again when the function repeats."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return in_backward() or (hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint")
-
-
-def _next_node() -> int:
-    return torch.autograd._get_sequence_nr()
+def _guard_of(layer: nn.Module) -> _Guard:
+    if _ATTRIBUTE not in vars(layer):
+        vars(layer)[_ATTRIBUTE] = guard = _Guard()
+        layer.register_forward_pre_hook(guard)
+    return vars(layer)[_ATTRIBUTE]

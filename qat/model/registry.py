@@ -3,9 +3,9 @@
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from qat import layers
+from qat._utils import compat
 from qat.layers.attention import QuantOutProjection
 from qat.layers.base import QuantLayer
 from qat.layers.contraction import Contraction
@@ -21,7 +21,7 @@ _REPLACEMENTS: dict[type[nn.Module], type[QuantLayer]] = {
     nn.Conv2d: layers.QuantConv2d,
     nn.Conv3d: layers.QuantConv3d,
     nn.MultiheadAttention: layers.QuantMultiheadAttention,
-    NonDynamicallyQuantizableLinear: QuantOutProjection,
+    compat.OutProjection: QuantOutProjection,
     Contraction: layers.QuantContraction,
 }
 
@@ -33,6 +33,17 @@ def register(original: type[nn.Module], replacement: type[QuantLayer]) -> None:
         original: Your layer's class.
         replacement: A subclass of `qat.layers.QuantLayer` with the quantized `forward`. For a
             subclass of a torch layer that computes the same, pass ours, such as `QuantLinear`.
+
+    Raises:
+        TypeError: An argument is not such a class, or `replacement` has no `forward` of its own.
+
+    Example:
+        >>> class Zeroed(torch.nn.Linear):
+        ...     def reset_parameters(self):
+        ...         torch.nn.init.zeros_(self.weight)
+        >>> qat.register(Zeroed, qat.layers.QuantLinear)
+        >>> qat.prepare(Zeroed(32, 8, bias=False), "mxfp4").quantizing
+        True
     """
     if not (isinstance(original, type) and issubclass(original, nn.Module)):
         raise TypeError(f"original must be a subclass of nn.Module; got {original!r}")
@@ -62,6 +73,7 @@ def _registered(module: nn.Module) -> Any:
 
 
 def why_unsupported(module: nn.Module) -> str:
+    """The reason, for a summary or an error, that `module` has no replacement."""
     original = float_class(module)
     base = next((base for base in original.__mro__ if base in _REPLACEMENTS), None)
     if base is not None:

@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 from torch import nn
 
-from qat.layers.base import QuantLayer
-from qat.model.prepare import FLOAT_REASON, check_model
+from qat.layers.base import QuantLayer, check_model
+from qat.model.prepare import FLOAT_REASON
 from qat.model.registry import replacement_for, why_unsupported
 from qat.spec import Spec
 
@@ -44,7 +44,27 @@ class Summary(str):
 
 
 def summary(model: nn.Module) -> Summary:
-    """List each converted layer's casts, and every weight left in float with the reason."""
+    """List each converted layer's casts, and every weight left in float with the reason.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        A table to print. Its `rows` hold the same facts: `name`, `type`, `parameters`, and
+        either a `spec` or the `reason` that the layer is in float.
+
+    Raises:
+        TypeError: `model` is not a module.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 8))
+        >>> qat.summary(qat.prepare(model, "mxfp4", {"1": None}))
+        layer  type         parameters  casts
+        0      QuantLinear       1,056  input=mxfp4, weight=mxfp4
+        1      Linear              264  float: rule '1'
+        <BLANKLINE>
+        1 of 2 layers are quantized; 1,024 of 1,320 parameters are cast
+    """
     check_model(model)
     rows, cast_weights = [], set()
     for name, module in model.named_modules():

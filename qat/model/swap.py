@@ -5,13 +5,20 @@ from typing import Any
 
 from torch import nn
 
-from qat.layers.base import QuantLayer
+from qat._utils import compat
 from qat.layers.huggingface.lora import MergedLora
 
-_OURS = (QuantLayer, MergedLora)
-# Accelerate puts its own `forward` on the instance, and keeps the bound original beside it.
-_FORWARDS = ("forward", "_old_forward")
+_OURS = (compat.ModuleEvents, MergedLora)
+# Where an instance may hold its class's `forward`, bound, which must follow the new class.
+_FORWARDS = ("forward", compat.ACCELERATE_FORWARD)
 _COMBINED: dict[tuple[type, type], type[nn.Module]] = {}
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DDP's and the compiler's wrappers."""
+    is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
+    inner: Any = model.module if is_ddp else compat.compiled_original(model)
+    return model if inner is None else unwrapped(inner)
 
 
 def own_class(module: nn.Module) -> type[nn.Module]:
@@ -48,16 +55,18 @@ def combined(behaviour: type[nn.Module], original: type[nn.Module]) -> type[nn.M
 
 
 def check_swappable(module: nn.Module) -> None:
+    """Raise ValueError if a new class would not change what the module computes."""
     if "forward" in vars(module) and not _bound_forwards(module):
         raise ValueError(
             "it has a forward set on the instance, which would hide the casts; "
             "call qat.prepare before whatever patched it"
         )
-    if getattr(module, "_distribute_module_applied", False):
+    if compat.is_tensor_parallel(module):
         raise ValueError("tensor-parallel layers are not supported; use DDP or FSDP2")
 
 
 def swap(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Give `module` the class `cls`, under any wrapper classes that torch has added."""
     bound = _bound_forwards(module)
     module.__class__ = _rebased(type(module), cls)
     for name in bound:
@@ -76,7 +85,7 @@ def _bound_forwards(module: nn.Module) -> list[str]:
 def _is_wrapper(cls: type) -> bool:
     """Whether torch made this class on the fly, around its last base."""
     prefix = cls.__name__.removesuffix(cls.__bases__[-1].__name__)
-    return prefix in ("FSDP", "Replicate", "Parametrized") and cls.__module__.startswith("torch.")
+    return prefix in compat.WRAPPER_PREFIXES and cls.__module__.startswith("torch.")
 
 
 def _rebased(cls: type, core: type[nn.Module]) -> type[nn.Module]:

@@ -8,25 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from qat.layers.base import QuantLayer
-from qat.model.calibrate import evaluating
-from qat.model.prepare import FLOAT_REASON, quant_layers
+from qat._utils import compat
+from qat.layers.base import QuantLayer, quantized_layers
+from qat.model.modes import evaluating
+from qat.model.prepare import FLOAT_REASON
 from qat.model.summary import float_reason, own_weights
-
-_PRODUCTS = frozenset(
-    (
-        *("mm", "bmm", "mv", "dot", "matmul", "linear", "addmm", "addmv", "addbmm", "baddbmm"),
-        *("_addmm_activation", "_trilinear", "_int_mm", "_scaled_mm", "_grouped_mm"),
-        *("grouped_mm_fallback", "convolution", "_convolution", "conv_tbc", "mkldnn_rnn_layer"),
-        *("_cudnn_rnn", "miopen_rnn", "_native_multi_head_attention"),
-        "_transformer_encoder_layer_fwd",
-    )
-)
-_COPIES = frozenset(("_to_copy", "clone", "_unsafe_view"))
 
 
 class FloatProduct(NamedTuple):
@@ -85,9 +73,24 @@ def verify(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Ver
 
     Any module can read a child's weight without calling the child, and so skip its casts. The
     model runs as it would be deployed, in eval mode without gradients, and is left unchanged.
+
+    Args:
+        model: A prepared model.
+        *example_inputs: The arguments of one call of it.
+        **keyword_inputs: That call's keyword arguments.
+
+    Returns:
+        A report. It is `ok` if no layer is in `idle_layers` and all `float_products` are expected.
+
+    Raises:
+        TypeError: `model` is not a module.
+
+    Example:
+        >>> qat.verify(qat.prepare(torch.nn.Linear(32, 8), "mxfp4"), torch.randn(4, 32))
+        ok: every cast ran, and no weight was multiplied in float unexpectedly
     """
-    layers = quant_layers(model)
-    watcher = _Watcher(model, tree_leaves((example_inputs, keyword_inputs)))
+    layers = quantized_layers(model)
+    watcher = _Watcher(model, compat.tree_leaves((example_inputs, keyword_inputs)))
     gpus = {p.device for p in model.parameters() if p.is_cuda}
     with ExitStack() as stack:
         # Hooks on the modules themselves would turn off the fast paths that this must catch.
@@ -105,7 +108,7 @@ def verify(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Ver
 
 
 def _casts_weight(layer: QuantLayer) -> bool:
-    return layer.spec.weight is not None and not layer.weight_is_cast
+    return layer.spec.weight is not None and not layer.quantizers.weight_is_cast
 
 
 class _Weight(NamedTuple):
@@ -113,7 +116,7 @@ class _Weight(NamedTuple):
     owner: nn.Module
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(compat.TorchDispatchMode):
     """Follows each tensor's origin: "data", "cast", or the weight that it is made from."""
 
     def __init__(self, model: nn.Module, inputs: list[Any]) -> None:
@@ -150,18 +153,20 @@ class _Watcher(TorchDispatchMode):
                 return result
         result = func(*args, **(kwargs or {}))
         operator = func.overloadpacket.__name__
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        tensors = [x for x in compat.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         origins = [self.origins[x] for x in tensors if x in self.origins]
-        if operator in _PRODUCTS or "scaled_dot_product" in operator:
+        if operator in compat.PRODUCT_OPERATORS or "scaled_dot_product" in operator:
             self._judge(operator, origins)
 
         origin: object = origins[0] if origins else None
         if func.namespace == "qat" and operator in ("fake_quant", "round_trip"):
             self.casting.add(self.running[-1])
             origin = "cast"
-        elif not (func.is_view or operator in _COPIES) and ("data" in origins or "cast" in origins):
+        elif not (func.is_view or operator in compat.COPY_OPERATORS) and (
+            "data" in origins or "cast" in origins
+        ):
             origin = "data"
-        for x in tree_leaves(result) if origin is not None else ():
+        for x in compat.tree_leaves(result) if origin is not None else ():
             if isinstance(x, Tensor) and not isinstance(x, nn.Parameter):
                 self.origins[x] = origin
         return result

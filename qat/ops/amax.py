@@ -1,105 +1,128 @@
-"""The amax that a layer remembers between calls, for `amax="running"` and `amax="delayed"`."""
+"""The amax that a layer stores between calls, for `amax="running"` and `amax="delayed"`."""
 
-from typing import NamedTuple
+from typing import Literal, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-DECAY = 0.99
+from qat._utils import compat
+from qat.distributed.amax import join_running_ddp
+from qat_kernels.lowering.call import LOG_LENGTH, AmaxUpdate
+from qat_kernels.ops.library import backend_module, register
+
+# How many past values a delayed amax keeps.
 HISTORY = 1024
-# How many forward passes of one layer activation checkpointing can go back over.
-REPLAYS = 256
+
+Phase: TypeAlias = Literal["train", "eval", "calibrate"]
 
 
-class Memory(NamedTuple):
-    """One cast's record, and what this call may do with it.
+class StoredAmax:
+    """One quantizer's running maximum, or its history with the newest first.
+
+    The values live in a buffer of the layer, so that they are saved, moved and broadcast with
+    it. Zero means that nothing is stored yet.
 
     Attributes:
-        record: The running maximum, or the history with the newest first. Zero is "nothing yet".
-        replays: For a history, the (token, amax used) of recent forward passes, newest first.
-        mode: "train", "eval" or "calibrate".
+        kind: "running" or "delayed".
+        buffer: The buffer's name, such as "input_amax".
+        row: Which row of the buffer is this quantizer's. Stacked experts have one each.
+        log: For a delayed amax, which value each recent forward pass cast with, so that
+            activation checkpointing can repeat one. It is no buffer, as it describes this
+            process's passes and DDP's broadcast would overwrite it.
     """
 
-    record: Tensor
-    replays: Tensor | None
-    mode: str
+    def __init__(self, kind: str, buffer: str, row: int) -> None:
+        self.kind, self.buffer, self.row = kind, buffer, row
+        self.length = HISTORY if kind == "delayed" else 1
+        self.log: Tensor | None = None
 
-    def amax(self, current: Tensor, in_forward: bool) -> Tensor:
-        """The amax to cast with, given the tensor's own. This is where the record moves."""
-        if self.record.is_meta and not current.is_meta:
+    def reset_log(self, device: torch.device) -> None:
+        """Forget the past forward passes."""
+        if self.kind == "delayed":
+            self.log = torch.zeros(LOG_LENGTH, 2, dtype=torch.int64, device=device)
+
+    def step(
+        self, current: Tensor, layer: nn.Module, phase: Phase, in_forward: bool, backend: str
+    ) -> Tensor:
+        """Store the `current` amax, unless in evaluation, and return the amax to cast with."""
+        stored = getattr(layer, self.buffer)
+        if stored.is_meta and not current.is_meta:
             raise RuntimeError(
                 "a stored amax is still on the meta device; give the model its weights with "
                 "to_empty or load_state_dict(assign=True), or prepare it after it has them"
             )
-        token = None
-        if self.replays is not None and in_forward and self.mode == "train":
-            # Checkpointing restores the generator, so a repeated pass draws the same token.
-            token = torch.randint(1, 2**63 - 1, (), device=current.device)
-        return torch.ops.qat.stored_amax(
-            current, self.record, self.replays, token, self.mode, in_forward
+        if phase == "eval":
+            return _read(current, stored, self.row, self.length, backend)
+        rule, token, log = "calibrate" if phase == "calibrate" else self.kind, None, None
+        if rule == "delayed" and in_forward:
+            # Checkpointing restores the generator, so a repeated pass gets the same token.
+            token, log = torch.randint(1, 2**63 - 1, (), device=current.device), self.log
+        before = _update(
+            current, stored, self.row, self.length, rule, token, log, in_forward, backend
         )
+        return before if rule == "delayed" else current
 
 
-def _stored_amax(
+def _run(update: AmaxUpdate, backend: str) -> Tensor:
+    current, stored = update.current, update.stored
+    # The kernels take raw addresses.
+    if stored.get_device() != current.get_device():
+        raise RuntimeError(
+            f"a stored amax is on {stored.device}, and the layer runs on {current.device}"
+        )
+    if stored.dtype != torch.float32 or not stored.is_contiguous():
+        raise TypeError(f"a stored amax must be a contiguous fp32 tensor; got {stored.dtype}")
+    if stored.numel() < (update.row + 1) * update.length:
+        raise ValueError(f"a stored amax of shape {tuple(stored.shape)} is too small for its cast")
+    return backend_module(backend).update_amax(update)
+
+
+def _read_amax(current: Tensor, stored: Tensor, row: int, length: int, backend: str) -> Tensor:
+    return _run(AmaxUpdate(current, stored, row, length, "read"), backend)
+
+
+def _update_amax(
     current: Tensor,
-    record: Tensor,
-    replays: Tensor | None,
+    stored: Tensor,
+    row: int,
+    length: int,
+    rule: str,
     token: Tensor | None,
-    mode: str,
+    log: Tensor | None,
     in_forward: bool,
+    backend: str,
 ) -> Tensor:
-    record = record.data
-    stored = record.max()
-    used = torch.where(stored > 0, stored, current)
-    if mode == "eval":
-        return used
-    if mode == "calibrate" or replays is None:
-        used = current.clone()
-
-    if in_forward and in_backward():
-        # A forward pass inside a backward pass is a checkpoint's, and has been recorded already.
-        return used if replays is None or token is None else _replayed(replays, token)
-    if replays is not None and token is not None:
-        _push(replays.data, torch.stack([token, used.view(torch.int32).long()]))
-
-    moved = record.clone()
-    if mode == "calibrate":
-        moved.clamp_(min=current)
-    elif replays is None:
-        moved.mul_(DECAY).clamp_(min=current)
-    else:
-        _push(moved, current)
-    record.copy_(torch.where(current.isfinite() & (current > 0), moved, record))
-    return used
+    # These decisions are made inside the operator, which runs in compiled models too.
+    if in_forward and compat.in_backward():
+        # Activation checkpointing is repeating a pass whose amax is stored already.
+        return current.clone() if token is None or log is None else _logged_amax(log, token)
+    join_running_ddp()
+    return _run(AmaxUpdate(current, stored, row, length, rule, token, log), backend)
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def _push(history: Tensor, newest: Tensor) -> None:
-    history.copy_(torch.cat([newest[None], history[:-1]]))
-
-
-def _replayed(replays: Tensor, token: Tensor) -> Tensor:
-    matches = replays[replays[:, 0] == token]
+def _logged_amax(log: Tensor, token: Tensor) -> Tensor:
+    matches = log[log[:, 0] == token]
     if len(matches) == 0:
         raise RuntimeError(
             "amax='delayed' cannot tell which forward pass activation checkpointing is repeating, "
             "so the gradient would be wrong. Checkpoint with preserve_rng_state=True and run at "
-            f"most {REPLAYS} forward passes before each backward pass, or use amax='running'"
+            f"most {LOG_LENGTH} forward passes before each backward pass, or use amax='running'"
         )
     return matches[0, 1].int().view(torch.float32)
 
 
-# The schema leaves out that the record changes. A declared mutation cannot be traced inside an
-# autograd function or a checkpoint, and nothing else in a graph reads the record.
-_library = torch.library.Library("qat", "FRAGMENT")
-_library.define(
-    "stored_amax(Tensor current, Tensor record, Tensor? replays, Tensor? token, str mode, "
-    "bool in_forward) -> Tensor"
+def _like_current(current: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(current)
+
+
+_read = register(
+    "read_amax(Tensor current, Tensor stored, int row, int length, str backend) -> Tensor",
+    _read_amax,
+    _like_current,
 )
-_library.impl("stored_amax", _stored_amax, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "qat::stored_amax", lambda current, *_: torch.empty_like(current), lib=_library
+_update = register(
+    "update_amax(Tensor current, Tensor(a!) stored, int row, int length, str rule, Tensor? token, "
+    "Tensor(b!)? log, bool in_forward, str backend) -> Tensor",
+    _update_amax,
+    _like_current,
 )

@@ -1,223 +1,253 @@
-"""The one quantized contraction, and its one autograd rule, behind every layer that multiplies."""
+"""The quantized product and its one autograd rule, behind every layer that multiplies."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qat.ops.products import Product, Step
-from qat.ops.quantizer import Caster, rotated, unrotated
-from qat.spec import Spec
-from qat_kernels import Cast
-from qat_kernels.functional import clip_gradient, quantize
-
-
-class _Casters(NamedTuple):
-    """For each step, the caster of each tensor. A straight-through backward pass has none."""
-
-    forward: tuple[Caster, ...]
-    grad_input: tuple[Caster, ...]
-    grad_weight: tuple[Caster, ...]
-
-
-class _Dtypes(NamedTuple):
-    """Operands are rounded to the first, multiplied in the second, and returned in the third."""
-
-    operand: torch.dtype
-    arithmetic: torch.dtype
-    result: torch.dtype
+from qat.ops.products import Product
+from qat.ops.quantizer import UNKNOWN, KnownAmax, ProductQuantizers, Quantizer, phase_of
+from qat.ops.rotation import rotated, unrotated
+from qat_kernels.functional import CastState, apply_cast, clip_gradient, default_backend
 
 
 def quantized_product(
     product: Product,
-    operands: Sequence[Tensor],
-    bias: Tensor | None,
-    spec: Spec,
-    caster: Callable[[str, int], Caster],
+    quantizers: ProductQuantizers,
+    layer: Any,
+    inputs: Sequence[Tensor],
+    weight: Tensor,
+    bias: Tensor | None = None,
     *,
+    input_amax: KnownAmax = UNKNOWN,
+    weight_amax: KnownAmax = UNKNOWN,
     unrounded: bool = False,
 ) -> Tensor:
-    """The product of the cast operands, of which the last is the weight.
+    """The product of the cast inputs and the cast weight, before any cast of the output.
 
     Args:
-        caster: Gives the caster for a role and, if that is an input's, the input's number.
+        product: What to compute.
+        quantizers: How to cast each tensor.
+        layer: The layer that stores their amax, or None.
+        inputs: One tensor, or two for a bilinear product.
+        weight: The other operand.
+        bias: Added in float.
+        input_amax: What this pass has measured already of a single input.
+        weight_amax: The same for the weight.
         unrounded: Return the accumulator, for a caller that has more to add before it rounds.
     """
-    inputs = range(len(operands) - 1)
-    forward = (*[caster("input", i) for i in inputs], caster("weight", 0))
-    casters = _Casters(forward, (), ())
-    if spec.grad_output is not None:
-        for_grad_input = caster("weight_for_grad_input", 0), caster("grad_output", 0)
-        for_grad_weight = Caster(), caster("grad_output_for_grad_weight", 0)
-        casters = _Casters(
-            forward,
-            (*[Caster() for _ in inputs], *for_grad_input),
-            (*[caster("input_for_grad_weight", i) for i in inputs], *for_grad_weight),
-        )
-    dtypes = _dtypes(operands, spec.compute_dtype, unrounded)
-    # Dynamo refuses a tensor that is passed twice, as in `bilinear(x, x)`.
-    distinct = [
-        x.view_as(x) if any(x is y for y in operands[:i]) else x for i, x in enumerate(operands)
-    ]
-    return _Contraction.apply(product, casters, dtypes, bias, *distinct)
+    call = _Call(product, quantizers, layer, inputs, weight, unrounded)
+    if torch.compiler.is_compiling():
+        # Dynamo refuses a tensor that is passed twice, as in `bilinear(x, x)`.
+        inputs = [x.view_as(x) for x in inputs]
+    return _QuantizedProduct.apply(call, input_amax, weight_amax, weight, bias, *inputs)
 
 
-class _Contraction(torch.autograd.Function):
+class _Applied(NamedTuple):
+    """A cast that has run, with all that repeats it."""
+
+    quantizer: Quantizer
+    state: CastState
+    backend: str
+    shared_amax: Tensor | None
+
+
+class _Call:
+    """What the forward and the backward pass of one call share, beside tensors.
+
+    Attributes:
+        operand_dtype: Cast operands are rounded to this.
+        arithmetic_dtype: They are then multiplied in this.
+        result_dtype: The output is rounded to this.
+    """
+
+    def __init__(
+        self,
+        product: Product,
+        quantizers: ProductQuantizers,
+        layer: Any,
+        inputs: Sequence[Tensor],
+        weight: Tensor,
+        unrounded: bool,
+    ) -> None:
+        self.product, self.quantizers, self.layer = product, quantizers, layer
+        self.phase = phase_of(layer)
+        dtype, compute = inputs[0].dtype, quantizers.compute_dtype
+        if _autocast_device(inputs[0]) is not None and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(inputs[0].device.type)
+        elif compute is None and not weight.dtype == inputs[-1].dtype == dtype:
+            given = " and ".join(str(x.dtype) for x in (*inputs, weight))
+            raise TypeError(f"the operands of a product must have one dtype; got {given}")
+        self.operand_dtype = self.arithmetic_dtype = self.result_dtype = dtype
+        if compute is not None or unrounded:
+            self.operand_dtype = dtype if compute is None else compute
+            # Products of 16-bit values are exact in fp32: this is a 16-bit product with fp32 sums.
+            self.arithmetic_dtype = torch.promote_types(self.operand_dtype, torch.float32)
+            self.result_dtype = self.arithmetic_dtype if unrounded else dtype
+
+    def cast(
+        self, quantizer: Quantizer | None, x: Tensor, known: KnownAmax = UNKNOWN
+    ) -> tuple[Tensor, _Applied | None]:
+        """`x` cast along the dimension that its role sums, and what would repeat that cast."""
+        if quantizer is None:
+            return self.converted(x), None
+        backend = default_backend(x)
+        unfolded, dim = self.product.unfold(quantizer.role, x)
+        unfolded = rotated(unfolded, quantizer.cast, dim)
+        state = quantizer.state(unfolded, self.layer, self.phase, backend, known)
+        result = quantizer.apply(unfolded, dim, state, backend)
+        folded = self.product.fold(quantizer.role, result, x)
+        return self.converted(folded), _Applied(quantizer, state, backend, known.shared)
+
+    def repeat(self, applied: _Applied | None, x: Tensor, grad_output: Tensor) -> Tensor:
+        """The values that the forward pass used for `x`."""
+        if applied is None:
+            return self.converted(x)
+        quantizer, state, backend, _ = applied
+        unfolded, dim = self.product.unfold(quantizer.role, x)
+        unfolded = rotated(unfolded, quantizer.cast, dim)
+        result = apply_cast(unfolded, quantizer.cast, dim, state, backend, None, grad_output)
+        return self.converted(self.product.fold(quantizer.role, result, x))
+
+    def pass_back(self, applied: _Applied | None, x: Tensor, grad: Tensor) -> Tensor:
+        """The gradient of `x`, from the gradient of its cast."""
+        grad = _as(grad, x.dtype)
+        if applied is None:
+            return grad
+        role, cast = applied.quantizer.role, applied.quantizer.cast
+        # A straight-through gradient comes from rotated operands, and a recast one does not.
+        is_rotated = cast.hadamard is not None and not self.quantizers.recasts
+        if cast.gradient == "identity" and not is_rotated:
+            return grad
+        unfolded, dim = self.product.unfold(role, x)
+        grad, _ = self.product.unfold(role, grad)
+        grad = grad if is_rotated else rotated(grad, cast, dim)
+        if cast.gradient == "clipped":
+            grad = clip_gradient(grad, rotated(unfolded, cast, dim), cast, dim, applied.state)
+        return self.product.fold(role, unrotated(grad, cast, dim, unfolded.shape[dim]), x)
+
+    def converted(self, x: Tensor) -> Tensor:
+        """A cast operand in the dtype in which it is multiplied."""
+        return _as(_as(x, self.operand_dtype), self.arithmetic_dtype)
+
+
+class _QuantizedProduct(torch.autograd.Function):
     """Saves the original operands and casts them again, so that no cast outlives its product."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        product: Product,
-        casters: _Casters,
-        dtypes: _Dtypes,
+        call: _Call,
+        input_amax: KnownAmax,
+        weight_amax: KnownAmax,
+        weight: Tensor,
         bias: Tensor | None,
-        *operands: Tensor,
+        *inputs: Tensor,
     ) -> Tensor:
-        cast, draws = [], []
-        with _no_autocast(operands[0]):
-            for index, x in enumerate(operands):
-                values, *draw = _cast_anew(product, "forward", index, x, casters.forward[index])
-                cast.append(_convert(values, dtypes))
-                draws += draw
-            result = product.forward(cast, None if bias is None else bias.to(dtypes.arithmetic))
-        ctx.product, ctx.casters, ctx.dtypes = product, casters, dtypes
-        ctx.save_for_backward(*operands, *draws)
-        return result if result.dtype == dtypes.result else result.to(dtypes.result)
+        cast_inputs, applied_to_inputs = [], []
+        for quantizer, x in zip(call.quantizers.input, inputs, strict=True):
+            values, applied = call.cast(quantizer, x, input_amax)
+            cast_inputs.append(values)
+            applied_to_inputs.append(applied)
+        cast_weight, applied_to_weight = call.cast(call.quantizers.live_weight, weight, weight_amax)
+        ctx.call = call
+        ctx.applied_to_inputs, ctx.applied_to_weight = applied_to_inputs, applied_to_weight
+        ctx.save_for_backward(weight, *inputs)
+
+        bias = None if bias is None else _as(bias, call.arithmetic_dtype)
+        result = _without_autocast(weight, call.product.forward, cast_inputs, cast_weight, bias)
+        return _as(result, call.result_dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        count, saved = len(ctx.casters.forward), ctx.saved_tensors
-        operands = [
-            _Operand(ctx.product, i, x, ctx.casters.forward[i].cast, *saved[count + 2 * i :][:2])
-            for i, x in enumerate(saved[:count])
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *_without_autocast(grad_output, _gradients, ctx, grad_output)
+
+
+def _gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradients of the weight, the bias and each input."""
+    weight, *inputs = ctx.saved_tensors
+    _, _, _, needs_weight, needs_bias, *needs_inputs = ctx.needs_input_grad
+    grad_inputs, applied_to_grad = _grad_inputs(ctx, inputs, weight, grad_output, needs_inputs)
+    grad_weight = grad_bias = None
+    if needs_weight:
+        grad_weight = _grad_weight(ctx, inputs, weight, grad_output, applied_to_grad)
+    if needs_bias:
+        grad_bias = ctx.call.product.grad_bias(grad_output)
+    return grad_weight, grad_bias, *grad_inputs
+
+
+def _grad_inputs(
+    ctx: Any, inputs: list[Tensor], weight: Tensor, grad_output: Tensor, needed: list[bool]
+) -> tuple[list[Tensor | None], _Applied | None]:
+    """The gradient of each input that needs one, and the cast that `grad_output` was given."""
+    call, quantizers = ctx.call, ctx.call.quantizers
+    grads: list[Tensor | None] = [None] * len(inputs)
+    if not any(needed):
+        return grads, None
+    if quantizers.recasts:
+        cast_weight = _recast(call, quantizers.weight_for_grad_input, weight, ctx.applied_to_weight)
+        cast_grad, applied_to_grad = call.cast(quantizers.grad_output, grad_output)
+    else:
+        cast_weight = call.repeat(ctx.applied_to_weight, weight, grad_output)
+        cast_grad, applied_to_grad = _as(grad_output, call.arithmetic_dtype), None
+    for index, x in enumerate(inputs):
+        if needed[index]:
+            # Only a bilinear product has another input. It is summed as in the forward pass.
+            operands = [
+                other if i == index else call.repeat(ctx.applied_to_inputs[i], other, grad_output)
+                for i, other in enumerate(inputs)
+            ]
+            grad = call.product.grad_input(index, operands, cast_weight, cast_grad)
+            grads[index] = call.pass_back(ctx.applied_to_inputs[index], x, grad)
+    return grads, applied_to_grad
+
+
+def _grad_weight(
+    ctx: Any,
+    inputs: list[Tensor],
+    weight: Tensor,
+    grad_output: Tensor,
+    applied_to_grad: _Applied | None,
+) -> Tensor:
+    call, quantizers, applied = ctx.call, ctx.call.quantizers, ctx.applied_to_inputs
+    if quantizers.recasts:
+        cast_inputs = [
+            _recast(call, quantizers.input_for_grad_weight[i], x, applied[i])
+            for i, x in enumerate(inputs)
         ]
-        wanted = [i for i in range(count) if ctx.needs_input_grad[4 + i]]
-        rule = _recast_gradients if ctx.casters.grad_input else _straight_gradients
-        with _no_autocast(grad):
-            grads = rule(ctx, operands, wanted, grad)
-            grad_bias = ctx.product.bias_gradient(grad) if ctx.needs_input_grad[3] else None
-        return None, None, None, grad_bias, *[grads.get(i) for i in range(count)]
-
-
-class _Operand(NamedTuple):
-    """An operand of the forward pass, with all that repeats its cast."""
-
-    product: Product
-    number: int
-    original: Tensor
-    cast: Cast | None
-    seed: Tensor | None
-    amax: Tensor | None
-
-    def recast(self, grad: Tensor) -> Tensor:
-        if self.cast is None:
-            return self.original
-        x, dim = self._unfold(self.original)
-        x = rotated(x, self.cast, dim)
-        x = quantize(x, self.cast, dim, seed=self.seed, amax=self.amax, after=grad)
-        return self.product.fold("forward", self.number, x, self.original)
-
-    def pass_back(self, grad: Tensor, is_rotated: bool) -> Tensor:
-        """The gradient of the original, from the gradient of its cast."""
-        cast = self.cast
-        if cast is None or (cast.gradient == "identity" and not (is_rotated and cast.hadamard)):
-            return grad.to(self.original.dtype)
-        (x, dim), (grad, _) = (
-            self._unfold(self.original),
-            self._unfold(grad.to(self.original.dtype)),
+        cast_grad = _recast(
+            call, quantizers.grad_output_for_grad_weight, grad_output, applied_to_grad
         )
-        grad = grad if is_rotated else rotated(grad, cast, dim)
-        if cast.gradient == "clipped":
-            grad = clip_gradient(
-                grad, rotated(x, cast, dim), cast, dim, seed=self.seed, amax=self.amax
-            )
-        grad = unrotated(grad, cast, dim, x.shape[dim])
-        return self.product.fold("forward", self.number, grad, self.original)
-
-    def _unfold(self, x: Tensor) -> tuple[Tensor, int]:
-        return self.product.unfold("forward", self.number, x)
+    else:
+        cast_inputs = [call.repeat(applied[i], x, grad_output) for i, x in enumerate(inputs)]
+        cast_grad = _as(grad_output, call.arithmetic_dtype)
+    grad = call.product.grad_weight(cast_inputs, weight, cast_grad)
+    return call.pass_back(ctx.applied_to_weight, weight, grad)
 
 
-def _straight_gradients(
-    ctx: Any, operands: list[_Operand], wanted: list[int], grad: Tensor
-) -> dict[int, Tensor]:
-    """Each gradient from the values that the forward pass used."""
-    grad, grads = grad.to(ctx.dtypes.arithmetic), {}
-    for i in wanted:
-        values = [
-            x.original if x.number == i else _convert(x.recast(grad), ctx.dtypes) for x in operands
-        ]
-        grads[i] = operands[i].pass_back(ctx.product.gradient(i, values, grad), is_rotated=True)
-    return grads
+def _recast(
+    call: _Call, quantizer: Quantizer | None, x: Tensor, earlier: _Applied | None
+) -> Tensor:
+    """Cast `x` afresh, with the amax that its `earlier` cast measured unless one is rotated."""
+    known = UNKNOWN
+    if quantizer and earlier and not (quantizer.cast.hadamard or earlier.quantizer.cast.hadamard):
+        known = KnownAmax(earlier.state.own_amax, earlier.shared_amax)
+    return call.cast(quantizer, x, known)[0]
 
 
-def _recast_gradients(
-    ctx: Any, operands: list[_Operand], wanted: list[int], grad: Tensor
-) -> dict[int, Tensor]:
-    """Each gradient from operands cast afresh, along the dimension that its product sums."""
-    weight, grads = len(operands) - 1, {}
-    originals = [*[x.original for x in operands], grad]
-
-    def cast(step: Step, index: int) -> Tensor:
-        caster = (ctx.casters.grad_input if step == "grad_input" else ctx.casters.grad_weight)[
-            index
-        ]
-        values, _, _ = _cast_anew(ctx.product, step, index, originals[index], caster)
-        return _convert(values, ctx.dtypes)
-
-    inputs = [i for i in wanted if i != weight]
-    if inputs:
-        shared = cast("grad_input", weight), cast("grad_input", weight + 1)
-    for i in inputs:
-        # Only a bilinear layer has another input, and that is summed as in the forward pass.
-        others = [
-            x.original if x.number == i else _convert(x.recast(grad), ctx.dtypes)
-            for x in operands[:-1]
-        ]
-        grads[i] = ctx.product.gradient(i, [*others, shared[0]], shared[1])
-    if weight in wanted:
-        values = [*[cast("grad_weight", i) for i in range(weight)], originals[weight]]
-        grads[weight] = ctx.product.gradient(weight, values, cast("grad_weight", weight + 1))
-    return {i: operands[i].pass_back(grads[i], is_rotated=False) for i in wanted}
+def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)  # `to` is slow even when it does nothing
 
 
-def _cast_anew(
-    product: Product, step: Step, index: int, original: Tensor, caster: Caster
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The cast of a tensor along the dimension that `step` sums, with its seed and amax."""
-    if caster.cast is None:
-        return original, None, None
-    x, dim = product.unfold(step, index, original)
-    x = rotated(x, caster.cast, dim)
-    seed, amax = caster.draw(x, in_forward=step == "forward")
-    return product.fold(step, index, caster.run(x, dim, seed, amax), original), seed, amax
+def _autocast_device(x: Tensor) -> str | None:
+    """The type of x's device, if autocast is on there."""
+    device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
+    return device if device != "meta" and torch.is_autocast_enabled(device) else None
 
 
-def _convert(x: Tensor, dtypes: _Dtypes) -> Tensor:
-    return x.to(dtypes.operand).to(dtypes.arithmetic)
-
-
-def _dtypes(operands: Sequence[Tensor], compute: torch.dtype | None, unrounded: bool) -> _Dtypes:
-    first, device = operands[0].dtype, operands[0].device.type
-    if _autocasts(operands[0]) and first != torch.float64:
-        first = torch.get_autocast_dtype(device)
-    elif compute is None and any(x.dtype != first for x in operands):
-        given = " and ".join(str(x.dtype) for x in operands)
-        raise TypeError(f"the operands of a product must have one dtype; got {given}")
-    if compute is None and not unrounded:
-        return _Dtypes(first, first, first)
-    operand = first if compute is None else compute
-    # Products of 16-bit values are exact in fp32, so this is a 16-bit product with fp32 sums.
-    arithmetic = torch.promote_types(operand, torch.float32)
-    return _Dtypes(operand, arithmetic, arithmetic if unrounded else first)
-
-
-def _autocasts(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
-
-
-def _no_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    return torch.autocast(x.device.type, enabled=False) if _autocasts(x) else nullcontext()
+def _without_autocast(x: Tensor, function: Any, *arguments: Any) -> Any:
+    if (device := _autocast_device(x)) is None:
+        return function(*arguments)
+    with torch.autocast(device, enabled=False):
+        return function(*arguments)

@@ -1,68 +1,107 @@
-"""The products that layers compute, each with its gradients and the dimensions that they sum.
+"""The products that layers compute, in float, each with its gradients.
 
-Tensors are numbered as the inputs, then the weight, then the gradient of the output.
+A block of a cast runs along the dimension that the product sums. That differs between the
+forward product and the two backward ones, so each product gives it for each role of a `Spec`.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-Step: TypeAlias = Literal["forward", "grad_input", "grad_weight"]
+from qat._utils import compat
+
+# The operands of the weight's gradient, which sums over the batch.
+_SUMS_BATCH = ("input_for_grad_weight", "grad_output_for_grad_weight")
+# These and the weight in the input's gradient, which sums over the outputs.
+_SUMS_ROWS = (*_SUMS_BATCH, "weight_for_grad_input")
 
 
-@dataclass(frozen=True)
-class Product:
-    """A product that is linear in each operand. By default, a[..., m, k] with b[..., n, k]."""
+class Product(ABC):
+    """A function that is linear in its weight and in each of its inputs."""
 
-    weight_is_transposed: bool = field(default=False, kw_only=True)
+    @abstractmethod
+    def forward(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The output."""
 
-    def forward(self, operands: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        a, b = operands
-        return functional.linear(a, b, bias) if b.dim() == 2 else a @ b.mT
+    @abstractmethod
+    def grad_input(
+        self, index: int, inputs: Sequence[Tensor], weight: Tensor, grad_output: Tensor
+    ) -> Tensor:
+        """The gradient of `inputs[index]`, which is there only for its shape."""
 
-    def gradient(self, index: int, operands: Sequence[Tensor], grad: Tensor) -> Tensor:
-        """The gradient of operand `index`, which is there only for its shape."""
-        a, b = operands
-        if index == 0:
-            return grad @ b
-        # In the weight's own layout, so that autograd need not copy it.
-        return (a.mT @ grad).mT if self.weight_is_transposed else grad.mT @ a
+    @abstractmethod
+    def grad_weight(self, inputs: Sequence[Tensor], weight: Tensor, grad_output: Tensor) -> Tensor:
+        """The gradient of `weight`, which is there only for its shape."""
 
-    def bias_gradient(self, grad: Tensor) -> Tensor:
-        return grad.sum(0)
+    def grad_bias(self, grad_output: Tensor) -> Tensor:
+        """The gradient of the bias."""
+        return grad_output.sum(0)
 
-    def unfold(self, step: Step, index: int, x: Tensor) -> tuple[Tensor, int]:
-        """Tensor `index` arranged so that one dimension is what `step` sums, and that dimension."""
-        return x, -2 if step == "grad_weight" or (step, index) == ("grad_input", 1) else -1
+    @abstractmethod
+    def unfold(self, role: str, x: Tensor) -> tuple[Tensor, int]:
+        """`x` arranged so that one dimension is what `role` sums, and that dimension."""
 
-    def fold(self, step: Step, index: int, unfolded: Tensor, like: Tensor) -> Tensor:
-        """The inverse of `unfold`."""
+    def fold(self, role: str, unfolded: Tensor, like: Tensor) -> Tensor:
+        """The inverse of `unfold`, for a tensor that was shaped `like`."""
         return unfolded
 
 
 @dataclass(frozen=True)
-class Bilinear(Product):
-    """x1[b, i] with x2[b, j] and weight[o, i, j], one output at a time to bound the memory."""
+class Matmul(Product):
+    """input[..., m, k] with weight[..., n, k].
 
-    def forward(self, operands: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        x1, x2, weight = operands
+    Attributes:
+        weight_is_transposed: The weight is a view of a [k, n] parameter.
+    """
+
+    weight_is_transposed: bool = False
+
+    def forward(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
+        (x,) = inputs
+        return functional.linear(x, weight, bias) if weight.dim() == 2 else x @ weight.mT
+
+    def grad_input(
+        self, index: int, inputs: Sequence[Tensor], weight: Tensor, grad_output: Tensor
+    ) -> Tensor:
+        return grad_output.matmul(weight)
+
+    def grad_weight(self, inputs: Sequence[Tensor], weight: Tensor, grad_output: Tensor) -> Tensor:
+        (x,) = inputs
+        # In the parameter's own layout, so that autograd need not copy it.
+        if self.weight_is_transposed:
+            return x.mT.matmul(grad_output).mT
+        return grad_output.mT.matmul(x)
+
+    def unfold(self, role: str, x: Tensor) -> tuple[Tensor, int]:
+        return x, -2 if role in _SUMS_ROWS else -1
+
+
+@dataclass(frozen=True)
+class Bilinear(Product):
+    """x1[b, i] and x2[b, j] with weight[o, i, j], one output at a time to bound the memory."""
+
+    def forward(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
+        x1, x2 = inputs
         return _bilinear(x1, x2, weight, bias)
 
-    def gradient(self, index: int, operands: Sequence[Tensor], grad: Tensor) -> Tensor:
-        x1, x2, weight = operands
+    def grad_input(
+        self, index: int, inputs: Sequence[Tensor], weight: Tensor, grad_output: Tensor
+    ) -> Tensor:
+        x1, x2 = inputs
         if index == 0:
-            return _bilinear(grad, x2, weight.permute(1, 0, 2), None)
-        if index == 1:
-            return _bilinear(grad, x1, weight.permute(2, 0, 1), None)
-        # The operator behind `bilinear`, here summing over the batch.
-        return torch.ops.aten._trilinear(x1, grad, x2, [1, 3], [2, 3], [1, 2], [0])
+            return _bilinear(grad_output, x2, weight.permute(1, 0, 2), None)
+        return _bilinear(grad_output, x1, weight.permute(2, 0, 1), None)
 
-    def unfold(self, step: Step, index: int, x: Tensor) -> tuple[Tensor, int]:
-        return x, 0 if step == "grad_weight" or (step, index) == ("grad_input", 2) else -1
+    def grad_weight(self, inputs: Sequence[Tensor], weight: Tensor, grad_output: Tensor) -> Tensor:
+        x1, x2 = inputs
+        return compat.bilinear_weight_gradient(x1, x2, grad_output)
+
+    def unfold(self, role: str, x: Tensor) -> tuple[Tensor, int]:
+        return x, 0 if role in _SUMS_ROWS else -1
 
 
 def _bilinear(x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -73,48 +112,60 @@ def _bilinear(x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor | None) -> Te
 
 @dataclass(frozen=True)
 class Convolution(Product):
-    """x[batch, channels, ...] with weight[out channels, channels of a group, ...]."""
+    """input[batch, channels, ...] with weight[out channels, channels of a group, ...]."""
 
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
 
-    def forward(self, operands: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        x, weight = operands
+    def forward(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
+        (x,) = inputs
         convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[x.dim() - 3]
         return convolve(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
-    def gradient(self, index: int, operands: Sequence[Tensor], grad: Tensor) -> Tensor:
-        x, weight = operands
-        # A rotation may have padded the channels, so the shape follows the other two tensors.
-        if index == 0:
-            x = grad.new_empty(1).expand(len(x), weight.shape[1] * self.groups, *x.shape[2:])
-        else:
-            shape = grad.shape[1], x.shape[1] // self.groups, *weight.shape[2:]
-            weight = grad.new_empty(1).expand(shape)
-        geometry = self.stride, self.padding, self.dilation, False, [0], self.groups
-        wanted = [index == 0, index == 1, False]
-        return torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, wanted)[index]
+    # A rotation may have padded the channels, so each gradient's shape follows the other tensors.
+    def grad_input(
+        self, index: int, inputs: Sequence[Tensor], weight: Tensor, grad_output: Tensor
+    ) -> Tensor:
+        (x,) = inputs
+        x = grad_output.new_empty(1).expand(len(x), weight.shape[1] * self.groups, *x.shape[2:])
+        return self._backward(grad_output, x, weight, [True, False, False])[0]
 
-    def bias_gradient(self, grad: Tensor) -> Tensor:
-        return grad.sum([0, *range(2, grad.dim())])
+    def grad_weight(self, inputs: Sequence[Tensor], weight: Tensor, grad_output: Tensor) -> Tensor:
+        (x,) = inputs
+        shape = grad_output.shape[1], x.shape[1] // self.groups, *weight.shape[2:]
+        weight = grad_output.new_empty(1).expand(shape)
+        return self._backward(grad_output, x, weight, [False, True, False])[1]
 
-    def unfold(self, step: Step, index: int, x: Tensor) -> tuple[Tensor, int]:
-        if step == "grad_weight":
+    def grad_bias(self, grad_output: Tensor) -> Tensor:
+        return grad_output.sum([0, *range(2, grad_output.dim())])
+
+    def unfold(self, role: str, x: Tensor) -> tuple[Tensor, int]:
+        if role in _SUMS_BATCH:
             return x.transpose(0, 1).flatten(1), 1
-        if index != 1:
-            return x.unflatten(1, (self.groups, x.shape[1] // self.groups)), 2
-        return (x if step == "forward" else x.unflatten(0, (self.groups, -1))), 1
+        if role == "weight":
+            return x, 1
+        if role == "weight_for_grad_input":
+            return x.unflatten(0, (self.groups, -1)), 1
+        return x.unflatten(1, (self.groups, x.shape[1] // self.groups)), 2
 
-    def fold(self, step: Step, index: int, unfolded: Tensor, like: Tensor) -> Tensor:
-        if step == "grad_weight":
+    def fold(self, role: str, unfolded: Tensor, like: Tensor) -> Tensor:
+        if role in _SUMS_BATCH:
             return unfolded.unflatten(1, (len(like), *like.shape[2:])).transpose(0, 1)
-        if index != 1:
-            return unfolded.flatten(1, 2)
-        return unfolded if step == "forward" else unfolded.flatten(0, 1)
+        if role == "weight":
+            return unfolded
+        if role == "weight_for_grad_input":
+            return unfolded.flatten(0, 1)
+        return unfolded.flatten(1, 2)
+
+    def _backward(
+        self, grad_output: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]
+    ) -> tuple[Tensor, ...]:
+        geometry = self.stride, self.padding, self.dilation, False, [0], self.groups
+        return torch.ops.aten.convolution_backward(grad_output, x, weight, None, *geometry, wanted)
 
 
-MATMUL = Product()
-TRANSPOSED_MATMUL = Product(weight_is_transposed=True)
+MATMUL = Matmul()
+TRANSPOSED_MATMUL = Matmul(weight_is_transposed=True)
 BILINEAR = Bilinear()

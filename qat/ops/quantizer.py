@@ -1,76 +1,193 @@
-"""A cast as a layer applies it: with its rotation, its stored or shared amax, and its seed."""
+"""`Quantizer`: the cast of one tensor in one layer, with that tensor's state."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from qat.ops.amax import Memory
+from qat.ops.amax import Phase, StoredAmax
+from qat.ops.rotation import rotated
+from qat.spec import FORWARD_ROLES, Spec
 from qat.wire import Codec
 from qat_kernels import Cast
-from qat_kernels.functional import clip_gradient, draw_seed, quantize, rotate, tensor_amax
+from qat_kernels.functional import (
+    CastState,
+    apply_cast,
+    checked_amax,
+    clip_gradient,
+    default_backend,
+    draw_seed,
+    tensor_amax,
+)
+from qat_kernels.ops import casting as ops
+from qat_kernels.ops.autograd import needs_grad
+
+# Is shown a tensor, its cast, and the mask of the elements that were clipped.
+Observer: TypeAlias = Callable[[Tensor, Tensor, Tensor], None]
 
 
-class Caster(NamedTuple):
-    """One tensor's cast in one call.
+class KnownAmax(NamedTuple):
+    """What this pass has measured of a tensor already, so that it is not measured again.
 
     Attributes:
-        shared_amax: The current amax, where it covers more than the tensor being cast.
-        codec: A wire format that stands in place of an output's cast.
-        observer: Is shown the tensor, its cast, and where it was clipped.
+        own: The tensor's amax.
+        shared: The amax of a group that the tensor is in, and whose scale it takes.
     """
 
-    cast: Cast | None = None
-    memory: Memory | None = None
-    shared_amax: Tensor | None = None
-    codec: Codec | None = None
-    observer: Callable[[Tensor, Tensor, Tensor], None] | None = None
+    own: Tensor | None = None
+    shared: Tensor | None = None
 
-    def draw(self, x: Tensor, in_forward: bool = True) -> tuple[Tensor | None, Tensor | None]:
-        """The seed and the amax for casting `x`. With these two, the cast can be repeated."""
-        if self.cast is None:
-            return None, None
-        amax = self.shared_amax
-        if self.memory is not None:
-            amax = self.memory.amax(tensor_amax(x) if amax is None else amax, in_forward)
-        return draw_seed(self.cast, x.device), amax
 
-    def apply(self, x: Tensor, dim: int = -1) -> Tensor:
-        """Cast a tensor that meets no other in a product."""
-        if self.codec is not None:
-            return (
-                self.codec(torch.atleast_1d(x).movedim(dim, -1)).movedim(-1, dim).reshape(x.shape)
-            )
-        if self.cast is None:
-            return x
-        return self.run(x, dim, *self.draw(x))
+UNKNOWN = KnownAmax()
+_STATELESS = CastState()
 
-    def run(self, x: Tensor, dim: int, seed: Tensor | None, amax: Tensor | None) -> Tensor:
-        assert self.cast is not None
-        result = quantize(x, self.cast, dim, seed=seed, amax=amax)
-        self.show(x, result, dim, seed=seed, amax=amax)
+
+class Quantizer:
+    """Casts one tensor of a layer. A layer builds its quantizers when its spec is set.
+
+    A cast takes two steps. `state` measures the tensor, updates any stored amax and picks a
+    seed; `apply` casts with that state, and gives the same result each time.
+
+    Attributes:
+        role: The field of `Spec` that it carries out, such as "input" or "grad_output".
+        cast: That field's cast.
+        stored: Its running or delayed amax, or None.
+        measures: Whether its tensor-level scale comes from a measured amax.
+        already_cast: True for a weight that `qat.load` has filled with its cast values.
+    """
+
+    def __init__(self, role: str, cast: Cast, stored: StoredAmax | None = None) -> None:
+        self.role, self.cast, self.stored = role, cast, stored
+        self.measures = cast.measures_amax
+        self.already_cast = False
+        self._observer: Observer | None = None
+        # Even with a fixed amax, a single block's own amax decides whether it holds NaN.
+        self._needs_own_amax = self.measures or cast.block == "tensor"
+        self._stateless = not (cast.has_tensor_scale or cast.is_random)
+
+    def __repr__(self) -> str:
+        return f"Quantizer({self.role}={self.cast})"
+
+    def __call__(self, x: Tensor, layer: Any, dim: int = -1) -> Tensor:
+        """Cast a tensor that meets no other in a product, with a straight-through gradient."""
+        backend = default_backend(x)
+        state = self.state(x, layer, phase_of(layer), backend)
+        return self.apply(x, dim, state, backend)
+
+    def state(
+        self, x: Tensor, layer: Any, phase: Phase, backend: str, known: KnownAmax = UNKNOWN
+    ) -> CastState:
+        """The seed and the amax with which to cast `x`, after any rotation.
+
+        Args:
+            x: The tensor.
+            layer: The layer whose buffer holds the stored amax, if there is one.
+            phase: What to do with that amax.
+            backend: The back end that casts `x`.
+            known: What has been measured of `x` already.
+        """
+        if self._stateless:
+            return _STATELESS
+        own, amax = known
+        if own is None and self._needs_own_amax:
+            own = ops.amax(x.detach() if needs_grad(x) else x, backend)
+        if not self.measures:
+            amax = checked_amax(x, self.cast, None)
+        elif self.stored is not None:
+            current = own if amax is None else amax
+            assert current is not None
+            amax = self.stored.step(current, layer, phase, self.role in FORWARD_ROLES, backend)
+        return CastState(draw_seed(self.cast, x.device), amax, own)
+
+    def apply(
+        self, x: Tensor, dim: int, state: CastState, backend: str, rows: Tensor | None = None
+    ) -> Tensor:
+        """The cast of `x`, or of those `rows` of it, with blocks along `dim`."""
+        result = apply_cast(x, self.cast, dim, state, backend, rows)
+        if self._observer is not None and x.dim() > 0:
+            clipping = self.cast.replace(gradient="clipped")
+            passed = clip_gradient(torch.ones_like(result), x, clipping, dim, state, rows)
+            self._observer(x if rows is None else x[rows], result, passed == 0)
         return result
 
-    def show(self, x: Tensor, result: Tensor, dim: int, **draws: Tensor | None) -> None:
-        if self.observer is not None and self.cast is not None and x.dim() > 0:
-            clipping, rows = self.cast.replace(gradient="clipped"), draws.get("rows")
-            passed = clip_gradient(torch.ones_like(result), x, clipping, dim, **draws)
-            self.observer(x if rows is None else x[rows], result, passed == 0)
+    def measure(self, matrix: Tensor) -> Tensor:
+        """The amax of a matrix as this quantizer sees it: after any rotation of its rows."""
+        return tensor_amax(rotated(matrix.detach(), self.cast, -1))
+
+    @contextmanager
+    def observed(self, observer: Observer) -> Iterator[None]:
+        """Within the block, call `observer(tensor, its_cast, clipped_mask)` at each cast."""
+        earlier, self._observer = self._observer, observer
+        try:
+            yield
+        finally:
+            self._observer = earlier
 
 
-def rotated(x: Tensor, cast: Cast | None, dim: int) -> Tensor:
-    """`x` after the cast's rotation. A short last run is padded with zeros, which add nothing."""
-    if cast is None or cast.hadamard is None:
+class ProductQuantizers:
+    """The quantizers of one product, named as in `Spec`. One is None where nothing is cast.
+
+    The two roles of the input hold a tuple, since a bilinear product has two inputs.
+
+    Attributes:
+        recasts: Whether the backward pass casts the operands afresh, and is not straight-through.
+    """
+
+    def __init__(
+        self, spec: Spec, build: Callable[[str, Cast, int], Quantizer], inputs: int = 1
+    ) -> None:
+        def quantizer(role: str, index: int = 0) -> Quantizer | None:
+            cast = spec.cast_for(role)
+            return None if cast is None else build(role, cast, index)
+
+        self.input = tuple([quantizer("input", i) for i in range(inputs)])
+        self.weight = quantizer("weight")
+        self.grad_output = quantizer("grad_output")
+        self.output = quantizer("output")
+        self.input_for_grad_weight = tuple(
+            [quantizer("input_for_grad_weight", i) for i in range(inputs)]
+        )
+        self.weight_for_grad_input = quantizer("weight_for_grad_input")
+        self.grad_output_for_grad_weight = quantizer("grad_output_for_grad_weight")
+        self.output_codec = spec.output if isinstance(spec.output, Codec) else None
+        self.recasts = spec.grad_output is not None
+        self.compute_dtype = spec.compute_dtype
+
+    @classmethod
+    def stateless(cls, spec: Spec) -> "ProductQuantizers":
+        """For a function, which has nowhere to store an amax and so uses the current one."""
+        return cls(spec, lambda role, cast, _: Quantizer(role, cast))
+
+    def __iter__(self) -> Iterator[Quantizer]:
+        first = *self.input, self.weight, self.grad_output, self.output
+        backward = self.weight_for_grad_input, self.grad_output_for_grad_weight
+        return filter(None, (*first, *self.input_for_grad_weight, *backward))
+
+    @property
+    def live_weight(self) -> Quantizer | None:
+        """The weight's quantizer, unless the weight holds its cast values already."""
+        return None if self.weight is None or self.weight.already_cast else self.weight
+
+    def cast_output(self, x: Tensor, layer: Any, dim: int = -1) -> Tensor:
+        """`x` after the spec's `output` cast or codec, if it has one."""
+        if self.output is not None:
+            return self.output(x, layer, dim)
+        if self.output_codec is not None:
+            rows = torch.atleast_1d(x).movedim(dim, -1)
+            return self.output_codec(rows).movedim(-1, dim).reshape(x.shape)
         return x
-    padding = -x.shape[dim] % cast.hadamard
-    if torch.compiler.is_compiling() or padding:  # a branch on the size would recompile
-        x = torch.nn.functional.pad(x, (0, 0) * (x.dim() - 1 - dim % x.dim()) + (0, padding))
-    return rotate(x, cast.hadamard, dim)
 
 
-def unrotated(x: Tensor, cast: Cast, dim: int, length: int) -> Tensor:
-    """The inverse of `rotated`."""
-    if cast.hadamard is None:
-        return x
-    return rotate(x, cast.hadamard, dim, inverse=True).narrow(dim, 0, length)
+def phase_of(layer: Any) -> Phase:
+    """What a call of `layer` does with its stored amax."""
+    if layer is None or not (layer.training or layer.calibrating):
+        return "eval"
+    return "calibrate" if layer.calibrating else "train"
+
+
+def sharing_one_scale(amaxes: Sequence[Tensor]) -> list[KnownAmax]:
+    """For tensors with these amaxes that take one scale: each one's own, and the largest."""
+    shared = torch.stack(list(amaxes)).max()
+    return [KnownAmax(own, shared) for own in amaxes]

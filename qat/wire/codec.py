@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qat_kernels.checks import known_keys, one_of
 from qat_kernels.functional import check_dense
-from qat_kernels.ops.casting import register
+from qat_kernels.ops.library import register
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _KINDS: dict[str, type["Codec"]] = {}

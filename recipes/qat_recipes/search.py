@@ -123,5 +123,7 @@ def _climb(
 
 def _exportable(layer: nn.Module, spec: Spec) -> bool:
     with suppress(ValueError):
-        return isinstance(layer, LinearLayer) and bool(scheme_of(spec, layer.matrix().shape[1]))
+        return isinstance(layer, LinearLayer) and bool(
+            scheme_of(spec, layer.as_matrix(layer.weight).shape[1])
+        )
     return False

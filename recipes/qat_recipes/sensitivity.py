@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 import qat
-from qat.model.calibrate import evaluating
-from qat.model.prepare import quant_layers
+from qat.layers.base import quantized_layers
+from qat.model.modes import evaluating
 from qat_recipes.batches import Batch
 from qat_recipes.recipe import Recipe
 
 
 def added_losses(module: Recipe, batches: list[Batch]) -> dict[str, float]:
     """For each converted layer of the module's model, the estimate with only that layer cast."""
-    layers = quant_layers(module.model)
+    layers = quantized_layers(module.model)
     # An attention layer counts with its output projection, which it does not call while in float.
     held = {inner for layer in layers.values() for inner in layer.modules() if inner is not layer}
     totals = {name: 0.0 for name, layer in layers.items() if layer not in held}
@@ -51,7 +51,7 @@ def added_losses(module: Recipe, batches: list[Batch]) -> dict[str, float]:
 
 @torch.no_grad()
 def _cast_call(layer: nn.Module, args: Any, kwargs: Any) -> Any:
-    within = quant_layers(layer).values()
+    within = quantized_layers(layer).values()
     try:
         for inner in within:
             inner.enabled = True

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import qat
 from qat._utils.seeding import seeded
-from qat.model.prepare import quant_layers
+from qat.layers.base import quantized_layers
 from qat_recipes.arguments import Parser
 from qat_recipes.batches import TrainingBatches
 from qat_recipes.checkpoints import Checkpoints, newest_checkpoint
@@ -161,7 +161,7 @@ def score(task: Task, module: Recipe, label: str | None = None) -> Score:
 def cast_directly(task: Task, module: Recipe) -> None:
     """Prepare the module's model, and calibrate any stored amax."""
     qat.prepare(module.model, *module.config.quantization())
-    if any(layer.amax_records for layer in quant_layers(module.model).values()):
+    if any(layer.amax_buffers for layer in quantized_layers(module.model).values()):
         module.to(make_trainer(module.config, None).strategy.root_device)
         with seeded(module.device, module.config.seed):
             qat.calibrate(module.model, task.calibration_batches(module.config), module.predict)

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import qat
-from qat_kernels.functional import quantize, rotate, tensor_amax
+from qat_kernels.functional import (
+    CastState,
+    apply_cast,
+    checked_amax,
+    quantize,
+    rotate,
+    tensor_amax,
+)
+from qat_kernels.lowering.call import LOG_LENGTH, AmaxUpdate
+from qat_kernels.ops.library import backend_module
 from support import assert_same_bits, device_of
 from support.cases import draw_cast, draw_tensor
 
@@ -72,3 +81,40 @@ def test_tensor_amax(backend):
     for _ in range(20):
         x = draw_tensor(draws)
         assert_same_bits(tensor_amax(x.to(device_of(backend)), backend), x.float().abs().max())
+
+
+@pytest.mark.parametrize(("rule", "length"), [("running", 1), ("delayed", 1024)])
+def test_a_stored_amax_is_updated_alike(fused, rule, length):
+    draws, found = random.Random(0), []
+    odd = [0.0, torch.inf, torch.nan, 1e-45]
+    steps = [
+        (draws.choice([rule, rule, rule, "read", "calibrate"]), draws.randrange(3), amax)
+        for amax in [*odd, *(draws.lognormvariate(0, 1) for _ in range(40)), *odd]
+    ]
+    for backend in (fused, "reference"):
+        device = device_of(backend)
+        stored = torch.zeros(3, length, device=device)
+        log, results = torch.zeros(LOG_LENGTH, 2, dtype=torch.int64, device=device), []
+        for number, (step, row, amax) in enumerate(steps, 2**62):
+            logged = (torch.tensor(number, device=device), log) if step == "delayed" else ()
+            update = AmaxUpdate(
+                torch.tensor(amax, device=device), stored, row, length, step, *logged
+            )
+            results.append(backend_module(backend).update_amax(update))
+        found.append((torch.stack(results), stored, log))
+    assert found[1][1].amax(1).all()
+    for pair in zip(*found, strict=True):
+        assert_same_bits(*pair)
+
+
+def test_an_amax_that_is_known_already_changes_nothing(fused):
+    draws = random.Random(1)
+    for _ in range({"cpu": 200, "triton": 10}[fused]):
+        cast = draw_cast(
+            draws, **draws.choice([{"block": "tensor"}, {"block": 16, "scale": "e4m3fn"}])
+        )
+        x = draw_tensor(draws).to(device_of(fused))
+        seed = torch.tensor(3, device=x.device)
+        state = CastState(seed, checked_amax(x, cast, None), tensor_amax(x, fused))
+        expected = qat.fake_quant(x, cast, 0, "reference", seed=seed)
+        assert_same_bits(apply_cast(x, cast, 0, state, fused), expected, repr(cast))

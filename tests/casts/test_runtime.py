@@ -114,6 +114,7 @@ def test_the_operators_describe_themselves_truly(dim):
         seed,
         None,
         None,
+        None,
         "cpu",
     )
     torch.library.opcheck(ops.fake_quant, (x, *arguments))
@@ -167,12 +168,13 @@ def _interpret_only_the_last_program(monkeypatch):
 
     from qat_kernels.triton import launch
 
-    def launch_last(kernel, programs, *arguments, launch_all=launch._launch):
+    def launch_last(launcher, *tensors, launch_all=launch.Launcher.__call__):
+        programs = launcher.programs
         monkeypatch.setattr(
             interpreter_builder,
             "set_grid_idx",
             lambda *_: setattr(interpreter_builder, "grid_idx", (programs - 1, 0, 0)),
         )
-        launch_all(kernel, 1, *arguments)
+        launch_all(launch.Launcher(launcher.kernel, 1, launcher.warps, *launcher.numbers), *tensors)
 
-    monkeypatch.setattr(launch, "_launch", launch_last)
+    monkeypatch.setattr(launch.Launcher, "__call__", launch_last)

@@ -131,7 +131,9 @@ def main(target):
     triton.runtime.driver.set_active(NoDriver(TARGETS[target]))
     x, report = torch.zeros(4096, 4096, dtype=torch.bfloat16), {}
 
-    def compile_only(kernel, programs, warps, source, *arguments):
+    def compile_only(launcher, source, *tensors):
+        kernel, programs, warps = launcher.kernel, launcher.programs, launcher.warps
+        arguments = *tensors, *launcher.numbers
         compiled = kernel.warmup(source, *arguments, grid=(1,), num_warps=warps, **launch.OPTIONS)
         facts = {"bytes": source.element_size(), "binary": len(compiled.kernel)}
         sizes = zip(kernel.arg_names[1:], arguments, strict=True)
@@ -143,7 +145,7 @@ def main(target):
         per_thread = source.numel() / programs / warps / 32
         report[name].append(facts | (describe(compiled, per_thread) if target == "sm_90" else {}))
 
-    launch._launch = compile_only
+    launch.Launcher.__call__ = compile_only
     for name, call in (HOPPER if target == "sm_90" else EVERYWHERE).items():
         report[name] = []
         call(x)

@@ -85,4 +85,6 @@ def test_it_changes_nothing_and_runs_nothing_between_its_steps():
         watched = fit(spec, CastDiagnostics(every_n_steps=4), steps=8)
     assert_close(watched.state_dict(), fit(spec, steps=8).state_dict(), rtol=0, atol=0)
     assert sum(event.name == "qat::clip_gradient" for event in profiler.events()) == 2 * 3
-    assert watched.layer.observer is None
+    with profile() as profiler:
+        watched.layer(X)
+    assert not any(event.name == "qat::clip_gradient" for event in profiler.events())

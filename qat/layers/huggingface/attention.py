@@ -1,70 +1,27 @@
-"""Hugging Face code that multiplies inline: expert routers, and the products of attention.
+"""The two products inside Hugging Face attention, by way of its `AttentionInterface`."""
 
-Each model does these in its own way, with soft caps, sinks or biases. So the model's own code
-runs, and only its products are replaced.
-"""
-
-import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from qat.layers.base import QuantLayer, WeightPart
+from qat._utils import compat
+from qat.layers.base import QuantLayer
+from qat.layers.huggingface.intercept import ReplaceCalls
 from qat.ops.autograd import quantized_product
 from qat.ops.products import MATMUL
+from qat.spec import Spec
 
 # The name of our implementation in transformers, and of the child that an attention layer gains.
 ATTENTION = "qat_attention"
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
-class _Replace(TorchFunctionMode):
-    """Sends calls of some functions to `replacement`, which is told how many came before."""
-
-    def __init__(self, functions: Collection[Any], replacement: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.functions, self.replacement, self.calls = functions, replacement, 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in self.functions:
-            return func(*args, **(kwargs or {}))
-        self.calls += 1
-        return self.replacement(self.calls - 1, *args, **(kwargs or {}))
-
-    def expect(self, calls: int, owner: nn.Module) -> None:
-        if self.calls != calls:
-            raise RuntimeError(
-                f"{type(owner).__name__} ran {self.calls} products where {calls} were expected, "
-                "so it cannot be quantized; leave it in float with a rule"
-            )
-
-
-class RouterLayer(QuantLayer):
-    """A router whose logits come from one call of `linear`."""
-
-    def weight_parts(self) -> list[WeightPart]:
-        return [WeightPart()]
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.quantizing:
-            return super().forward(*args, **kwargs)
-        mode = _Replace((nn.functional.linear,), self._logits)
-        with mode:
-            result = super().forward(*args, **kwargs)
-        mode.expect(1, self)
-        return result
-
-    def _logits(self, _: int, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.linear(input, weight, bias)
-
-
 class QuantAttentionProducts(QuantLayer):
     """Queries by keys, and probabilities by values. The first of each pair is the `input`."""
 
-    sites = ("scores", "context")
+    product_names = ("scores", "context")
 
     def __init__(self, **kwargs: Any) -> None:
         _register_with_transformers()
@@ -79,34 +36,54 @@ class QuantAttentionProducts(QuantLayer):
     ) -> Any:
         if not self.quantizing:
             return eager(owner, *args, **kwargs)
-        mode = _Replace(_MATMULS, self._matmul)
+        mode = ReplaceCalls(_MATMULS, self._matmul)
         with mode:
             result = eager(owner, *args, **kwargs)
         mode.expect(2, owner)
         return result
 
     def _matmul(self, number: int, a: Tensor, b: Tensor) -> Tensor:
-        caster = self.casters(self.sites[min(number, 1)])
+        quantizers = self.quantizers.products[self.product_names[min(number, 1)], 0]
         batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        operands = a.expand(*batch, -1, -1), b.mT.expand(*batch, -1, -1)
-        return caster("output", 0).apply(
-            quantized_product(MATMUL, operands, None, self.spec, caster)
-        )
+        left, right = a.expand(*batch, -1, -1), b.mT.expand(*batch, -1, -1)
+        result = quantized_product(MATMUL, quantizers, self, (left,), right)
+        return quantizers.cast_output(result, self)
 
 
-def eager_attention_of(layer: nn.Module) -> Any:
-    """The plain attention function in the file that defines a transformers layer, or None."""
-    return getattr(sys.modules[type(layer).forward.__module__], "eager_attention_forward", None)
+def attention_layers(model: nn.Module) -> list[nn.Module]:
+    """The layers whose attention goes through transformers' `AttentionInterface`."""
+    return [
+        module
+        for module in model.modules()
+        if compat.uses_attention_interface(module) and compat.eager_attention_of(module)
+    ]
+
+
+def quantize_attention(layer: Any, spec: Spec) -> None:
+    """Give an attention layer the child that casts its products, and route them through it."""
+    if not hasattr(layer, ATTENTION):
+        layer.add_module(ATTENTION, QuantAttentionProducts().train(layer.training))
+    products = getattr(layer, ATTENTION)
+    products.spec = spec
+    products.to(next((p.device for p in layer.parameters()), None))
+    if (earlier := compat.attention_implementation(layer.config)) != ATTENTION:
+        products.replaced_implementation = earlier
+        compat.set_attention_implementation(layer.config, ATTENTION)
+
+
+def release_attention(layer: Any) -> None:
+    """Hand the layer's config back to the implementation that it had."""
+    earlier = vars(getattr(layer, ATTENTION)).pop("replaced_implementation", ATTENTION)
+    if earlier != ATTENTION:
+        compat.set_attention_implementation(layer.config, earlier)
 
 
 def _attention(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # The implementation is set in a config, which layers left in float share.
-    eager, products = eager_attention_of(layer), getattr(layer, ATTENTION, None)
-    return (
-        eager(layer, *args, **kwargs)
-        if products is None
-        else products(eager, layer, *args, **kwargs)
-    )
+    eager, products = compat.eager_attention_of(layer), getattr(layer, ATTENTION, None)
+    if products is None:
+        return eager(layer, *args, **kwargs)
+    return products(eager, layer, *args, **kwargs)
 
 
 def _register_with_transformers() -> None:

@@ -6,31 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qat._utils import compat
 from qat.layers.base import QuantLayer, WeightPart
+from qat.layers.quantizers import LayerQuantizers
 from qat.spec import Spec
 
 
 class ExpertsLayer(QuantLayer):
     """Each expert as a `QuantLinear`, for any class that takes transformers' experts interface."""
 
-    sites = ("up", "down")
+    product_names = ("up", "down")
 
     @classmethod
     def usable_spec(cls, layer: Any, spec: Spec) -> Spec:
-        if getattr(layer, "_is_expert_parallel", False):
+        if compat.is_expert_parallel(layer):
             raise ValueError("expert-parallel layers are not supported; use DDP or FSDP2")
         return spec
 
-    def record_layout(self: Any) -> tuple[int, tuple[int, ...]]:
-        return 1, (len(self.down_proj),)
+    def build_quantizers(self: Any, spec: Spec) -> LayerQuantizers:
+        return LayerQuantizers(spec, self.product_names, experts=len(self.down_proj))
 
     def weight_parts(self: Any) -> list[WeightPart]:
         def view(expert: int, stacked: Tensor) -> Tensor:
             return stacked[expert].T if self.is_transposed else stacked[expert]
 
         return [
-            WeightPart(name, partial(view, expert), site, expert)
-            for name, site in zip(self._names(), self.sites, strict=True)
+            WeightPart(name, partial(view, expert), product, expert)
+            for name, product in zip(self._names(), self.product_names, strict=True)
             for expert in range(len(self.down_proj))
         ]
 
@@ -51,12 +53,11 @@ class ExpertsLayer(QuantLayer):
         for expert, x in enumerate(groups):
             # The compiler cannot branch on a count, so it runs idle experts on no tokens.
             if torch.compiler.is_compiling() or len(x) > 0 or expert == 0:
-                x = self.linear(x, *up[expert], site="up", member=expert)
-                x = self._apply_gate(x) if self.has_gate else self.act_fn(x)
-                outputs.append(self.linear(x, *down[expert], site="down", member=expert))
+                x = self.linear(x, *up[expert], product="up", expert=expert)
+                x = compat.expert_activation(self, x)
+                outputs.append(self.linear(x, *down[expert], product="down", expert=expert))
         results = torch.cat([*outputs, torch.zeros_like(unrouted, dtype=outputs[0].dtype)])
-        if getattr(self, "has_post_expert_norm", False):
-            results = self._apply_post_expert_norm(results, chosen.clamp(max=experts - 1))
+        results = compat.expert_output_norm(self, results, chosen.clamp(max=experts - 1))
         results = (results * top_k_weights.reshape(-1, 1)[order]).to(hidden_states.dtype)
         return torch.zeros_like(hidden_states).index_add(0, tokens, results)
 

@@ -5,48 +5,76 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat._utils import compat
+from qat_kernels.functional import is_dtensor
+
+
+class Adapters:
+    """A quantized layer's way to the LoRA layer that wraps it.
+
+    PEFT's `unload` takes the wrapper out of the model and tells the wrapped layer nothing. So
+    the adapters count only while `parent`, if there is one, still holds the wrapper.
+    """
+
+    def __init__(self, wrapper: Any, parent: nn.Module | None) -> None:
+        self.wrapper, self.parent = wrapper, parent
+
+    def active(self) -> list[str]:
+        """The names of the adapters whose update is not in the stored weight, and should be."""
+        in_model = self.parent is None or any(m is self.wrapper for m in self.parent.modules())
+        return self.wrapper.unmerged_adapters() if in_model else []
+
+    def merged(self, weight: Tensor) -> Tensor:
+        """W + BA, for the values `weight` of W."""
+        if weight.is_meta or not (names := self.active()):
+            return weight
+        # PEFT merges without autocast, and the sum must match its merge to the bit.
+        with torch.autocast(weight.device.type, enabled=False):
+            deltas = [self.wrapper.get_delta_weight(name) for name in names]
+        delta = sum(deltas[1:], deltas[0])
+        if is_dtensor(delta):  # read from outside the forward pass, while FSDP2 has it sharded
+            delta = delta.full_tensor()
+        return (weight + delta).to(weight.dtype)
+
 
 class MergedLora(nn.Module):
-    """Hands the adapters' update to the quantized base layer, which keeps the spec."""
+    """Leaves the product to the quantized base layer, which adds the update to its weight."""
 
     @staticmethod
     def check(layer: Any) -> None:
-        if layer.lora_variant or any(layer.lora_bias.values()):
+        """Raise ValueError if the adapters of `layer` do more than add BA to the weight."""
+        if not compat.is_plain_lora(layer):
             raise ValueError(
                 "only plain LoRA can be merged before the cast: no variant or lora_bias"
             )
 
-    def matrix(self: Any) -> Tensor:
-        return self.base_layer.matrix(self._delta())
+    def unmerged_adapters(self: Any) -> list[str]:
+        """The names of the adapters that are on, and that PEFT has not merged."""
+        if self.disable_adapters or self.merged:
+            return []
+        return [name for name in self.active_adapters if name in self.lora_A]
 
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not (getattr(self.base_layer, "quantizing", False) and self._adapters()):
+        names = self.unmerged_adapters()
+        if not (names and getattr(self.base_layer, "quantizing", False)):
             return super().forward(x, *args, **kwargs)
         if kwargs.get("adapter_names") is not None:
             raise ValueError(
                 "adapter_names mixes adapters in a batch, so no one weight can be cast"
             )
         MergedLora.check(self)
-        result = self.base_layer(x, self._delta())
-        for name in self._adapters():
+        adapters = self.base_layer.adapters
+        if adapters is None or adapters.wrapper is not self or not adapters.active():
+            raise RuntimeError(
+                "this LoRA layer or its base layer has been replaced or moved since qat.prepare, "
+                "so its adapters would be left out; prepare the whole PEFT model again"
+            )
+        result = self.base_layer(x)
+        for name in names:
             dropout = self.lora_dropout[name]
             if dropout.training and not isinstance(dropout, nn.Identity):
-                # Dropout cannot be merged, so its zero-mean noise goes round the cast.
+                # Dropout cannot be merged, so its zero-mean noise is added after the product.
                 down, up = self.lora_A[name], self.lora_B[name]
                 noise = up(down((dropout(x) - x).to(down.weight.dtype))) * self.scaling[name]
                 result = result + noise.to(result.dtype)
         return result
-
-    def _adapters(self: Any) -> list[str]:
-        if self.disable_adapters or self.merged:
-            return []
-        return [name for name in self.active_adapters if name in self.lora_A]
-
-    def _delta(self: Any) -> Tensor | None:
-        names = self._adapters()
-        if not names:
-            return None
-        # Merging is done without autocast, and the sum must match it to the bit.
-        with torch.autocast(self.lora_A[names[0]].weight.device.type, enabled=False):
-            deltas = [self.get_delta_weight(name) for name in names]
-        return sum(deltas[1:], deltas[0])

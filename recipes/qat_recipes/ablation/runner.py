@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 import qat
+from qat.layers.base import quantized_layers
 from qat.layers.huggingface.attention import ATTENTION
-from qat.model.prepare import quant_layers
 from qat_recipes.ablation.grid import Study, Variant
 from qat_recipes.ablation.report import write_report
 from qat_recipes.ablation.statistics import Outcome, Row, compare
@@ -92,7 +92,7 @@ def _check_and_size(subject: Subject, variants: list[Variant]) -> list[float]:
     sizes: list[dict[str, tuple[int, int]]] = []
     for variant in variants:
         try:
-            layers = quant_layers(subject.prepared(variant))
+            layers = quantized_layers(subject.prepared(variant))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{variant.name}: {error}") from None
         sizes.append(

@@ -15,7 +15,7 @@ from torch import nn
 
 import qat
 from qat._utils.seeding import seeded
-from qat.model.calibrate import evaluating
+from qat.model.modes import evaluating
 from qat.rules import rules_to_dict
 from qat_recipes import training
 from qat_recipes.ablation.grid import Study, Variant

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qat.model.calibrate import evaluating
+from qat.model.modes import evaluating
 
 
 class Fold(NamedTuple):

@@ -1,0 +1,264 @@
+"""Every private name of another library that `qat` uses.
+
+These can change in any release, and several are looked up with a default, so a rename upstream
+would change our results and raise nothing. `tests/test_compat.py` exercises each one against the
+real library, and fails if a private name appears in any other module.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+# ---- torch: autograd
+
+
+def in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def running_node() -> Any:
+    """The autograd node whose backward pass this thread is running, or None."""
+    return torch._C._current_autograd_node()
+
+
+def node_number(node: Any) -> int:
+    """Each thread numbers the autograd nodes that it makes, in order."""
+    return node._sequence_nr()
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def in_nonreentrant_checkpoint() -> bool:
+    """Whether this is inside a function that `checkpoint(..., use_reentrant=False)` is running."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, have `callback` run when that pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def write_count(x: Tensor) -> int:
+    """A number that goes up when `x` is changed in place. Inference tensors have none."""
+    return x._version
+
+
+# ---- torch: operators
+
+# The operators that multiply matrices, besides those with "scaled_dot_product" in their name.
+PRODUCT_OPERATORS = frozenset(
+    (
+        *("mm", "bmm", "mv", "dot", "matmul", "linear", "addmm", "addmv", "addbmm", "baddbmm"),
+        *("_addmm_activation", "_trilinear", "_int_mm", "_scaled_mm", "_grouped_mm"),
+        *("convolution", "_convolution", "conv_tbc", "mkldnn_rnn_layer", "_cudnn_rnn"),
+        *("miopen_rnn", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
+        "grouped_mm_fallback",  # transformers' own
+    )
+)
+# The operators that return their argument's values and are not marked as views.
+COPY_OPERATORS = frozenset(("_to_copy", "clone", "_unsafe_view"))
+
+
+def bilinear_weight_gradient(x1: Tensor, x2: Tensor, grad: Tensor) -> Tensor:
+    """einsum("bi,bj,bo->oij") by the operator behind `bilinear`, with no [b, i, j] temporary."""
+    return torch.ops.aten._trilinear(x1, grad, x2, [1, 3], [2, 3], [1, 2], [0])
+
+
+# ---- torch: modules
+
+# The class of `nn.MultiheadAttention.out_proj`.
+OutProjection = NonDynamicallyQuantizableLinear
+# Torch wraps a module by making a subclass of its class, named with one of these prefixes.
+WRAPPER_PREFIXES = ("FSDP", "Replicate", "Parametrized")
+
+
+class ModuleEvents(nn.Module):
+    """Gives public names to the two methods through which torch replaces a module's buffers."""
+
+    def around_move(self, move: Callable[[], object]) -> None:
+        """Call `move`, which carries out `to`, `cuda`, `half`, `to_empty` or the like."""
+        move()
+
+    def after_load(self, state_dict: dict[str, Any], prefix: str, missing: list[str]) -> None:
+        """Called once `load_state_dict` has set this module's own tensors."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self.around_move(partial(super()._apply, *args, **kwargs))
+        return self
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        *rest: Any,
+    ) -> None:
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, *rest
+        )
+        self.after_load(state_dict, prefix, missing_keys)
+
+
+def remove_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Take `hook` off the module's forward pass. Unlike a handle, this needs no state kept."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, held in hooks.items() if held == hook]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def explicit_padding(convolution: Any) -> list[int]:
+    """A convolution's padding in the form that `torch.nn.functional.pad` takes."""
+    return convolution._reversed_padding_repeated_twice
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped to make this one, or None."""
+    return module._modules.get("_orig_mod")
+
+
+# ---- torch: distributed
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The DDP wrapper whose forward pass is running, or None."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def after_ddp_forward(ddp: Any, hook: Callable[[Any, Any], None]) -> None:
+    """Call `hook(ddp, output)` after each forward pass. Calling this again does nothing.
+
+    Unlike a forward hook, this one also runs after a pass that has begun already.
+    """
+    if "_post_forward" not in vars(ddp):
+        ddp._post_forward = partial(_post_forward_then, hook, ddp)
+
+
+def _post_forward_then(hook: Callable[[Any, Any], None], ddp: Any, output: Any) -> Any:
+    output = type(ddp)._post_forward(ddp, output)
+    hook(ddp, output)
+    return output
+
+
+def ddp_is_syncing(ddp: DistributedDataParallel) -> bool:
+    """False inside `ddp.no_sync()`."""
+    return ddp.require_backward_grad_sync
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Whether FSDP2 shards this module's parameters, as a unit or within one."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def fsdp_policy(module: Any) -> Any:
+    """The `MixedPrecisionPolicy` of a module that `fully_shard` was called on, or None."""
+    return module._get_fsdp_state()._mp_policy if hasattr(module, "_get_fsdp_state") else None
+
+
+def is_tensor_parallel(module: nn.Module) -> bool:
+    """Whether `parallelize_module` has split this module."""
+    return getattr(module, "_distribute_module_applied", False)
+
+
+# ---- Accelerate
+
+# It puts its own `forward` on the instance, and keeps the bound original under this name.
+ACCELERATE_FORWARD = "_old_forward"
+
+
+def execution_device(module: nn.Module) -> torch.device | None:
+    """Where an offloaded module will run, or None. Meanwhile its weights are meta tensors."""
+    return getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+
+
+# ---- transformers
+
+
+def has_experts_interface(module: nn.Module) -> bool:
+    """Whether `module` holds a mixture's experts stacked, as `use_experts_implementation` asks."""
+    names = "has_gate", "is_transposed", "_apply_gate", "down_proj"
+    return all(hasattr(module, name) for name in names)
+
+
+def is_expert_parallel(experts: nn.Module) -> bool:
+    """Whether this rank holds only some of the experts."""
+    return getattr(experts, "_is_expert_parallel", False)
+
+
+def expert_activation(experts: Any, x: Tensor) -> Tensor:
+    """What the experts do between their two projections."""
+    return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
+
+
+def expert_output_norm(experts: Any, x: Tensor, expert_ids: Tensor) -> Tensor:
+    """The norm that some families apply to each expert's output; otherwise `x`."""
+    if getattr(experts, "has_post_expert_norm", False):
+        return experts._apply_post_expert_norm(x, expert_ids)
+    return x
+
+
+def uses_attention_interface(module: nn.Module) -> bool:
+    """Whether the module's forward pass looks its attention function up by name."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+def eager_attention_of(layer: nn.Module) -> Any:
+    """The plain attention function in the file that defines an attention layer, or None."""
+    return getattr(sys.modules[type(layer).forward.__module__], "eager_attention_forward", None)
+
+
+def attention_implementation(config: Any) -> str:
+    """The name of the attention function that layers with this config call."""
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    """Change it for this config alone. The usual setter also changes those nested in it."""
+    config._attn_implementation_internal = name
+
+
+def tied_weight_keys(model: Any) -> dict[str, str]:
+    """Each weight that the model's class ties to another, with the name of that other."""
+    return model.all_tied_weights_keys
+
+
+def save_on_any_rank(model: Any, folder: object, state_dict: dict[str, Tensor]) -> None:
+    """`save_pretrained`, which left to itself writes no weights on any rank but the first."""
+    model.should_save_on_this_rank = lambda *_: True
+    model.save_pretrained(folder, state_dict=state_dict)
+
+
+# ---- PEFT
+
+
+def is_plain_lora(layer: Any) -> bool:
+    """Whether each adapter of a LoRA layer adds just BA to the weight."""
+    return not (layer.lora_variant or any(layer.lora_bias.values()))
+
+
+# ---- Lightning
+
+
+def overrides_hook(module: Any, name: str) -> bool:
+    """Whether a LightningModule has a hook of its own, as Lightning judges that."""
+    from lightning.pytorch.utilities.model_helpers import is_overridden
+
+    return is_overridden(name, module)

@@ -1,0 +1,84 @@
+"""All the quantizers of one layer, and the buffers in which they store an amax."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import nn
+
+from qat._utils import compat
+from qat.ops.amax import StoredAmax
+from qat.ops.quantizer import ProductQuantizers, Quantizer
+from qat.spec import Spec
+from qat_kernels import Cast
+
+
+class LayerQuantizers:
+    """A layer's quantizers. Iterating gives each one.
+
+    It holds no reference to the layer, so a deleted model frees its memory at once.
+
+    Attributes:
+        products: The quantizers of each product, by its name and its expert's number. Most layers
+            have one product, ("", 0).
+        buffers: The name of each amax buffer, with the cast whose amax it stores.
+    """
+
+    def __init__(
+        self, spec: Spec, names: Sequence[str] = ("",), inputs: int = 1, experts: int | None = None
+    ) -> None:
+        self.buffers: dict[str, Cast] = {}
+        self._experts = experts
+        self.products = {
+            (name, expert): ProductQuantizers(spec, partial(self._build, name, expert), inputs)
+            for name in names
+            for expert in range(experts or 1)
+        }
+
+    def __iter__(self) -> Iterator[Quantizer]:
+        return (quantizer for product in self.products.values() for quantizer in product)
+
+    @property
+    def weight_is_cast(self) -> bool:
+        """Whether the layer's weights hold their cast values, as after `qat.load`."""
+        return any(quantizer.already_cast for quantizer in self)
+
+    @weight_is_cast.setter
+    def weight_is_cast(self, value: bool) -> None:
+        for product in self.products.values():
+            if product.weight is not None:
+                product.weight.already_cast = value
+
+    def install(self, layer: nn.Module, replaced: "LayerQuantizers") -> None:
+        """Give `layer` its buffers. Those that still mean the same keep their values."""
+        for name, earlier in replaced.buffers.items():
+            cast = self.buffers.get(name)
+            if cast is None or (cast.amax, cast.hadamard) != (earlier.amax, earlier.hadamard):
+                delattr(layer, name)
+        device = compat.execution_device(layer)
+        if device is None:
+            device = next((weight.device for weight in layer.parameters()), None)
+        for stored in self._stored():
+            if not hasattr(layer, stored.buffer):
+                shape = [] if self._experts is None else [self._experts]
+                shape += [stored.length] if stored.kind == "delayed" else []
+                zeros = torch.zeros(shape, dtype=torch.float32, device=device)
+                layer.register_buffer(stored.buffer, zeros)
+        self.reset_logs(layer)
+
+    def reset_logs(self, layer: nn.Module) -> None:
+        """Forget past forward passes, as the buffers of `layer` have been replaced."""
+        for stored in self._stored():
+            stored.reset_log(getattr(layer, stored.buffer).device)
+
+    def _stored(self) -> list[StoredAmax]:
+        return [quantizer.stored for quantizer in self if quantizer.stored is not None]
+
+    def _build(self, product: str, expert: int, role: str, cast: Cast, index: int) -> Quantizer:
+        if not cast.stores_amax:
+            return Quantizer(role, cast)
+        # These are keys of the state dict: input_amax, input_2_amax, up_input_amax.
+        parts = product, role, str(index + 1) if index else "", "amax"
+        name = "_".join(filter(None, parts))
+        self.buffers[name] = cast
+        return Quantizer(role, cast, StoredAmax(str(cast.amax), name, expert))
