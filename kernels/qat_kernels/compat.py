@@ -16,6 +16,15 @@ NUMBA_NO_RUNTIME = {"_nrt": False}
 NUMBA_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
+def dispatcher_is_watched() -> bool:
+    """Whether a dispatch mode, the profiler or the JIT's tracer wants to see each operator."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch.autograd.profiler._is_profiler_enabled
+        or torch._C._is_tracing()
+    )
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fail if `condition` is false, without making the host wait for the device."""
     torch._assert_async(condition, message)

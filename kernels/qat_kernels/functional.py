@@ -9,6 +9,7 @@ from qat_kernels.cast import Cast, CastLike, as_cast
 from qat_kernels.checks import integer, one_of
 from qat_kernels.ops import casting as ops
 from qat_kernels.ops.autograd import Clip, Rotate, StraightThrough, needs_grad
+from qat_kernels.ops.library import needs_dispatcher
 
 BACKENDS = ("reference", "cpu", "triton")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -101,9 +102,12 @@ def apply_cast(
     """
     if (rank := x.dim()) == 0:
         return apply_cast(x[None], cast, 0, state, backend)[0]
-    arguments = cast.key, dim % rank, *state, rows, backend
+    seed, amax, own_amax = state
+    arguments = cast.key, dim % rank, seed, amax, own_amax, rows, backend
     if rows is None and needs_grad(x):
         return StraightThrough.apply(x, cast.gradient == "clipped", *arguments)
+    if rows is None and not needs_dispatcher(x):
+        return ops.run_cast(None, x, *arguments)
     if after is not None and torch.compiler.is_compiling():
         return ops.fake_quant_after(after.detach(), x, *arguments)
     return ops.fake_quant(x, *arguments)
@@ -132,7 +136,13 @@ def rotate(
 
 def tensor_amax(x: Tensor, backend: str | None = None) -> Tensor:
     """The largest magnitude in `x`, as an fp32 scalar on its device. NaN and Inf carry through."""
-    return ops.amax(x.detach(), checked_backend(x, backend))
+    return measure_amax(x, checked_backend(x, backend))
+
+
+def measure_amax(x: Tensor, backend: str) -> Tensor:
+    """`tensor_amax` with no checks."""
+    x = x.detach() if needs_grad(x) else x
+    return ops.amax(x, backend) if needs_dispatcher(x) else ops.run_amax(x, backend)
 
 
 def draw_seed(cast: Cast, device: torch.device) -> Tensor | None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from qat._utils import compat
 from qat.distributed.amax import join_running_ddp
 from qat_kernels.lowering.call import LOG_LENGTH, AmaxUpdate
-from qat_kernels.ops.library import backend_module, register
+from qat_kernels.ops.library import backend_module, needs_dispatcher, register
 
 # How many past values a delayed amax keeps.
 HISTORY = 1024
@@ -52,12 +52,14 @@ class StoredAmax:
                 "to_empty or load_state_dict(assign=True), or prepare it after it has them"
             )
         if phase == "eval":
-            return _read(current, stored, self.row, self.length, backend)
+            read = _read if needs_dispatcher(current) else _read_amax
+            return read(current, stored, self.row, self.length, backend)
         rule, token, log = "calibrate" if phase == "calibrate" else self.kind, None, None
         if rule == "delayed" and in_forward:
             # Checkpointing restores the generator, so a repeated pass gets the same token.
             token, log = torch.randint(1, 2**63 - 1, (), device=current.device), self.log
-        before = _update(
+        update = _update if needs_dispatcher(current) else _update_amax
+        before = update(
             current, stored, self.row, self.length, rule, token, log, in_forward, backend
         )
         return before if rule == "delayed" else current

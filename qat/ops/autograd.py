@@ -129,7 +129,9 @@ class _Call:
 
     def converted(self, x: Tensor) -> Tensor:
         """A cast operand in the dtype in which it is multiplied."""
-        return _as(_as(x, self.operand_dtype), self.arithmetic_dtype)
+        if x.dtype == self.operand_dtype == self.arithmetic_dtype:
+            return x
+        return x.to(self.operand_dtype).to(self.arithmetic_dtype)
 
 
 class _QuantizedProduct(torch.autograd.Function):

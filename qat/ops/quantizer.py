@@ -19,10 +19,9 @@ from qat_kernels.functional import (
     clip_gradient,
     default_backend,
     draw_seed,
+    measure_amax,
     tensor_amax,
 )
-from qat_kernels.ops import casting as ops
-from qat_kernels.ops.autograd import needs_grad
 
 # Is shown a tensor, its cast, and the mask of the elements that were clipped.
 Observer: TypeAlias = Callable[[Tensor, Tensor, Tensor], None]
@@ -65,6 +64,7 @@ class Quantizer:
         self._observer: Observer | None = None
         # Even with a fixed amax, a single block's own amax decides whether it holds NaN.
         self._needs_own_amax = self.measures or cast.block == "tensor"
+        self._is_random = cast.is_random
         self._stateless = not (cast.has_tensor_scale or cast.is_random)
 
     def __repr__(self) -> str:
@@ -92,14 +92,14 @@ class Quantizer:
             return _STATELESS
         own, amax = known
         if own is None and self._needs_own_amax:
-            own = ops.amax(x.detach() if needs_grad(x) else x, backend)
+            own = measure_amax(x, backend)
         if not self.measures:
             amax = checked_amax(x, self.cast, None)
         elif self.stored is not None:
             current = own if amax is None else amax
             assert current is not None
             amax = self.stored.step(current, layer, phase, self.role in FORWARD_ROLES, backend)
-        return CastState(draw_seed(self.cast, x.device), amax, own)
+        return CastState(draw_seed(self.cast, x.device) if self._is_random else None, amax, own)
 
     def apply(
         self, x: Tensor, dim: int, state: CastState, backend: str, rows: Tensor | None = None

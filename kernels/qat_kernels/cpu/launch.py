@@ -31,6 +31,7 @@ _ROUNDINGS = {"nearest_even": job.NEAREST_EVEN, "stochastic": job.STOCHASTIC}
 _ANY_PLAN = plan_for(Cast("e4m3fn"), torch.float32)
 _LEAST_UNBOOSTED = int(np.float32(1 / BOOST).view(np.int32))
 _Measured = ctypes.c_int64 * 2
+_int32_at = ctypes.c_int32.from_address
 _NO_PACKING = 0, 0, 0, 0
 
 _UNPACK_KERNEL = runtime.Kernel(unpack_panels, job.CAST_JOB)
@@ -53,8 +54,14 @@ def cast(call: Call) -> None:
         tensor_amax = measured[0] if plan.scale == "e4m3fn" else -1
 
     fields = (
-        *(x.data_ptr(), out.data_ptr(), 0 if grad is None else grad.data_ptr(), row_numbers),
-        *(0 if seed is None else int(seed), tensor_amax, address, address + 8),
+        x.data_ptr(),
+        out.data_ptr(),
+        0 if grad is None else grad.data_ptr(),
+        row_numbers,
+        0 if seed is None else seed.item(),
+        tensor_amax,
+        address,
+        address + 8,
         *(_NO_PACKING if packing is None else _packing_fields(packing)),
     )
     stage = job.PACK if packing is not None else job.CAST if grad is None else job.CLIP
@@ -93,7 +100,7 @@ def _packing_fields(packing: Packing) -> tuple[int, ...]:
 
 
 def _magnitude_bits(amax: Tensor) -> int:
-    return ctypes.c_int32.from_address(amax.data_ptr()).value & 0x7FFFFFFF
+    return _int32_at(amax.data_ptr()).value & 0x7FFFFFFF
 
 
 def _measure_amax(x: Tensor, address: int, layout: Layout | None = None, rows: int = 0) -> None:

@@ -16,7 +16,7 @@ from qat_kernels.lowering.plan import FP32_MAX, Plan, plan_for
 from qat_kernels.ops.library import backend_module, register
 
 
-def _cast(
+def run_cast(
     grad: Tensor | None,
     x: Tensor,
     key: str,
@@ -120,7 +120,8 @@ def _rotate(x: Tensor, size: int, dim: int, inverse: bool, backend: str) -> Tens
     return out
 
 
-def _amax(x: Tensor, backend: str) -> Tensor:
+def run_amax(x: Tensor, backend: str) -> Tensor:
+    """The largest magnitude in `x`, as an fp32 scalar."""
     if x.numel() == 0:
         return x.new_zeros((), dtype=torch.float32)
     if not x.is_contiguous():
@@ -137,17 +138,17 @@ _CAST = (
     "str backend"
 )
 
-fake_quant = register(f"fake_quant({_CAST}) -> Tensor", partial(_cast, None), _output)
+fake_quant = register(f"fake_quant({_CAST}) -> Tensor", partial(run_cast, None), _output)
 # The compiler would merge a cast that the backward pass repeats with the first one, and so keep
 # its result in memory. This operator depends on a tensor from the backward pass, so it cannot.
 fake_quant_after = register(
     f"fake_quant_after(Tensor earlier, {_CAST}) -> Tensor",
-    lambda earlier, *arguments: _cast(None, *arguments),
+    lambda earlier, *arguments: run_cast(None, *arguments),
     lambda earlier, *arguments: _output(*arguments),
 )
 clip_gradient = register(
     f"clip_gradient(Tensor grad, {_CAST}) -> Tensor",
-    _cast,
+    run_cast,
     lambda grad, *arguments: _output(*arguments),
 )
 rotate = register(
@@ -157,6 +158,6 @@ rotate = register(
 )
 amax = register(
     "amax(Tensor x, str backend) -> Tensor",
-    _amax,
+    run_amax,
     lambda x, _: x.new_empty((), dtype=torch.float32),
 )

@@ -7,8 +7,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from qat_kernels.compat import dispatcher_is_watched
 
 _library = torch.library.Library("qat", "DEF")
+_PLAIN = (Tensor, nn.Parameter)
 
 
 def register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -17,6 +22,21 @@ def register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) ->
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qat::{name}", fake, lib=_library)
     return getattr(torch.ops.qat, name).default
+
+
+def needs_dispatcher(x: Tensor) -> bool:
+    """Whether an operator on `x` must go through torch's dispatcher to reach its implementation.
+
+    The dispatcher takes as long as the cast of a small tensor. For a plain tensor that nothing
+    watches it adds nothing, so the operators that a layer calls at each step then skip it.
+    """
+    return (
+        is_compiling()
+        or type(x) not in _PLAIN
+        or x.is_meta
+        or x.is_neg()
+        or dispatcher_is_watched()
+    )
 
 
 @cache
