@@ -10,7 +10,7 @@ from torch import distributed as dist
 from qat._utils.yaml_files import read_values
 from qat_recipes.ablation import Study
 from qat_recipes.cli import main
-from qat_recipes.config import RunConfig
+from qat_recipes.tasks.settings import RunConfig
 from support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -10,9 +10,9 @@ from lightning.pytorch import LightningModule
 
 import qat
 from qat import Cast, Spec
-from qat_recipes import training
 from qat_recipes.ablation import ablate
 from qat_recipes.cli import main
+from qat_recipes.run import trainer as training
 
 SAMPLES = Path(__file__).parent / "samples"
 DATA = {"model": "tiny", "eval": "text.txt", "seq_len": 16}

@@ -14,7 +14,7 @@ from qat import Cast, Spec
 from qat_recipes.ablation import Study, ablate
 from qat_recipes.ablation.statistics import paired_interval
 from qat_recipes.cli import main
-from qat_recipes.commands import _STUDIES
+from qat_recipes.cli.commands import _STUDIES
 from support.models import mlp
 
 GRID = {"format": ["e2m1", "e4m3fn"], "scale_rounding": ["floor", "even"]}

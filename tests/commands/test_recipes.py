@@ -14,14 +14,14 @@ from transformers import ByT5Tokenizer
 
 import qat
 from qat_recipes.cli import main
-from qat_recipes.config import RunConfig
-from qat_recipes.interactions import Interactions
-from qat_recipes.language import divergence
-from qat_recipes.language.modules import Distill
-from qat_recipes.language.smoothing import smooth
-from qat_recipes.language.sources import tokens_of
-from qat_recipes.schedules import share_of_peak
-from qat_recipes.tasks import task_for
+from qat_recipes.tasks.language import divergence
+from qat_recipes.tasks.language.distill import Distill
+from qat_recipes.tasks.language.smoothing import smooth
+from qat_recipes.tasks.language.sources import tokens_of
+from qat_recipes.tasks.recommender.interactions import Interactions
+from qat_recipes.tasks.registry import task_for
+from qat_recipes.tasks.schedules import share_of_peak
+from qat_recipes.tasks.settings import RunConfig
 from support.models import family, llama, tokens
 
 NOT_TEXT = {"seq_len": None, "model": None, "learning_rate": None}

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 import qat
-from qat_recipes import search, training
 from qat_recipes.cli import main
-from qat_recipes.config import RunConfig
-from qat_recipes.sensitivity import added_losses
-from qat_recipes.tasks import task_for
+from qat_recipes.run import trainer as training
+from qat_recipes.search import assignment as search
+from qat_recipes.search.sensitivity import added_losses
+from qat_recipes.tasks.registry import task_for
+from qat_recipes.tasks.settings import RunConfig
 
 
 @pytest.fixture(scope="module")

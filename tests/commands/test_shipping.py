@@ -15,9 +15,9 @@ from torch.testing import assert_close
 
 import qat
 from qat_recipes.cli import main
-from qat_recipes.config import RunConfig
-from qat_recipes.tasks import task_for
-from qat_recipes.training import score
+from qat_recipes.run.trainer import score
+from qat_recipes.tasks.registry import task_for
+from qat_recipes.tasks.settings import RunConfig
 from support import environment
 
 

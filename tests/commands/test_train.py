@@ -12,9 +12,10 @@ import torch
 from filelock import FileLock
 
 import qat
-from qat_recipes import cli, demo
-from qat_recipes.language.modules import Finetune
-from qat_recipes.recipe import Recipe
+from qat_recipes import cli
+from qat_recipes.cli import demo
+from qat_recipes.tasks.base import Recipe
+from qat_recipes.tasks.language.distill import Finetune
 from support import environment
 
 

@@ -14,8 +14,8 @@ from qat.rules import Rules, as_rules, rules_to_dict
 from qat.spec import FIELDS, ROLES, Spec, as_spec
 from qat_kernels import Cast
 from qat_kernels.checks import integer, known_keys, one_of
-from qat_recipes.arguments import with_underscores
-from qat_recipes.config import TRAINING_SETTINGS, RunConfig
+from qat_recipes.run.arguments import with_underscores
+from qat_recipes.tasks.settings import TRAINING_SETTINGS, RunConfig
 
 FLOAT = "float"
 MAX_CELLS = 10_000

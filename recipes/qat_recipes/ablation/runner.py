@@ -17,13 +17,13 @@ from torch import nn
 import qat
 from qat.layers.base import quantized_layers
 from qat.layers.huggingface.attention import ATTENTION
+from qat_recipes.ablation.experiments import OwnSubject, RecipeSubject, Subject
 from qat_recipes.ablation.grid import Study, Variant
 from qat_recipes.ablation.report import write_report
 from qat_recipes.ablation.statistics import Outcome, Row, compare
-from qat_recipes.ablation.subjects import OwnSubject, RecipeSubject, Subject
-from qat_recipes.bits import FLOAT_BITS, layer_size
-from qat_recipes.folders import digest, read_json, write_json
-from qat_recipes.recipe import Score
+from qat_recipes.run.folder import digest, read_json, write_json
+from qat_recipes.search.bits import FLOAT_BITS, layer_size
+from qat_recipes.tasks.base import Score
 
 _MARKER = "study.json"
 

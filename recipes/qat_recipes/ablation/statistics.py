@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qat_recipes.ablation.grid import Variant
-from qat_recipes.recipe import Score
+from qat_recipes.tasks.base import Score
 
 RESAMPLES = 2000
 

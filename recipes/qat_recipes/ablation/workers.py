@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import torch
 
-from qat_recipes import training
 from qat_recipes.ablation.grid import Study
 from qat_recipes.ablation.runner import ablate
+from qat_recipes.run import trainer as training
 
 
 def run_in_processes(study: Study, out: str, workers: int) -> None:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qat_recipes.batches import Batch
-from qat_recipes.config import RunConfig
-from qat_recipes.language.divergence import chunked_divergence
-from qat_recipes.language.smoothing import smooth
-from qat_recipes.language.windows import IGNORED
-from qat_recipes.recipe import Prediction, Recipe
+from qat_recipes.run.data import Batch
+from qat_recipes.tasks.base import Prediction, Recipe
+from qat_recipes.tasks.language.divergence import chunked_divergence
+from qat_recipes.tasks.language.smoothing import smooth
+from qat_recipes.tasks.language.windows import IGNORED
+from qat_recipes.tasks.settings import RunConfig
 
 
 class Finetune(Recipe):

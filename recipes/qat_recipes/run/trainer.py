@@ -17,12 +17,12 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 import qat
 from qat._utils.seeding import seeded
 from qat.layers.base import quantized_layers
-from qat_recipes.arguments import Parser
-from qat_recipes.batches import TrainingBatches
-from qat_recipes.checkpoints import Checkpoints, newest_checkpoint
-from qat_recipes.config import RunConfig
-from qat_recipes.progress import StageBar
-from qat_recipes.recipe import Recipe, Score, Task
+from qat_recipes.run.arguments import Parser
+from qat_recipes.run.checkpoints import Checkpoints, newest_checkpoint
+from qat_recipes.run.data import TrainingBatches
+from qat_recipes.run.progress import StageBar
+from qat_recipes.tasks.base import Recipe, Score, Task
+from qat_recipes.tasks.settings import RunConfig
 
 # The run's length, its data and its checkpoints are the recipe's to decide.
 _RESERVED = (

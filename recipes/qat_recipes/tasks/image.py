@@ -11,10 +11,10 @@ from torch import nn
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
-from qat_recipes.batches import Batch
-from qat_recipes.config import RunConfig
-from qat_recipes.folders import digest
-from qat_recipes.recipe import Prediction, Recipe, Task, file_stamps
+from qat_recipes.run.data import Batch
+from qat_recipes.run.folder import digest
+from qat_recipes.tasks.base import Prediction, Recipe, Task, file_stamps
+from qat_recipes.tasks.settings import RunConfig
 
 BUILT_IN = "cnn"
 # Where Debian's dataset-fashion-mnist puts its files.

@@ -12,7 +12,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         sys.exit(f"qat: error: the command needs {', '.join(missing)}. {_INSTALL}")
     try:
-        from qat_recipes.commands import run
+        from qat_recipes.cli.commands import run
 
         run(sys.argv[1:] if arguments is None else list(arguments))
     except (ValueError, TypeError, OSError) as error:

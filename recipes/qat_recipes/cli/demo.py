@@ -4,10 +4,12 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from qat_recipes import pipeline, tables, training
 from qat_recipes.ablation import ablate
-from qat_recipes.config import RunConfig
-from qat_recipes.tasks import task_for
+from qat_recipes.cli import tables
+from qat_recipes.run import stages as pipeline
+from qat_recipes.run import trainer as training
+from qat_recipes.tasks.registry import task_for
+from qat_recipes.tasks.settings import RunConfig
 
 STUDY = {
     "name": "The demo's model, cast directly",

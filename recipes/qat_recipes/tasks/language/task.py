@@ -9,11 +9,11 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, LlamaConfig
 
-from qat_recipes.config import RunConfig
-from qat_recipes.language.modules import Distill, Finetune
-from qat_recipes.language.sources import is_data_set, tokens_of
-from qat_recipes.language.windows import Windows
-from qat_recipes.recipe import Recipe, Task, file_stamps
+from qat_recipes.tasks.base import Recipe, Task, file_stamps
+from qat_recipes.tasks.language.distill import Distill, Finetune
+from qat_recipes.tasks.language.sources import is_data_set, tokens_of
+from qat_recipes.tasks.language.windows import Windows
+from qat_recipes.tasks.settings import RunConfig
 
 # A byte-level Llama with random weights, small enough to train on a CPU in a minute.
 TINY = "tiny"

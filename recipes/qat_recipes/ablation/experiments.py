@@ -17,11 +17,11 @@ import qat
 from qat._utils.seeding import seeded
 from qat.model.modes import evaluating
 from qat.rules import rules_to_dict
-from qat_recipes import training
 from qat_recipes.ablation.grid import Study, Variant
-from qat_recipes.pipeline import identity_of
-from qat_recipes.recipe import Score
-from qat_recipes.tasks import task_for
+from qat_recipes.run import trainer as training
+from qat_recipes.run.stages import identity_of
+from qat_recipes.tasks.base import Score
+from qat_recipes.tasks.registry import task_for
 
 
 class Subject(Protocol):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from qat_recipes.batches import Batch
+from qat_recipes.run.data import Batch
 
 IGNORED = -100
 

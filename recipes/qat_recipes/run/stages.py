@@ -14,11 +14,11 @@ import torch
 
 import qat
 from qat.exporting.schemes import layer_schemes
-from qat_recipes import training
-from qat_recipes.config import TRAINING_SETTINGS, RunConfig
-from qat_recipes.folders import claimed, digest, is_main_process, read_json, write_json
-from qat_recipes.recipe import Score, Task, merged
-from qat_recipes.tasks import task_for
+from qat_recipes.run import trainer as training
+from qat_recipes.run.folder import claimed, digest, is_main_process, read_json, write_json
+from qat_recipes.tasks.base import Score, Task, merged
+from qat_recipes.tasks.registry import task_for
+from qat_recipes.tasks.settings import TRAINING_SETTINGS, RunConfig
 
 # These change no score, though a control adds some. Data counts by its digest, not by its name.
 _INCIDENTAL = ("out", "checkpoint_every", "diagnostics", "control", "train", "eval")

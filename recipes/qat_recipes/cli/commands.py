@@ -11,10 +11,12 @@ from typing import Any
 import qat
 from qat._utils.yaml_files import read_values
 from qat_kernels.checks import integer, one_of
-from qat_recipes.arguments import Parser, given_flags, parser_for, with_underscores
-from qat_recipes.config import RunConfig
+from qat_recipes.run.arguments import Parser, given_flags, parser_for, with_underscores
+from qat_recipes.tasks.settings import RunConfig
 
-_STUDIES = {path.stem: path for path in sorted((Path(__file__).parent / "studies").glob("*.yaml"))}
+_STUDIES = {
+    path.stem: path for path in sorted((Path(__file__).parents[1] / "studies").glob("*.yaml"))
+}
 _FORMATS = ("mxfp4", "nvfp4", "mxfp8")
 
 
@@ -52,7 +54,10 @@ def _run_config(flags: dict[str, Any]) -> RunConfig:
 def _train(arguments: list[str], train: bool) -> None:
     config = _run_config(_flags(parser_for(RunConfig, "train" if train else "eval"), arguments))
 
-    from qat_recipes import folders, pipeline, tables, training
+    from qat_recipes.cli import tables
+    from qat_recipes.run import folder as folders
+    from qat_recipes.run import stages as pipeline
+    from qat_recipes.run import trainer as training
 
     training.quieten()
     result, folder = pipeline.run(config, train)
@@ -73,7 +78,8 @@ def _export(arguments: list[str]) -> None:
     config = _run_config(flags)
     out = Path(config.required("out")).expanduser()
 
-    from qat_recipes import exporting, training
+    from qat_recipes.run import export as exporting
+    from qat_recipes.run import trainer as training
 
     training.quieten()
     if run:
@@ -95,9 +101,10 @@ def _ablate(arguments: list[str]) -> None:
     flags = parser.parse_args(arguments).as_dict()
     workers = integer("workers", flags["workers"], 1, 256)
 
-    from qat_recipes import tables, training
     from qat_recipes.ablation import Study, ablate
     from qat_recipes.ablation.workers import run_in_processes
+    from qat_recipes.cli import tables
+    from qat_recipes.run import trainer as training
 
     training.quieten()
     path = Path(flags["study"])
@@ -118,7 +125,8 @@ def _ablate(arguments: list[str]) -> None:
 def _sensitivity(arguments: list[str]) -> None:
     config = _run_config(_flags(parser_for(RunConfig, "sensitivity"), arguments))
 
-    from qat_recipes import analysis, training
+    from qat_recipes.run import trainer as training
+    from qat_recipes.search import commands as analysis
 
     training.quieten()
     analysis.sensitivity(config)
@@ -145,7 +153,8 @@ def _search(arguments: list[str]) -> None:
         raise ValueError("qat search needs --bits, and takes --formats in place of --spec")
     config = _run_config(flags)
 
-    from qat_recipes import analysis, training
+    from qat_recipes.run import trainer as training
+    from qat_recipes.search import commands as analysis
 
     training.quieten()
     analysis.search_formats(config, budgets, [name.strip().lower() for name in formats], trials)
@@ -154,7 +163,8 @@ def _search(arguments: list[str]) -> None:
 def _demo(arguments: list[str]) -> None:
     Parser(prog="qat demo", description=_COMMANDS["demo"][1]).parse_args(arguments)
 
-    from qat_recipes import demo, training
+    from qat_recipes.cli import demo
+    from qat_recipes.run import trainer as training
 
     training.quieten()
     demo.run()

@@ -11,10 +11,10 @@ from qat._utils.yaml_files import read_values
 from qat.rules import Rules, as_rules, load_rules, rules_to_dict
 from qat.spec import SPEC_PRESETS, Spec, as_spec
 from qat_kernels.checks import integer, one_of
-from qat_recipes.arguments import build
-from qat_recipes.schedules import SCHEDULES
+from qat_recipes.run.arguments import build
+from qat_recipes.tasks.schedules import SCHEDULES
 
-_CONFIGS = Path(__file__).parent / "configs"
+_CONFIGS = Path(__file__).parents[1] / "configs"
 RECIPES = sorted(path.stem for path in _CONFIGS.glob("*.yaml"))
 # These change neither the held-out batches nor the score of a model that is not trained.
 TRAINING_SETTINGS = (

@@ -12,12 +12,12 @@ import qat
 from qat.exporting import FORMATS
 from qat.exporting.folder import others_files
 from qat_kernels.checks import one_of
-from qat_recipes import training
-from qat_recipes.checkpoints import newest_checkpoint
-from qat_recipes.config import RunConfig
-from qat_recipes.folders import differences, read_json
-from qat_recipes.recipe import Recipe, Task, merged
-from qat_recipes.tasks import task_for
+from qat_recipes.run import trainer as training
+from qat_recipes.run.checkpoints import newest_checkpoint
+from qat_recipes.run.folder import differences, read_json
+from qat_recipes.tasks.base import Recipe, Task, merged
+from qat_recipes.tasks.registry import task_for
+from qat_recipes.tasks.settings import RunConfig
 
 _PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "sync_batchnorm", "callbacks")
 

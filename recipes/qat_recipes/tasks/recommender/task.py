@@ -8,10 +8,10 @@ from torchmetrics import MeanSquaredError, MetricCollection
 from torchmetrics.classification import BinaryAUROC
 
 from qat_kernels.checks import one_of
-from qat_recipes.batches import Batch
-from qat_recipes.config import RunConfig
-from qat_recipes.interactions import Interactions
-from qat_recipes.recipe import Prediction, Recipe, Task
+from qat_recipes.run.data import Batch
+from qat_recipes.tasks.base import Prediction, Recipe, Task
+from qat_recipes.tasks.recommender.interactions import Interactions
+from qat_recipes.tasks.settings import RunConfig
 
 WIDTH = 32
 

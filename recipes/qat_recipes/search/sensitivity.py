@@ -13,8 +13,8 @@ from torch import Tensor, nn
 import qat
 from qat.layers.base import quantized_layers
 from qat.model.modes import evaluating
-from qat_recipes.batches import Batch
-from qat_recipes.recipe import Recipe
+from qat_recipes.run.data import Batch
+from qat_recipes.tasks.base import Recipe
 
 
 def added_losses(module: Recipe, batches: list[Batch]) -> dict[str, float]:

@@ -12,10 +12,10 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torchmetrics import CatMetric, MetricCollection
 
 from qat._utils.seeding import seeded
-from qat_recipes.batches import Batch, EvaluationBatches, Examples, TrainingBatches
-from qat_recipes.config import RunConfig
-from qat_recipes.folders import CURVE, digest
-from qat_recipes.schedules import share_of_peak
+from qat_recipes.run.data import Batch, EvaluationBatches, Examples, TrainingBatches
+from qat_recipes.run.folder import CURVE, digest
+from qat_recipes.tasks.schedules import share_of_peak
+from qat_recipes.tasks.settings import RunConfig
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from qat_kernels.checks import one_of
-from qat_recipes.batches import Batch
-from qat_recipes.config import RunConfig
-from qat_recipes.text_files import opened
+from qat_recipes.run.data import Batch
+from qat_recipes.tasks.settings import RunConfig
+from qat_recipes.tasks.text_files import opened
 
 _LABELS = ("rating", "click", "clicked", "label")
 _BOOLEANS = {"true": "1", "false": "0"}

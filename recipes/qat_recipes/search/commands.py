@@ -13,13 +13,15 @@ import qat
 from qat._utils import atomic
 from qat.exporting.schemes import scheme_of
 from qat_kernels.packed import packed_nbytes
-from qat_recipes import search, tables, training
-from qat_recipes.config import RunConfig
-from qat_recipes.folders import CURVE, claimed, read_json, write_json
-from qat_recipes.pipeline import folder_for, identity_of, versions
-from qat_recipes.recipe import Recipe, Task
-from qat_recipes.sensitivity import added_losses
-from qat_recipes.tasks import task_for
+from qat_recipes.cli import tables
+from qat_recipes.run import trainer as training
+from qat_recipes.run.folder import CURVE, claimed, read_json, write_json
+from qat_recipes.run.stages import folder_for, identity_of, versions
+from qat_recipes.search import assignment as search
+from qat_recipes.search.sensitivity import added_losses
+from qat_recipes.tasks.base import Recipe, Task
+from qat_recipes.tasks.registry import task_for
+from qat_recipes.tasks.settings import RunConfig
 
 # A matrix so large that what it spends on scales is the least that any does.
 _SIDE = 2**20
@@ -100,7 +102,7 @@ def search_formats(
         ("rules", "bits", "held-out loss", f"best of {trials} at random", "their mean"), rows
     )
     if len(result["budgets"]) > 1:
-        from qat_recipes.search_curve import write_curve  # loads the plotting stack
+        from qat_recipes.search.curve import write_curve  # loads the plotting stack
 
         write_curve(result, folder / CURVE)
         print(f"Curve: {folder / CURVE}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from qat_recipes.text_files import opened
+from qat_recipes.tasks.text_files import opened
 
 _CHUNK = 2**18
 _LONGEST_RECORD = 2**26

@@ -12,7 +12,7 @@ from qat.exporting.schemes import scheme_of
 from qat.layers.linear import LinearLayer
 from qat.model import families
 from qat.spec import Spec
-from qat_recipes.bits import FLOAT_BITS, layer_size
+from qat_recipes.search.bits import FLOAT_BITS, layer_size
 
 
 class Option(NamedTuple):

@@ -1,0 +1,1 @@
+"""A DLRM-style recommender, and the CSV files that it trains on."""
