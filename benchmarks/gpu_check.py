@@ -9,15 +9,15 @@ import torch
 # Each random case compiles kernels of its own, so one seed of each sweep keeps this short.
 TESTS = [
     "tests/gpu",
-    "tests/casts/test_backends_agree.py::test_random_casts_shapes_strides_and_dtypes[triton-0-small]",
-    "tests/casts/test_backends_agree.py::test_random_casts_shapes_strides_and_dtypes[triton-0-large]",
-    "tests/casts/test_backends_agree.py::test_rotation[triton-False-16]",
-    "tests/casts/test_backends_agree.py::test_gathered_rows_are_rows_of_the_cast_table[triton]",
-    "tests/casts/test_packing.py::test_unpacking_equals_fake_quant_and_the_back_ends_write_the_same_bytes[triton-0]",
-    "tests/casts/test_backends_agree.py::test_a_stored_amax_is_updated_alike",
-    "tests/casts/test_backends_agree.py::test_an_amax_that_is_known_already_changes_nothing",
+    "tests/kernels/test_backends_agree.py::test_random_casts_shapes_strides_and_dtypes[triton-0-small]",
+    "tests/kernels/test_backends_agree.py::test_random_casts_shapes_strides_and_dtypes[triton-0-large]",
+    "tests/kernels/test_backends_agree.py::test_rotation[triton-False-16]",
+    "tests/kernels/test_backends_agree.py::test_gathered_rows_are_rows_of_the_cast_table[triton]",
+    "tests/kernels/test_packing.py::test_unpacking_equals_fake_quant_and_the_back_ends_write_the_same_bytes[triton-0]",
+    "tests/kernels/test_backends_agree.py::test_a_stored_amax_is_updated_alike",
+    "tests/kernels/test_backends_agree.py::test_an_amax_that_is_known_already_changes_nothing",
     *(
-        f"tests/casts/test_oracles.py::test_every_bf16_value_matches_ml_dtypes[triton-{name}]"
+        f"tests/kernels/test_oracles.py::test_every_bf16_value_matches_ml_dtypes[triton-{name}]"
         for name in ("e4m3fn", "e5m2fnuz", "e2m1")
     ),
 ]

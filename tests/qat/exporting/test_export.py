@@ -19,7 +19,7 @@ import qat
 from qat import Cast, Spec, layers
 from support.models import family, llama, mlp, tokens
 
-SAMPLE = Path(__file__).parents[1] / "samples/packed-v1"
+SAMPLE = Path(__file__).parents[2] / "samples/packed-v1"
 SCHEMES = ["fp8", "fp8_row", "fp8_block", "mxfp8", "mxfp4", "nvfp4"]
 
 
