@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from qat import distributed, layers, testing, wire
+from qat import distributed, layers, testing, utils, wire
 from qat.exporting import export, load, quantized_weights
 from qat.layers.base import quantized_layers
 from qat.model.calibrate import calibrate
@@ -45,6 +45,7 @@ __all__ = [
     "restore",
     "summary",
     "testing",
+    "utils",
     "verify",
     "wire",
 ]

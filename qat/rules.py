@@ -11,6 +11,8 @@ from torch import nn
 from qat._utils.yaml_files import read_values
 from qat.spec import Spec, SpecLike, as_spec
 
+__all__ = ["Rules", "as_rules", "load_rules", "rules_to_dict"]
+
 Rules: TypeAlias = dict[str, Spec | None]
 RulesLike: TypeAlias = Mapping[str, SpecLike] | os.PathLike[str] | None
 

@@ -14,6 +14,8 @@ from qat.wire import Codec
 from qat_kernels.cast import CAST_PRESETS, Cast, CastLike, as_cast
 from qat_kernels.checks import known_keys, one_of
 
+__all__ = ["FIELDS", "ROLES", "SPEC_PRESETS", "Spec", "as_spec"]
+
 FORWARD_ROLES = ("input", "weight", "output")
 # The operands that the backward pass casts again, each with the role that gives its default.
 BACKWARD_ROLES = {

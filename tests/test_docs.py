@@ -10,13 +10,13 @@ from torch import distributed as dist
 from qat._utils.yaml_files import read_values
 from qat_recipes.ablation import Study
 from qat_recipes.cli import main
-from qat_recipes.tasks.settings import RunConfig
+from qat_recipes.run.config import resolve
 from support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 READERS = {
-    "run.yaml": lambda path: RunConfig.resolve(read_values(path)).quantization(),
+    "run.yaml": lambda path: resolve(read_values(path)).quantization(),
     "study.yaml": lambda path: Study.load(path).variants(),
 }
 

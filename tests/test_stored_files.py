@@ -12,7 +12,7 @@ import qat
 from qat import Cast, Spec
 from qat_recipes.ablation import ablate
 from qat_recipes.cli import main
-from qat_recipes.run import trainer as training
+from qat_recipes.run.runner import Runner
 
 SAMPLES = Path(__file__).parent / "samples"
 DATA = {"model": "tiny", "eval": "text.txt", "seq_len": 16}
@@ -29,7 +29,7 @@ def stored(tmp_path, monkeypatch):
     """A copy of the samples, in which nothing can be measured again."""
     monkeypatch.chdir(shutil.copytree(SAMPLES, tmp_path / "samples"))
     Path("text.txt").write_text("the quick brown fox jumps over the lazy dog " * 2)
-    monkeypatch.delattr(training, "score")
+    monkeypatch.delattr(Runner, "score")
 
 
 def test_a_spec_file():

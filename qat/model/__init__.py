@@ -2,5 +2,6 @@
 
 from qat.model.families import fused_groups, pretrained_models
 from qat.model.modes import evaluating, switched
+from qat.model.summary import own_weights
 
-__all__ = ["evaluating", "fused_groups", "pretrained_models", "switched"]
+__all__ = ["evaluating", "fused_groups", "own_weights", "pretrained_models", "switched"]

@@ -1,6 +1,9 @@
 """Filling each stored amax from data, without training."""
 
+import copy
+from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,9 +71,12 @@ def calibrate(
 def _run(
     model: nn.Module, batch: Any, forward: Callable[[Any], object] | None, device: torch.device
 ) -> None:
-    batch = compat.tree_map_only(
-        Tensor, lambda x: x.to(device), dict(batch) if isinstance(batch, Mapping) else batch
-    )
+    move = partial(compat.tree_map_only, Tensor, lambda x: x.to(device))
+    if isinstance(batch, UserDict):  # such as a tokenizer's result, which keeps its type
+        batch = copy.copy(batch)
+        batch.data = move(batch.data)
+    else:
+        batch = move(dict(batch) if isinstance(batch, Mapping) else batch)
     if forward is not None:
         forward(batch)
     elif isinstance(batch, Mapping):

@@ -101,7 +101,14 @@ def float_reason(module: nn.Module) -> str | None:
 
 
 def own_weights(module: nn.Module) -> list[nn.Parameter]:
-    """The module's parameters, with those that a parametrization has moved into a child."""
+    """Find a module's own parameters.
+
+    Args:
+        module: Any module.
+
+    Returns:
+        Its parameters, with those that a parametrization has moved into a child.
+    """
     moved = getattr(module, "parametrizations", None)
     return [*module.parameters(recurse=False), *(() if moved is None else moved.parameters())]
 

@@ -1,4 +1,4 @@
-"""What a study runs on: a recipe, or the user's own model and metric."""
+"""What a study runs on: a task, or the user's own model and metric."""
 
 import copy
 import hashlib
@@ -14,17 +14,18 @@ import torch
 from torch import nn
 
 import qat
-from qat._utils.seeding import seeded
-from qat.model.modes import evaluating
+from qat.model import evaluating
 from qat.rules import rules_to_dict
+from qat.utils import seeded, tree_leaves
 from qat_recipes.ablation.grid import Study, Variant
-from qat_recipes.run import trainer as training
-from qat_recipes.run.stages import identity_of
-from qat_recipes.tasks.base import Score
-from qat_recipes.tasks.registry import task_for
+from qat_recipes.run.identity import fingerprint_of, identity_of
+from qat_recipes.run.module import Score
+from qat_recipes.run.stages import loaded_runner
 
 
-class Subject(Protocol):
+class Experiment(Protocol):
+    """What a study does with each variant."""
+
     metric: str
     higher_is_better: bool
 
@@ -38,37 +39,43 @@ class Subject(Protocol):
         """The cell's score and its training curve."""
 
 
-class RecipeSubject:
+class TaskExperiment:
+    """Runs the task that the study's `run` settings name."""
+
     metric, higher_is_better = "loss", False
 
     def __init__(self, study: Study) -> None:
         self.study = study
-        config = study.run_config(Variant({}, None, {}, {}), study.seeds[0])
-        if training.check_trainer(config) > 1:
-            raise ValueError("each cell of a study runs on one device; use --workers for several")
+        settings = study.settings_of(Variant({}, None, {}, {}), study.seeds[0])
         if study.train:
-            config.required("train")
-        self.task = task_for(config)
+            settings.required("train")
+        self.runner = loaded_runner(settings)
+        if self.runner.processes > 1:
+            raise ValueError("each cell of a study runs on one device; use --workers for several")
+        self._fingerprint = fingerprint_of(self.runner.task)
 
     def prepared(self, variant: Variant) -> nn.Module:
-        config = self.study.run_config(variant, 0)
-        with torch.device("meta"):
-            model = self.task.skeleton(config)
-        return model if variant.spec is None else qat.prepare(model, *config.quantization())
+        settings = self.study.settings_of(variant, 0)
+        model = self.runner.task.with_settings(settings).skeleton()
+        return model if variant.spec is None else qat.prepare(model, *settings.quantization())
 
     def identity(self, variant: Variant, seed: int) -> Any:
-        return identity_of(self.task, self.study.run_config(variant, seed), self.study.train)
+        settings = self.study.settings_of(variant, seed)
+        return identity_of(settings, self._fingerprint, self.study.train)
 
     def run(self, variant: Variant, seed: int) -> tuple[Score, list[float]]:
-        module = training.start(self.task, self.study.run_config(variant, seed))
+        runner = self.runner.with_settings(self.study.settings_of(variant, seed))
+        module = runner.start()
         if self.study.train:
-            training.fit(self.task, module, variant.spec is not None, None)
+            runner.fit(module, variant.spec is not None, None)
         elif variant.spec is not None:
-            training.cast_directly(self.task, module)
-        return training.score(self.task, module), module.curve
+            runner.cast_directly(module)
+        return runner.score(module), module.curve
 
 
-class OwnSubject:
+class ModelExperiment:
+    """Runs the user's own model and functions. The arguments are those of `ablate`."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -84,7 +91,7 @@ class OwnSubject:
         self.metric, self.higher_is_better = metric, higher_is_better
         # The data hides in the functions, so the float model's own scores stand in for it.
         scores = [f"{value:.5g}" for value in self._score(copy.deepcopy(model), 0).batch_losses]
-        tensors = torch.utils._pytree.tree_leaves((dict(model.state_dict()), self.calibration))
+        tensors = tree_leaves((dict(model.state_dict()), self.calibration))
         self._fingerprint = [
             tag,
             repr(model),

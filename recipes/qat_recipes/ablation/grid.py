@@ -7,15 +7,16 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from qat._utils.yaml_files import read_values
+from qat import Cast
 from qat.rules import Rules, as_rules, rules_to_dict
 from qat.spec import FIELDS, ROLES, Spec, as_spec
-from qat_kernels import Cast
-from qat_kernels.checks import integer, known_keys, one_of
-from qat_recipes.run.arguments import with_underscores
-from qat_recipes.tasks.settings import TRAINING_SETTINGS, RunConfig
+from qat.utils import integer, known_keys, one_of, read_values
+from qat_recipes.run.config import recipe_of, resolve, with_underscores
+from qat_recipes.tasks import Settings
+from qat_recipes.tasks.registry import built_in_settings, task_class
 
 FLOAT = "float"
 MAX_CELLS = 10_000
@@ -34,14 +35,6 @@ class Variant(NamedTuple):
     def name(self) -> str:
         labels = [f"{axis}={label}" for axis, label in self.labels.items()]
         return ", ".join([FLOAT, *labels] if self.spec is None else labels)
-
-    @property
-    def in_float(self) -> "Variant":
-        """The float model with the same training."""
-        shared = [axis for axis in self.settings if axis not in ("start_step", "smoothing")]
-        return Variant(
-            {a: self.labels[a] for a in shared}, None, {}, {a: self.settings[a] for a in shared}
-        )
 
 
 @dataclass(frozen=True)
@@ -90,11 +83,13 @@ class Study:
 
     @classmethod
     def from_dict(cls, values: Any) -> "Study":
+        """The study with the fields in the mapping `values`."""
         given = known_keys("a study", values, [f.name for f in dataclasses.fields(cls)])
         return cls(given.pop("grid", {}), **given)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Study":
+        """The study in the YAML or JSON file at `path`."""
         return cls.from_dict(read_values(path))
 
     def variants(self) -> list[Variant]:
@@ -120,14 +115,14 @@ class Study:
                     ) from None
         if not variants:
             raise ValueError("exclude leaves nothing of the grid")
-        return [*{v.in_float.name: v.in_float for v in variants}.values(), *variants]
+        return [*{v.name: v for v in map(self._in_float, variants)}.values(), *variants]
 
     def baselines(self, variants: list[Variant]) -> list[int]:
         """For each variant, the number of the one that it is compared with."""
         if isinstance(self.baseline, str):
             one_of("baseline", self.baseline, [FLOAT], also="a mapping from axes to labels")
             floats = {v.name: number for number, v in enumerate(variants) if v.spec is None}
-            return [floats[variant.in_float.name] for variant in variants]
+            return [floats[self._in_float(variant).name] for variant in variants]
         selection = self._selection("baseline", self.baseline)
         found = [
             i
@@ -138,9 +133,9 @@ class Study:
             raise ValueError(f"baseline must pick one variant; {self.baseline} picks {len(found)}")
         return found * len(variants)
 
-    def run_config(self, variant: Variant, seed: int) -> RunConfig:
-        """The settings of one cell of a recipe's study."""
-        config = RunConfig.resolve(with_underscores(self.run), variant.settings, {"seed": seed})
+    def settings_of(self, variant: Variant, seed: int) -> Settings:
+        """The settings of one cell of a task's study."""
+        config = resolve(with_underscores(self.run), variant.settings, {"seed": seed})
         rules = rules_to_dict(variant.rules)
         own_rules = self.rules is not None or "rules" in self.axes() or variant.spec is None
         spec = None if variant.spec is None else variant.spec.to_dict()
@@ -160,12 +155,27 @@ class Study:
                 values.items() if isinstance(values, Mapping) else zip(values, values, strict=True)
             )
             named = {_label(name): value for name, value in pairs}
-            if len(named) < len(values) or _axis(axis) in axes:
+            if len(named) < len(values) or _axis(axis, self._training_axes) in axes:
                 raise ValueError(f"the axis {axis}, or one of its values, is given twice")
-            axes[_axis(axis)] = named
-        if not self.train and (idle := set(axes) & set(TRAINING_SETTINGS)):
+            axes[_axis(axis, self._training_axes)] = named
+        if not self.train and (idle := set(axes) & set(self._training_axes)):
             raise ValueError(f"the axis {min(idle)} has no effect without train: true")
         return axes
+
+    @cached_property
+    def _settings_classes(self) -> list[type[Settings]]:
+        """Those of the study's task, and the built-in ones, whose names `train=` can also take."""
+        return [task_class(recipe_of(self.run)).settings_class, *built_in_settings().values()]
+
+    @property
+    def _training_axes(self) -> list[str]:
+        return list(dict.fromkeys(n for cls in self._settings_classes for n in cls.training_only))
+
+    def _in_float(self, variant: Variant) -> Variant:
+        """The float model with the same training."""
+        qat_only = {name for cls in self._settings_classes for name in cls.qat_only}
+        settings = {axis: v for axis, v in variant.settings.items() if axis not in qat_only}
+        return Variant({axis: variant.labels[axis] for axis in settings}, None, {}, settings)
 
     def _selection(self, field: str, labels: Any) -> dict[str, set[str]]:
         axes, selection = self.axes(), {}
@@ -187,7 +197,7 @@ class Study:
                 roles_of[axis] = roles.split("+") if roles else ["input", "weight"]
                 for role in roles_of[axis]:
                     changes.setdefault(role, {})[name] = value
-            elif name not in ("spec", "rules", *TRAINING_SETTINGS):
+            elif name not in ("spec", "rules", *self._training_axes):
                 whole |= dict.fromkeys(name.split("+"), value)
         spec = spec.replace(**whole)
         casts = {
@@ -198,22 +208,20 @@ class Study:
         for axis, moved in roles_of.items():
             if casts.keys().isdisjoint(moved):
                 raise ValueError(f"the axis {axis} has no cast to change")
-        settings = {axis: value for axis, value in values.items() if axis in TRAINING_SETTINGS}
+        settings = {axis: value for axis, value in values.items() if axis in self._training_axes}
         return Variant(
             labels, spec.replace(**casts), as_rules(values.get("rules", self.rules)), settings
         )
 
 
-def _axis(name: Any) -> str:
+def _axis(name: Any, training: list[str]) -> str:
     roles, dot, last = str(name).replace("-", "_").rpartition(".")
     if dot:
         checked = [
             one_of(f"each role in the axis {name}", role, ROLES) for role in roles.split("+")
         ]
         return f"{'+'.join(checked)}.{one_of(f'the field in the axis {name}', last, _CAST_FIELDS)}"
-    choices = (
-        ROLES if "+" in last else ("spec", "rules", *FIELDS, *_CAST_FIELDS, *TRAINING_SETTINGS)
-    )
+    choices = ROLES if "+" in last else ("spec", "rules", *FIELDS, *_CAST_FIELDS, *training)
     return "+".join(one_of("an axis", part, choices) for part in last.split("+"))
 
 

@@ -10,7 +10,7 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from qat._utils import atomic
+from qat.utils import write_text
 from qat_recipes.ablation import plots
 from qat_recipes.ablation.grid import Study
 from qat_recipes.ablation.statistics import Row
@@ -27,9 +27,10 @@ def write_report(
     higher_is_better: bool,
     rows: list[Row],
 ) -> None:
+    """Write results.csv and report.html in `folder`."""
     labels = {axis: list(values) for axis, values in study.axes().items()}
     extra = list(dict.fromkeys(name for row in rows for name in row.metrics))
-    atomic.write_text(folder / "results.csv", _csv(list(labels), metric, extra, rows))
+    write_text(folder / "results.csv", _csv(list(labels), metric, extra, rows))
     with matplotlib.rc_context(plots.STYLE):
         figures = {
             f"{metric.capitalize()} against bits": plots.against_bits(
@@ -49,7 +50,7 @@ def write_report(
         rows=rows,
         images=images,
     )
-    atomic.write_text(folder / "report.html", page)
+    write_text(folder / "report.html", page)
 
 
 def _csv(axes: list[str], metric: str, extra: list[str], rows: list[Row]) -> str:

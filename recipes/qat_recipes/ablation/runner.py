@@ -15,15 +15,14 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 import qat
-from qat.layers.base import quantized_layers
-from qat.layers.huggingface.attention import ATTENTION
-from qat_recipes.ablation.experiments import OwnSubject, RecipeSubject, Subject
+from qat_recipes.ablation.experiments import Experiment, ModelExperiment, TaskExperiment
 from qat_recipes.ablation.grid import Study, Variant
 from qat_recipes.ablation.report import write_report
 from qat_recipes.ablation.statistics import Outcome, Row, compare
-from qat_recipes.run.folder import digest, read_json, write_json
+from qat_recipes.run.folder import read_json, write_json
+from qat_recipes.run.module import Score
 from qat_recipes.search.bits import FLOAT_BITS, layer_size
-from qat_recipes.tasks.base import Score
+from qat_recipes.tasks.fingerprints import digest
 
 _MARKER = "study.json"
 
@@ -45,13 +44,23 @@ def ablate(
     Without `model`, the study's `run` settings say what to run.
 
     Args:
+        study: A `Study`, a mapping of its fields, or a YAML or JSON file of them.
+        out: The study's folder.
         model: Your own float model. Each cell gets a copy.
         evaluate: Gives the metric on each held-out batch, in the same order at every call.
         train: Trains a copy, with any training settings of the grid as keywords. It may return
             its losses, for the report.
         calibration: Batches for `qat.calibrate`.
+        metric: The name of what `evaluate` gives.
+        higher_is_better: Whether to rank the highest value first.
         tag: Change it when a result would change in a way that cannot be seen from here, as when
             `train` reads other data from a file or a loader.
+
+    Returns:
+        A row for each variant, the best first.
+
+    Raises:
+        ValueError: A variant cannot be built, or `out` holds something else. Nothing has run.
     """
     if not isinstance(study, Study):
         study = Study.from_dict(study) if isinstance(study, Mapping) else Study.load(study)
@@ -62,46 +71,42 @@ def ablate(
     study = dataclasses.replace(study, train=study.train or train is not None)
     variants = study.variants()
     baselines = study.baselines(variants)
-    subject: Subject
+    experiment: Experiment
     if model is None or evaluate is None:
-        subject = RecipeSubject(study)
+        experiment = TaskExperiment(study)
     else:
-        subject = OwnSubject(model, evaluate, train, calibration, metric, higher_is_better, tag)
+        experiment = ModelExperiment(
+            model, evaluate, train, calibration, metric, higher_is_better, tag
+        )
 
-    bits, folder = _check_and_size(subject, variants), _claim(Path(out).expanduser())
+    bits, folder = _check_and_size(experiment, variants), _claim(Path(out).expanduser())
 
     def cell_path(variant: Variant, seed: int) -> Path:
-        key = digest([study.train, subject.identity(variant, seed)])
+        key = digest([study.train, experiment.identity(variant, seed)])
         return folder / "cells" / f"{key[:24]}.json"
 
     cells = {(i, seed): cell_path(v, seed) for seed in study.seeds for i, v in enumerate(variants)}
     for done, ((number, seed), path) in enumerate(cells.items(), 1):
-        _run_cell(subject, variants[number], seed, path, f"[{done}/{len(cells)}]")
+        _run_cell(experiment, variants[number], seed, path, f"[{done}/{len(cells)}]")
     with FileLock(folder / ".lock"):
         outcomes = [
             [_outcome(cells[number, seed]) for seed in study.seeds]
             for number in range(len(variants))
         ]
-        rows = compare(variants, bits, outcomes, baselines, subject.higher_is_better)
-        write_report(folder, study, subject.metric, subject.higher_is_better, rows)
+        rows = compare(variants, bits, outcomes, baselines, experiment.higher_is_better)
+        write_report(folder, study, experiment.metric, experiment.higher_is_better, rows)
     return rows
 
 
-def _check_and_size(subject: Subject, variants: list[Variant]) -> list[float]:
+def _check_and_size(experiment: Experiment, variants: list[Variant]) -> list[float]:
     """Convert every variant before any runs, and give each one's bits for each weight."""
     sizes: list[dict[str, tuple[int, int]]] = []
     for variant in variants:
         try:
-            layers = quantized_layers(subject.prepared(variant))
+            layers = qat.quantized_layers(experiment.prepared(variant))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{variant.name}: {error}") from None
-        sizes.append(
-            {
-                name: layer_size(layer)
-                for name, layer in layers.items()
-                if not name.endswith(ATTENTION)
-            }
-        )
+        sizes.append({name: layer_size(layer) for name, layer in layers.items()})
     # Over the layers that any variant converts, so that the averages can be compared.
     elements = {name: count for layers in sizes for name, (count, _) in layers.items()}
     return [
@@ -129,7 +134,9 @@ def _claim(folder: Path) -> Path:
     return folder
 
 
-def _run_cell(subject: Subject, variant: Variant, seed: int, path: Path, progress: str) -> None:
+def _run_cell(
+    experiment: Experiment, variant: Variant, seed: int, path: Path, progress: str
+) -> None:
     lock = FileLock(path.with_suffix(".lock"))
     try:
         lock.acquire(blocking=False)
@@ -139,13 +146,12 @@ def _run_cell(subject: Subject, variant: Variant, seed: int, path: Path, progres
         if _outcome(path).score is not None:
             return
         try:
-            score, curve = subject.run(variant, seed)
-            stored, note = (
-                {"score": dataclasses.asdict(score), "curve": curve},
-                f"{subject.metric} {score.loss:.4f}",
-            )
+            score, curve = experiment.run(variant, seed)
+            stored: dict[str, Any] = {"score": dataclasses.asdict(score), "curve": curve}
+            note = f"{experiment.metric} {score.loss:.4f}"
         except Exception as error:  # one cell's failure must not stop the rest
-            stored = {"error": (note := f"failed: {type(error).__name__}: {error}")}
+            note = f"failed: {type(error).__name__}: {error}"
+            stored = {"error": note}
         write_json(path, {"variant": variant.name, "seed": seed, "qat": qat.__version__, **stored})
         print(f"{progress} {variant.name}, seed {seed}: {note}", file=sys.stderr, flush=True)
     finally:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qat_recipes.ablation.grid import Variant
-from qat_recipes.tasks.base import Score
+from qat_recipes.run.module import Score
 
 RESAMPLES = 2000
 

@@ -8,7 +8,7 @@ import torch
 
 from qat_recipes.ablation.grid import Study
 from qat_recipes.ablation.runner import ablate
-from qat_recipes.run import trainer as training
+from qat_recipes.run.trainer import quieten
 
 
 def run_in_processes(study: Study, out: str, workers: int) -> None:
@@ -33,7 +33,7 @@ def run_in_processes(study: Study, out: str, workers: int) -> None:
 def _work(study: Study, out: str, gpu: str, threads: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     torch.set_num_threads(threads)
-    training.quieten()
+    quieten()
     # The caller meets the same bad input, and reports it once.
     with suppress(ValueError, TypeError, OSError, KeyboardInterrupt):
         ablate(study, out)

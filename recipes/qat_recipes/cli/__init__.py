@@ -9,12 +9,14 @@ _INSTALL = "Install qat-layers with its recipes extra: pip install '.[recipes]' 
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command with these arguments, or with the process's own."""
+    given = list(sys.argv[1:] if arguments is None else arguments)
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         sys.exit(f"qat: error: the command needs {', '.join(missing)}. {_INSTALL}")
+    if "--debug" in given:
+        return _run([argument for argument in given if argument != "--debug"])
     try:
-        from qat_recipes.cli.commands import run
-
-        run(sys.argv[1:] if arguments is None else list(arguments))
+        _run(given)
     except (ValueError, TypeError, OSError) as error:
         sys.exit(f"qat: error: {_one_line(error)}")
     except ModuleNotFoundError as error:
@@ -22,6 +24,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         print("qat: interrupted; the same command resumes", file=sys.stderr)
         sys.exit(130)
+
+
+def _run(arguments: list[str]) -> None:
+    from qat_recipes.cli.commands import run  # needs the extra
+
+    run(arguments)
 
 
 def _one_line(error: Exception) -> str:

@@ -6,10 +6,8 @@ from pydoc_data.topics import topics
 
 from qat_recipes.ablation import ablate
 from qat_recipes.cli import tables
-from qat_recipes.run import stages as pipeline
-from qat_recipes.run import trainer as training
-from qat_recipes.tasks.registry import task_for
-from qat_recipes.tasks.settings import RunConfig
+from qat_recipes.run import stages
+from qat_recipes.run.config import resolve
 
 STUDY = {
     "name": "The demo's model, cast directly",
@@ -21,15 +19,15 @@ STUDY = {
 
 
 def run(pretraining_steps: int = 450, recovery_steps: int = 100) -> None:
+    """Pretrain, cast, recover and compare formats, all in a temporary folder."""
     folder = Path(tempfile.mkdtemp(prefix="qat-demo-"))
     data = {**_write_text(folder), "batch_size": 16, "seq_len": 64}
 
     print("Training a small byte-level transformer on Python's reference manual.", flush=True)
-    config = RunConfig.resolve(data, {"recipe": "pretrain", "steps": pretraining_steps})
-    task = task_for(config)
-    module = training.start(task, config)
-    training.fit(task, module, quantized=False, folder=None, label="pretraining")
-    for part in (module.model, task.tokenizer):
+    runner = stages.loaded_runner(resolve(data, {"recipe": "pretrain", "steps": pretraining_steps}))
+    module = runner.start()
+    runner.fit(module, quantized=False, folder=None, label="pretraining")
+    for part in (module.model, runner.task.tokenizer):
         part.save_pretrained(folder / "model")  # type: ignore[operator]
     trained = {**data, "model": str(folder / "model")}
 
@@ -37,9 +35,7 @@ def run(pretraining_steps: int = 450, recovery_steps: int = 100) -> None:
     recovery = {"spec": "mxfp4", "steps": recovery_steps, "learning_rate": 1e-3, "control": True}
     # The recipe's defaults are tuned on a far larger model; this one recovers less with them.
     recovery |= {"schedule": "linear", "smoothing": 0}
-    result, _ = pipeline.run(
-        RunConfig.resolve(trained, recovery, {"out": str(folder / "run")}), train=True
-    )
+    result, _ = stages.run(resolve(trained, recovery, {"out": str(folder / "run")}), train=True)
 
     print("Comparing formats and scale rules.", flush=True)
     ablate({**STUDY, "run": {**trained, "eval_batches": 16}}, folder / "study")

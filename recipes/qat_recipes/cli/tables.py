@@ -1,6 +1,8 @@
 """Results as tables for the terminal."""
 
+import statistics
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -28,13 +30,17 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_result(result: dict[str, Any]) -> None:
+    """The result of `qat train` or `qat eval`."""
     metric, loss, config = result["metric"], result["loss"], result["config"]
     rows = [
         (label.format(steps=config["steps"]), f"{result[metric][stage]:.4g}", f"{loss[stage]:.4f}")
         for stage, label in _STAGES.items()
         if stage in loss
     ]
-    print_table(("held out", metric, "loss"), rows)
+    if metric == "loss":  # the task has no other figure
+        print_table(("held out", "loss"), [(stage, value) for stage, _, value in rows])
+    else:
+        print_table(("held out", metric, "loss"), rows)
     against = "a float model with the same training" if "control" in loss else "the float model"
     if result.get("recovery") is not None:
         print(f"QAT recovered {result['recovery']:.0%} of the loss from casting {against}.")
@@ -48,6 +54,26 @@ def print_result(result: dict[str, Any]) -> None:
             "The QAT row includes adaptation to the training data, so it does not show how much of "
             "the cast's loss was recovered. Add --control to train a float model alongside."
         )
+
+
+def print_sensitivity(result: dict[str, Any]) -> None:
+    """The result of `qat sensitivity`."""
+    losses = result["added_loss"]
+    total = sum(losses.values()) or 1
+    rows = [(name, f"{loss:.5f}", f"{loss / total:.1%}") for name, loss in losses.items()]
+    print_table(("layer", "estimated added loss", "share"), rows)
+
+
+def print_search(result: dict[str, Any], folder: Path, trials: int) -> None:
+    """The result of `qat search`."""
+    rows = [["float", "", f"{result['float']:.4f}", "", ""]]
+    for found in result["budgets"]:
+        losses = found["random"]
+        at_random = [f"{min(losses):.4f}", f"{statistics.mean(losses):.4f}"] if losses else ["", ""]
+        figures = f"{found['bits']:.3f}", f"{found['loss']:.4f}"
+        rows.append([str(folder / found["rules"]), *figures, *at_random])
+    headers = "rules", "bits", "held-out loss", f"best of {trials} at random", "their mean"
+    print_table(headers, rows)
 
 
 def print_ranking(rows: Iterable[Any]) -> None:

@@ -4,38 +4,61 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from qat._utils import atomic
-
-
-def newest_checkpoint(folder: Path) -> Path | None:
-    newest = max(folder.glob("step-*.ckpt"), key=lambda path: int(path.stem[5:]), default=None)
-    if newest is not None and newest.is_file() and not zipfile.is_zipfile(newest):
-        raise ValueError(f"{newest} is cut short or damaged; delete it to train again")
-    return newest
+from qat.utils import remove, replacing
 
 
-class Checkpoints(Checkpoint):
-    """Keeps the newest checkpoint, and removes an earlier one only once the next is whole."""
+class StepCheckpoint(ModelCheckpoint):
+    """Keeps the newest checkpoint, from once in `every` optimizer steps and from the last."""
 
     def __init__(self, folder: Path, every: int) -> None:
+        super().__init__(
+            folder,
+            "step-{step}",
+            auto_insert_metric_name=False,
+            every_n_train_steps=1,
+            enable_version_counter=False,
+        )
         self.folder, self.every = folder, every
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        # After a resume Lightning would also save amid accumulation, whose gradients are not saved.
         step, stepped = trainer.global_step, (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        if not stepped or (step % self.every and step < trainer.max_steps):
-            return
-        draft, path = self.folder / "partial", self.folder / f"step-{step}.ckpt"
-        if trainer.is_global_zero:
-            atomic.remove(draft)
-        trainer.strategy.barrier()
-        trainer.save_checkpoint(draft)
-        if trainer.is_global_zero:
-            atomic.publish(draft, path)
-            for earlier in set(self.folder.glob("step-*.ckpt")) - {path}:
-                atomic.remove(earlier)
-        trainer.strategy.barrier()
+        if stepped and (step % self.every == 0 or step == trainer.max_steps):
+            super().on_train_batch_end(trainer, module, outputs, batch, batch_idx)
+            trainer.strategy.barrier()
+            if trainer.is_global_zero:
+                # Lightning keeps the one that it resumed from, and what a killed save left.
+                for earlier in set(self.folder.iterdir()) - {self.folder / f"step-{step}.ckpt"}:
+                    if earlier.match("step-*.ckpt") or earlier.match("*partial"):
+                        remove(earlier)
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own writer moves a file from the temporary folder, which may be another disk."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        with replacing(Path(path)) as draft, draft.open("wb") as file:
+            torch.save(checkpoint, file)
+
+
+def newest_checkpoint(folder: Path) -> Path | None:
+    """The last checkpoint that was written to its end, or None."""
+    # A sharded checkpoint is a folder, in which meta.pt is written last.
+    whole = [
+        path
+        for path in folder.glob("step-*.ckpt")
+        if path.is_file() or zipfile.is_zipfile(path / "meta.pt")
+    ]
+    newest = max(whole, key=lambda path: int(path.stem.removeprefix("step-")), default=None)
+    if newest is not None and newest.is_file() and not zipfile.is_zipfile(newest):
+        raise ValueError(f"{newest} is cut short or damaged; delete it to train again")
+    return newest

@@ -1,72 +1,131 @@
 """Batches that depend only on the seed and the step, so that a run can resume anywhere."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, Sampler
 
-Batch: TypeAlias = dict[str, Tensor]
-
-
-class Examples(Protocol):
-    def __len__(self) -> int: ...
-
-    def batch(self, indices: Sequence[int]) -> Batch: ...
+from qat.utils import seeded
+from qat_recipes.tasks import Task
 
 
-class TrainingBatches:
-    """`count` batches from shuffled passes. The ranks split what one process would take at once."""
+class TaskData(LightningDataModule):
+    """A task's data. The ranks split among them the batches that one process would take."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.task = task
+
+    def train_dataloader(self) -> DataLoader:
+        settings, trainer = self.task.settings, self.trainer
+        assert trainer is not None
+        examples = self.task.training_data
+        # After pretraining, the data goes on from a new shuffle and does not repeat its start.
+        order = _shuffled(
+            len(examples), settings.batch_size, settings.seed + 2**32 * settings.pretrain_steps
+        )
+        count = settings.steps * trainer.accumulate_grad_batches
+        return _Loader(self.task, examples, order, count, trainer.global_rank, trainer.world_size)
+
+    def val_dataloader(self) -> DataLoader:
+        """Every example once, in order.
+
+        Sharded layers need every rank to take as many batches, so a rank that runs out repeats
+        the first batch, which is then not counted.
+        """
+        examples, size = self.task.held_out_data, self.task.settings.batch_size
+        total, trainer = held_out_batches(self.task), self.trainer
+        assert trainer is not None
+
+        def in_order(number: int) -> list[int]:
+            start = number * size if number < total else 0
+            return list(range(start, min(start + size, len(examples))))
+
+        count = -(-total // trainer.world_size)
+        return _Loader(
+            self.task, examples, in_order, count, trainer.global_rank, trainer.world_size
+        )
+
+
+def held_out_batches(task: Task) -> int:
+    """How many held-out batches count."""
+    batches = -(-len(task.held_out_data) // task.settings.batch_size)
+    return min(batches, task.settings.eval_batches or batches)
+
+
+def calibration_batches(task: Task) -> list[Any]:
+    """From the training data where there is some, so that held-out data stays unseen."""
+    settings = task.settings
+    if not (settings.train or settings.eval):
+        raise ValueError("the spec stores an amax, so it needs data to calibrate on; give --train")
+    examples = task.training_data if settings.train else task.held_out_data
+    order = _shuffled(len(examples), settings.batch_size, settings.seed)
+    return list(_Loader(task, examples, order, settings.calibration_batches, 0, 1))
+
+
+def _shuffled(examples: int, size: int, seed: int) -> Callable[[int], list[int]]:
+    """The indices of each batch, from passes over the examples that are each shuffled anew."""
+
+    @lru_cache(maxsize=1)
+    def permutation(epoch: int) -> np.ndarray:
+        return np.random.default_rng([seed, epoch]).permutation(examples)
+
+    def indices(number: int) -> list[int]:
+        positions = range(number * size, (number + 1) * size)
+        return [int(permutation(i // examples)[i % examples]) for i in positions]
+
+    return indices
+
+
+class _RankBatches(Sampler[list[int]]):
+    """One rank's share of the numbered batches, from the first that it has not `taken`."""
 
     def __init__(
-        self, examples: Examples, size: int, count: int, seed: int, rank: int = 0, ranks: int = 1
+        self, indices: Callable[[int], list[int]], count: int, rank: int, ranks: int
     ) -> None:
-        self.examples, self.size, self.count, self.seed = examples, size, count, seed
-        self.rank, self.ranks = rank, ranks
+        self.indices, self.count, self.rank, self.ranks = indices, count, rank, ranks
         self.taken = 0
-        self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return self.count
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[list[int]]:
         while self.taken < self.count:
-            start = (self.taken * self.ranks + self.rank) * self.size
+            number = self.next_number
             self.taken += 1
-            yield self.examples.batch([self._index(start + i) for i in range(self.size)])
+            yield self.indices(number)
+
+    @property
+    def next_number(self) -> int:
+        return self.taken * self.ranks + self.rank
+
+
+class _Loader(DataLoader):
+    """Lightning saves its position in each checkpoint."""
+
+    def __init__(self, task: Task, examples: Any, *share: Any) -> None:
+        self.batches, self.seed = _RankBatches(*share), task.settings.seed
+        super().__init__(
+            examples,
+            batch_sampler=self.batches,
+            collate_fn=task.collate,
+            generator=torch.Generator(),  # or it would take a number from the global one
+        )
+
+    def __iter__(self) -> Any:
+        batches = super().__iter__()
+        while self.batches.taken < len(self):
+            # Augmentation with torch's generator then repeats after a resume.
+            with seeded(torch.device("cpu"), self.seed, self.batches.next_number, 0, 1):
+                batch = next(batches)
+            yield batch
 
     def state_dict(self) -> dict[str, Any]:
-        return {"taken": self.taken}
+        return {"taken": self.batches.taken}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.taken = state["taken"]
-
-    def _index(self, position: int) -> int:
-        epoch, place = divmod(position, len(self.examples))
-        if epoch != self._epoch:
-            self._epoch = epoch
-            self._order = np.random.default_rng([self.seed, epoch]).permutation(len(self.examples))
-        return int(self._order[place])
-
-
-class EvaluationBatches:
-    """Every example once, in order, as (number, batch).
-
-    Sharded layers need every rank to take as many batches, so a rank that runs out repeats the
-    first one with the number -1, which is not counted.
-    """
-
-    def __init__(
-        self, examples: Examples, size: int, limit: int | None, rank: int = 0, ranks: int = 1
-    ) -> None:
-        self.examples, self.size, self.rank, self.ranks = examples, size, rank, ranks
-        self.total = min(-(-len(examples) // size), limit or len(examples))
-
-    def __len__(self) -> int:
-        return -(-self.total // self.ranks)
-
-    def __iter__(self) -> Iterator[tuple[int, Batch]]:
-        for number in range(self.rank, len(self) * self.ranks, self.ranks):
-            start = number * self.size if number < self.total else 0
-            indices = range(start, min(start + self.size, len(self.examples)))
-            yield number if number < self.total else -1, self.examples.batch(indices)
+        self.batches.taken = state["taken"]

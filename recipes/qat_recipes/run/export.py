@@ -9,71 +9,66 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import qat
-from qat.exporting import FORMATS
-from qat.exporting.folder import others_files
-from qat_kernels.checks import one_of
-from qat_recipes.run import trainer as training
+from qat.exporting import check_destination
 from qat_recipes.run.checkpoints import newest_checkpoint
+from qat_recipes.run.config import resolve
 from qat_recipes.run.folder import differences, read_json
-from qat_recipes.tasks.base import Recipe, Task, merged
+from qat_recipes.run.identity import fingerprint_of
+from qat_recipes.run.module import TaskModule
+from qat_recipes.run.runner import Runner
+from qat_recipes.run.trainer import without_display
+from qat_recipes.tasks import Settings
 from qat_recipes.tasks.registry import task_for
-from qat_recipes.tasks.settings import RunConfig
 
 _PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "sync_batchnorm", "callbacks")
 
 
 def export_run(run: Path, out: Path, format: str) -> None:
-    """The model that a finished `qat train` or `qat eval` last scored."""
-    format, record = _checked(out, format), read_json(run / "run.json") or {"identity": {}}
-    command = record["identity"].get("command")
+    """Export the model that a finished `qat train` or `qat eval` last scored."""
+    check_destination(out, format)
+    stored = read_json(run / "run.json") or {"identity": {}}
+    command = stored["identity"].get("command")
     if command not in ("train", "eval") or not (run / "result.json").exists():
         raise ValueError(f"{run} does not hold a finished run of qat train or qat eval")
-    config = RunConfig.resolve(record["config"], record["locations"])
+    settings = resolve(stored["config"], stored["locations"])
     # The export is made on one device, wherever the run was.
-    kept = training.without_display(config.trainer).items()
-    config = replace(
-        config, diagnostics=None, trainer={k: v for k, v in kept if k not in _PLACEMENT}
-    )
-    task = task_for(config, with_data=command == "eval")
+    trainer = {k: v for k, v in without_display(settings.trainer).items() if k not in _PLACEMENT}
+    runner = Runner(task_for(replace(settings, diagnostics=None, trainer=trainer)))
     if command == "eval":
-        recorded = {name: record["identity"].get(name) for name in task.identity}
-        if changed := differences(recorded, task.identity):
+        now = fingerprint_of(runner.task)
+        if changed := differences({name: stored["identity"].get(name) for name in now}, now):
             raise ValueError(f"the {changed[0]} changed after {run} was scored; run qat eval again")
-        _export(task, _direct_cast(task, config, run), out, format)
+        _export(_direct_cast(runner, run), out, format)
         return
     checkpoint = newest_checkpoint(run / "checkpoints")
     if checkpoint is None:
         raise ValueError(f"{run} has no checkpoint left to export")
-    module = _in_precision(task.build(config))
-    qat.prepare(module.model, *config.quantization())
-    module.load_state_dict(_read_state(checkpoint))
-    _export(task, module, out, format)
+    module = runner.in_precision(runner.build())
+    qat.prepare(module.model, *settings.quantization())
+    try:
+        module.load_state_dict(_read_state(checkpoint))
+    except RuntimeError as error:
+        raise ValueError(
+            f"{checkpoint} does not fit the model that is built now: {error}"
+        ) from None
+    _export(module, out, format)
 
 
-def export_direct_cast(config: RunConfig, out: Path, format: str) -> None:
-    format, data = _checked(out, format), config.eval or config.train
-    task = task_for(replace(config, eval=data), with_data=bool(data))
-    _export(task, _direct_cast(task, config, None), out, format)
+def export_direct_cast(settings: Settings, out: Path, format: str) -> None:
+    """Export the model that the settings name, cast with no training."""
+    check_destination(out, format)
+    _export(_direct_cast(Runner(task_for(settings)), None), out, format)
 
 
-def _direct_cast(task: Task, config: RunConfig, run: Path | None) -> Recipe:
-    module = _in_precision(training.start(task, config, run))
-    training.cast_directly(task, module)
+def _direct_cast(runner: Runner, run: Path | None) -> TaskModule:
+    module = runner.in_precision(runner.start(run))
+    runner.cast_directly(module)
     return module
 
 
-def _in_precision(module: Recipe) -> Recipe:
-    training.make_trainer(module.config, None).precision_plugin.convert_module(module)
-    return module
-
-
-def _export(task: Task, module: Recipe, out: Path, format: str) -> None:
-    qat.export(merged(module.model), out, format, tokenizer=task.tokenizer)
-
-
-def _checked(out: Path, format: str) -> str:
-    others_files(out)
-    return one_of("format", format, FORMATS)
+def _export(module: TaskModule, out: Path, format: str) -> None:
+    task = module.task
+    qat.export(task.model_to_export(module.model), out, format, tokenizer=task.tokenizer)
 
 
 def _read_state(checkpoint: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A run's folder: what the run is, what it has finished, and its result."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -10,15 +9,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from qat._utils import atomic
+from qat.utils import write_text
 
 FORMAT_VERSION = 1
-CURVE = "curve.svg"
-_PRODUCTS = ("result.json", "scores.json", "checkpoints", "control", "pretraining")
-
-
-def digest(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()
+_OUTPUTS = ("result.json", "scores.json", "checkpoints", "control", "pretraining")
 
 
 def is_main_process() -> bool:
@@ -30,8 +24,9 @@ def is_main_process() -> bool:
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
+    """Write one of our own files, whole or not at all, with its format version."""
     text = json.dumps({"format_version": FORMAT_VERSION, **values}, indent=2)
-    atomic.write_text(path, text + "\n")
+    write_text(path, text + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -54,11 +49,11 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 @contextmanager
 def claimed(
-    folder: Path, identity: dict[str, Any], record: dict[str, Any], *more: str
+    folder: Path, identity: dict[str, Any], details: dict[str, Any], *more: str
 ) -> Iterator[None]:
     """Hold `folder` for the run that `identity` describes. Any other run there is left alone.
 
-    `more` are patterns of what the run writes beyond the usual files.
+    `details` go in run.json beside it, and `more` are patterns of any other files that it writes.
     """
     if not is_main_process():
         yield
@@ -70,7 +65,7 @@ def claimed(
     except Timeout:
         raise ValueError(f"another process is running in {folder}") from None
     try:
-        _check_or_record(folder, identity, record, (*_PRODUCTS, *more))
+        _check_or_record(folder, identity, details, (*_OUTPUTS, *more))
         yield
     finally:
         lock.release()
@@ -83,12 +78,12 @@ def differences(earlier: dict[str, Any], identity: dict[str, Any]) -> list[str]:
 
 
 def _check_or_record(
-    folder: Path, identity: dict[str, Any], record: dict[str, Any], products: tuple[str, ...]
+    folder: Path, identity: dict[str, Any], details: dict[str, Any], outputs: tuple[str, ...]
 ) -> None:
     earlier = read_json(folder / "run.json")
-    found = [path.name for pattern in products for path in folder.glob(pattern)]
+    found = [path.name for pattern in outputs for path in folder.glob(pattern)]
     if not found:  # an earlier attempt that made nothing has no claim
-        write_json(folder / "run.json", {"identity": identity, **record})
+        write_json(folder / "run.json", {"identity": identity, **details})
     elif earlier is None:
         raise ValueError(
             f"{folder} already holds {found[0]}, which would be overwritten; use another --out"

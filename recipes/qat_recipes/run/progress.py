@@ -1,35 +1,21 @@
 """The progress bar of one stage of a run."""
 
 import sys
-import time
-from typing import Any
 
 from lightning.pytorch.callbacks import TQDMProgressBar
-from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
+from tqdm import tqdm
 
 
 class StageBar(TQDMProgressBar):
     """Names the stage, and writes to stderr so that stdout holds only results."""
 
-    def __init__(self, label: str) -> None:
-        super().__init__()
+    def __init__(self, label: str, batches: int) -> None:
+        # In a log file every refresh stays, so there are only twenty or so.
+        super().__init__(refresh_rate=1 if sys.stderr.isatty() else max(1, batches // 20))
         self.label = label
 
-    def init_train_tqdm(self) -> Tqdm:
-        return _LabelledTqdm(desc=self.label, disable=self.is_disabled, dynamic_ncols=True)
+    def init_train_tqdm(self) -> tqdm:
+        layout = self.label + ": {percentage:3.0f}%|{bar}{r_bar}"
+        return tqdm(bar_format=layout, disable=self.is_disabled, dynamic_ncols=True)
 
     init_validation_tqdm = init_train_tqdm
-
-
-class _LabelledTqdm(Tqdm):
-    """Keeps its label. In a log file, where every refresh stays, it refreshes seldom."""
-
-    _shown = 0.0
-
-    def set_description(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def refresh(self, *args: Any, **kwargs: Any) -> None:
-        if sys.stderr.isatty() or (self.n and time.monotonic() - self._shown > 10):
-            self._shown = time.monotonic()
-            super().refresh(*args, **kwargs)

@@ -2,57 +2,56 @@
 
 import dataclasses
 import math
-import re
 import sys
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import qat
-from qat.exporting.schemes import layer_schemes
-from qat_recipes.run import trainer as training
-from qat_recipes.run.folder import claimed, digest, is_main_process, read_json, write_json
-from qat_recipes.tasks.base import Score, Task, merged
+from qat.exporting import layer_schemes
+from qat.model import pretrained_models
+from qat_recipes.run.folder import claimed, is_main_process, read_json, write_json
+from qat_recipes.run.identity import fingerprint_of, folder_for, identity_of, versions
+from qat_recipes.run.module import Score
+from qat_recipes.run.runner import Runner
+from qat_recipes.tasks import Settings, Task
 from qat_recipes.tasks.registry import task_for
-from qat_recipes.tasks.settings import TRAINING_SETTINGS, RunConfig
 
-# These change no score, though a control adds some. Data counts by its digest, not by its name.
-_INCIDENTAL = ("out", "checkpoint_every", "diagnostics", "control", "train", "eval")
+# The other keys of result.json, which a metric's name must not take.
+_RESULT_KEYS = ("config", "versions", "seed", "metric", "loss", "recovery", "seconds")
 
 
-def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
+def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
     """The run's result and its folder. An unfinished run resumes, and a finished one stands."""
-    started, settings = time.monotonic(), config.to_dict()
-    training.check_trainer(config)
+    started, config = time.monotonic(), settings.to_dict()
     if train:
-        config.required("train")
-    if config.recipe == "distill" and config.control and not config.teacher:
+        settings.required("train")
+    runner = loaded_runner(settings)
+    task = runner.task
+    if settings.control and task.is_own_control:
         raise ValueError("a model distilled from itself is its own control; leave out --control")
-    task = task_for(config)
-    identity = {"command": "train" if train else "eval", **identity_of(task, config, train)}
-    folder = folder_for(config, identity)
+    if taken := [name for name in task.metrics() if name in _RESULT_KEYS]:
+        raise ValueError(f"a metric cannot be called {taken[0]!r}, which result.json uses")
+    identity = {"command": "train" if train else "eval"}
+    identity |= identity_of(settings, fingerprint_of(task), train)
+    folder = folder_for(settings, identity)
 
-    _check_conversion(task, config)
-    with claimed(folder, identity, {"config": settings, "locations": config.locations()}):
+    _check_conversion(task)
+    with claimed(folder, identity, {"config": config, "locations": settings.locations()}):
         result = read_json(folder / "result.json")
-        if result is not None and ("control" in result["loss"] or not (train and config.control)):
+        if result is not None and ("control" in result["loss"] or not (train and settings.control)):
             _say(f"{folder} holds this run, finished; here is its result")
             return result, folder
         scores = _Scores(folder / "scores.json")
-        _score_before(task, scores, folder)
+        _score_before(runner, scores, folder)
         if train:
-            _score_after(task, scores, folder)
+            _score_after(runner, scores, folder)
         result = {
-            "config": settings | {"out": str(folder)},
+            "config": config | {"out": str(folder)},
             "versions": versions(),
-            "seed": config.seed,
-            **summarise(
-                task.metric, scores.done, config.recipe == "distill" and not config.teacher
-            ),
+            "seed": settings.seed,
+            **summarise(scores.done, task.is_own_control),
             "seconds": round(time.monotonic() - started, 1),
         }
         if is_main_process():
@@ -60,28 +59,27 @@ def run(config: RunConfig, train: bool) -> tuple[dict[str, Any], Path]:
     return result, folder
 
 
-def identity_of(task: Task, config: RunConfig, train: bool) -> dict[str, Any]:
-    """All that a run's result depends on. Defaults are left out, so that new ones can be added."""
-    defaults, settings = dataclasses.asdict(RunConfig()), config.to_dict()
-    settings["trainer"] = training.without_display(config.trainer)
-    changed = {name: value for name, value in settings.items() if value != defaults[name]}
-    idle = _INCIDENTAL + (() if train or config.pretrain_steps else TRAINING_SETTINGS)
-    return {name: value for name, value in changed.items() if name not in idle} | task.identity
+def loaded_runner(settings: Settings) -> Runner:
+    """A runner whose task has read its data, so that bad input is found before any work."""
+    runner = Runner(task_for(settings))
+    len(runner.task.held_out_data)
+    if settings.train:
+        len(runner.task.training_data)
+    return runner
 
 
-def summarise(metric: str, scores: dict[str, Score], distilled: bool) -> dict[str, Any]:
+def summarise(scores: dict[str, Score], is_own_control: bool) -> dict[str, Any]:
     """Each figure by stage, and the share of the direct cast's loss that training won back."""
-    names = dict.fromkeys([metric, *scores["float"].metrics])
+    names = list(scores["float"].metrics)
     figures: dict[str, Any] = {
         name: {stage: s.metrics[name] for stage, s in scores.items()} for name in names
     }
     loss = figures["loss"] = {stage: score.loss for stage, score in scores.items()}
     if "control" in scores:
         figures["recovery"] = recovery(loss["control"], loss["control_cast"], loss["qat"])
-    elif "qat" in scores and distilled:
-        # Matching the float model teaches nothing else, so that model is its own control.
+    elif "qat" in scores and is_own_control:
         figures["recovery"] = recovery(loss["float"], loss["direct_cast"], loss["qat"])
-    return {"metric": metric, **figures}
+    return {"metric": names[0] if names else "loss", **figures}
 
 
 def recovery(in_float: float, direct_cast: float, trained: float) -> float | None:
@@ -90,15 +88,6 @@ def recovery(in_float: float, direct_cast: float, trained: float) -> float | Non
         (direct_cast - trained) / (direct_cast - in_float) if direct_cast > in_float else math.nan
     )
     return share if math.isfinite(share) else None
-
-
-def versions() -> dict[str, str]:
-    libraries = ("torch", "numba", "lightning", "torchmetrics", "transformers")
-    return {
-        "qat": qat.__version__,
-        "python": sys.version.split()[0],
-        **{n: version(n) for n in libraries},
-    }
 
 
 class _Scores:
@@ -120,11 +109,9 @@ class _Scores:
                 )
 
 
-def _check_conversion(task: Task, config: RunConfig) -> None:
-    """Fail on a bad rule or layer before anything is written, on a model that holds no memory."""
-    with torch.device("meta"):
-        model = task.skeleton(config)
-    qat.prepare(model, *config.quantization())
+def _check_conversion(task: Task) -> None:
+    """Fail on a bad rule or layer before anything is written, and say what will be cast."""
+    model = qat.prepare(task.skeleton(), *task.settings.quantization())
     summary = qat.summary(model)
     if all(row.reason for row in summary.rows):
         raise ValueError("the spec and the rules cast nothing, so every layer would stay in float")
@@ -136,39 +123,32 @@ def _check_conversion(task: Task, config: RunConfig) -> None:
         names = [row.name for row in left if row.reason == reason]
         more = f" and {len(names) - 3} more" if names[3:] else ""
         _say(f"  float: {', '.join(names[:3])}{more} ({reason})")
-    try:
-        if task.tokenizer is not None:
-            layer_schemes(merged(model))
-    except ValueError as error:
-        _say(f"note: {error}")
+    if pretrained_models(model):
+        try:
+            layer_schemes(task.model_to_export(model))
+        except ValueError as error:
+            _say(f"note: {error}")
 
 
-def _score_before(task: Task, scores: _Scores, folder: Path) -> None:
+def _score_before(runner: Runner, scores: _Scores, folder: Path) -> None:
     if scores.lacks("float", "direct_cast"):
-        module = training.start(task, task.config, folder)
-        scores.fill("float", lambda: training.score(task, module, "float"))
-        training.cast_directly(task, module)
-        scores.fill("direct_cast", lambda: training.score(task, module, "direct cast"))
+        module = runner.start(folder)
+        scores.fill("float", lambda: runner.score(module, "float"))
+        runner.cast_directly(module)
+        scores.fill("direct_cast", lambda: runner.score(module, "direct cast"))
 
 
-def _score_after(task: Task, scores: _Scores, folder: Path) -> None:
+def _score_after(runner: Runner, scores: _Scores, folder: Path) -> None:
     if scores.lacks("qat"):
-        module = training.start(task, task.config, folder)
-        training.fit(task, module, True, folder / "checkpoints", "QAT")
-        scores.fill("qat", lambda: training.score(task, module, "after QAT"))
-    if task.config.control and scores.lacks("control", "control_cast"):
-        module = training.start(task, task.config, folder)
-        training.fit(task, module, False, folder / "control", "float control")
-        scores.fill("control", lambda: training.score(task, module, "after control"))
-        training.cast_directly(task, module)
-        scores.fill("control_cast", lambda: training.score(task, module, "control, cast"))
-
-
-def folder_for(config: RunConfig, identity: dict[str, Any]) -> Path:
-    if config.out:
-        return Path(config.out).expanduser()
-    name = re.sub(r"[^\w.-]", "_", Path(config.model or config.recipe).name)
-    return Path("runs") / f"{name}-{identity['command']}-{digest(identity)[:8]}"
+        module = runner.start(folder)
+        runner.fit(module, True, folder / "checkpoints", "QAT")
+        scores.fill("qat", lambda: runner.score(module, "after QAT"))
+    if runner.settings.control and scores.lacks("control", "control_cast"):
+        module = runner.start(folder)
+        runner.fit(module, False, folder / "control", "float control")
+        scores.fill("control", lambda: runner.score(module, "after control"))
+        runner.cast_directly(module)
+        scores.fill("control_cast", lambda: runner.score(module, "control, cast"))
 
 
 def _say(message: str) -> None:

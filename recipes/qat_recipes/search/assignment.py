@@ -3,15 +3,13 @@
 import glob
 import random
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from torch import nn
 
-from qat.exporting.schemes import scheme_of
-from qat.layers.linear import LinearLayer
-from qat.model import families
-from qat.spec import Spec
+from qat import Spec
+from qat.exporting import supports_layer
+from qat.model import fused_groups, pretrained_models
 from qat_recipes.search.bits import FLOAT_BITS, layer_size
 
 
@@ -38,13 +36,13 @@ def groups_of(model: nn.Module, names: Sequence[str]) -> list[Group]:
     """The named layers in groups, each with float as its one option so far."""
     name_of = {model.get_submodule(name): name for name in names}
     together: dict[str, tuple[str, ...]] = {name: (name,) for name in names}
-    for siblings in families.fused_groups(model):
+    for siblings in fused_groups(model):
         fused = tuple(name_of[layer] for layer in siblings if layer in name_of)
         together |= dict.fromkeys(fused, fused)
     groups = []
-    for members in dict.fromkeys(together.values()):
-        elements = sum(layer_size(model.get_submodule(name))[0] for name in members)
-        groups.append(Group(members, elements, [Option(None, FLOAT_BITS * elements, 0.0)]))
+    for layer_names in dict.fromkeys(together.values()):
+        elements = sum(layer_size(model.get_submodule(name))[0] for name in layer_names)
+        groups.append(Group(layer_names, elements, [Option(None, FLOAT_BITS * elements, 0.0)]))
     return groups
 
 
@@ -52,10 +50,10 @@ def add_option(
     groups: list[Group], model: nn.Module, preset: str, losses: dict[str, float]
 ) -> None:
     """Offer `preset`, with which `model` is prepared, to each group that can ship in it."""
-    in_packed_format = not families.pretrained_models(model)
+    in_packed_format = not pretrained_models(model)
     for group in groups:
         layers = [model.get_submodule(name) for name in group.names]
-        if in_packed_format or all(_exportable(layer, Spec.preset(preset)) for layer in layers):
+        if in_packed_format or all(supports_layer(layer, Spec.preset(preset)) for layer in layers):
             bits, loss = (
                 sum(layer_size(layer)[1] for layer in layers),
                 sum(losses[name] for name in group.names),
@@ -79,15 +77,17 @@ def best_choice(groups: list[Group], budget: float) -> Choice:
 
 def random_choice(groups: list[Group], budget: float, seed: int) -> Choice:
     """From the smallest choice, take upgrades at random while any fits."""
-    draws = random.Random(seed)
-    return _climb(groups, budget, lambda upgrades, _: draws.choice(upgrades))
+    generator = random.Random(seed)
+    return _climb(groups, budget, lambda upgrades, _: generator.choice(upgrades))
 
 
 def average_bits(groups: list[Group], choice: Choice) -> float:
+    """The bits that a choice spends on each weight, with the scales."""
     return sum(option.bits for option in choice) / sum(group.elements for group in groups)
 
 
 def rules_of(groups: list[Group], choice: Choice) -> dict[str, str | None]:
+    """A choice as rules, one for each layer."""
     return {
         glob.escape(name): option.preset
         for group, option in zip(groups, choice, strict=True)
@@ -119,11 +119,3 @@ def _climb(
         number, option = picked
         spare -= option.bits - choice[number].bits
         choice[number] = option
-
-
-def _exportable(layer: nn.Module, spec: Spec) -> bool:
-    with suppress(ValueError):
-        return isinstance(layer, LinearLayer) and bool(
-            scheme_of(spec, layer.as_matrix(layer.weight).shape[1])
-        )
-    return False

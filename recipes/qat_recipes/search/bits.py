@@ -4,9 +4,9 @@ import math
 
 from torch import nn
 
-from qat.layers.base import QuantLayer
-from qat.model.summary import own_weights
-from qat_kernels.packed import packed_nbytes
+from qat.layers import QuantLayer
+from qat.model import own_weights
+from qat.utils import packed_nbytes
 
 # A weight left in float ships in 16 bits.
 FLOAT_BITS = 16

@@ -11,15 +11,13 @@ import torch
 from torch import Tensor, nn
 
 import qat
-from qat.layers.base import quantized_layers
-from qat.model.modes import evaluating
-from qat_recipes.run.data import Batch
-from qat_recipes.tasks.base import Recipe
+from qat.model import evaluating, switched
+from qat_recipes.run.module import TaskModule
 
 
-def added_losses(module: Recipe, batches: list[Batch]) -> dict[str, float]:
+def added_losses(module: TaskModule, batches: list[Any]) -> dict[str, float]:
     """For each converted layer of the module's model, the estimate with only that layer cast."""
-    layers = quantized_layers(module.model)
+    layers = qat.quantized_layers(module.model)
     # An attention layer counts with its output projection, which it does not call while in float.
     held = {inner for layer in layers.values() for inner in layer.modules() if inner is not layer}
     totals = {name: 0.0 for name, layer in layers.items() if layer not in held}
@@ -39,10 +37,10 @@ def added_losses(module: Recipe, batches: list[Batch]) -> dict[str, float]:
         for name in totals:
             hooks.enter_context(watch(name))
         for batch in batches:
-            loss, count, _ = module.predict({key: x.to(module.device) for key, x in batch.items()})
+            loss, count, _ = module.predict(batch)
             grads = torch.autograd.grad(loss, [y for _, y, _ in outputs], materialize_grads=True)
             for (name, _, moved), grad in zip(outputs, grads, strict=True):
-                channels = 1 if isinstance(layers[name], nn.modules.conv._ConvNd) else -1
+                channels = 1 if isinstance(layers[name], nn.Conv1d | nn.Conv2d | nn.Conv3d) else -1
                 totals[name] += float((grad * moved).float().sum(channels).square().sum()) / 2
             terms += float(count)
             outputs.clear()
@@ -51,14 +49,8 @@ def added_losses(module: Recipe, batches: list[Batch]) -> dict[str, float]:
 
 @torch.no_grad()
 def _cast_call(layer: nn.Module, args: Any, kwargs: Any) -> Any:
-    within = quantized_layers(layer).values()
-    try:
-        for inner in within:
-            inner.enabled = True
+    with switched(layer, enabled=True):
         return layer.forward(*args, **kwargs)
-    finally:
-        for inner in within:
-            inner.enabled = False
 
 
 def _first(result: Any) -> Tensor:

@@ -1,201 +1,196 @@
-"""What every recipe shares: a task that supplies the data and the model, and a Lightning module."""
+"""`Task`: what `qat train` needs to know of some data, a model and a loss."""
 
+import copy
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
-from torchmetrics import CatMetric, MetricCollection
+from torch.utils.data import default_collate
+from torchmetrics import Metric
 
-from qat._utils.seeding import seeded
-from qat_recipes.run.data import Batch, EvaluationBatches, Examples, TrainingBatches
-from qat_recipes.run.folder import CURVE, digest
-from qat_recipes.tasks.schedules import share_of_peak
-from qat_recipes.tasks.settings import RunConfig
-
-
-@dataclass(frozen=True)
-class Score:
-    """A held-out result. The batches' own losses let two scores be compared in pairs."""
-
-    batch_losses: list[float]
-    batch_weights: list[float]
-    metrics: dict[str, float]
-
-    def __post_init__(self) -> None:
-        if not any(self.batch_weights):
-            raise ValueError("no held-out token has a loss; evaluate on more batches")
-
-    @property
-    def loss(self) -> float:
-        pairs = zip(self.batch_losses, self.batch_weights, strict=True)
-        return sum(loss * weight for loss, weight in pairs if weight) / sum(self.batch_weights)
+from qat.utils import read_values
+from qat_recipes.tasks.fingerprints import data_digest, file_stamps
+from qat_recipes.tasks.settings import Settings
 
 
 class Prediction(NamedTuple):
-    """A batch's summed loss, how many terms it sums, and the arguments of the recipe's metrics."""
+    """What a model makes of one batch.
+
+    Attributes:
+        loss: The sum, and not the mean, of the losses of its examples or tokens.
+        terms: How many losses that sums.
+        metric_inputs: The arguments with which each of the task's `metrics` is updated.
+    """
 
     loss: Tensor
-    terms: Tensor
-    for_metrics: tuple[Tensor, ...] = ()
+    terms: Tensor | int
+    metric_inputs: tuple[Tensor, ...] = ()
 
-
-class Recipe(LightningModule):
-    """Trains `self.model` with AdamW, and scores it. A subclass says what the loss is."""
-
-    def __init__(
-        self, model: nn.Module, config: RunConfig, metrics: MetricCollection | None = None
-    ) -> None:
-        super().__init__()
-        self.model, self.config = model.train(), config
-        self.metrics = metrics or MetricCollection({})
-        self.batches = CatMetric(nan_strategy="disable").set_dtype(torch.float64)
-        self.score: Score | None = None
-        self.curve: list[float] = []
-
-    def predict(self, batch: Batch) -> Prediction:
-        raise NotImplementedError
-
-    def training_loss(self, batch: Batch) -> Tensor:
-        prediction = self.predict(batch)
-        return prediction.loss / prediction.terms.clamp(min=1)
-
-    def derived_metrics(self, loss: float) -> dict[str, float]:
-        return {}
-
-    def before_training(self, batches: list[Batch]) -> None:
-        """Change the float model in ways that leave its function as it is."""
-
-    def configure_model(self) -> None:
-        """Under FSDP2, shard each repeated block and then the rest."""
-        if self.device_mesh is None or isinstance(self.model, FSDPModule):
-            return
-        if self.device_mesh["tensor_parallel"].size() > 1:
-            raise ValueError("tensor parallelism is not supported; set tensor_parallel_size to 1")
-        lists = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
-        inner = {held for outer in lists for block in outer for held in block.modules()}
-        for block in (
-            *(block for outer in lists if outer not in inner for block in outer),
-            self.model,
-        ):
-            fully_shard(block, mesh=self.device_mesh["data_parallel"])
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        # Dropout then repeats after a resume.
-        with seeded(self.device, self.config.seed, self.global_rank, batch_idx):
-            loss = self.training_loss(batch)
-        self.curve.append(loss.item())
-        self.log("loss", loss, prog_bar=True)
-        return loss
-
-    def validation_step(self, numbered: tuple[int, Batch], _: int) -> None:
-        number, batch = numbered
-        with seeded(self.device, self.config.seed, max(number, 0)):
-            loss, count, for_metrics = self.predict(batch)
-        row = torch.tensor(
-            [[number, float(loss / count.clamp(min=1)), float(count)]], dtype=torch.float64
-        )
-        self.batches.update(row.to(self.device))
-        if number >= 0:
-            self.metrics.update(*for_metrics)
-
-    def on_validation_epoch_end(self) -> None:
-        rows = sorted(row for row in self.batches.compute().view(-1, 3).tolist() if row[0] >= 0)
-        metrics = {name: float(value) for name, value in self.metrics.compute().items()}
-        self.score = Score([row[1] for row in rows], [row[2] for row in rows], metrics)
-        metrics |= self.derived_metrics(self.score.loss)
-        self.batches.reset()
-        self.metrics.reset()
-
-    def configure_optimizers(self) -> Any:
-        config = self.config
-        trained = [p for p in self.model.parameters() if p.requires_grad]
-        groups = [
-            {"params": [p for p in trained if p.dim() > 1], "weight_decay": config.weight_decay},
-            {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
-        ]
-        # Lightning refuses to clip the gradients of a fused optimizer under mixed precision.
-        fused = "mixed" not in self.trainer.precision
-        optimizer = torch.optim.AdamW(groups, config.learning_rate, betas=(0.9, 0.95), fused=fused)
-        share = share_of_peak(config.schedule, config.steps, config.warmup)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["curve"] = list(self.curve)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.curve = list(checkpoint["curve"])
+    @property
+    def mean_loss(self) -> Tensor:
+        """The loss of one term, or zero for a batch with none."""
+        if self.loss.dim() != 0:
+            raise ValueError(f"a prediction's loss must be one sum; got {tuple(self.loss.shape)}")
+        return self.loss / torch.as_tensor(self.terms).clamp(min=1)
 
 
 class Task(ABC):
-    """A recipe's data and its model. Building one checks the input, and is quick to fail.
+    """Data, a model and a loss. Run a subclass with `qat train --recipe package.module:Class`.
+
+    A subclass defines `load_data`, `build_model` and `predict`. The other methods have defaults.
+
+    Args:
+        settings: An instance of `settings_class`.
 
     Attributes:
-        metric: The name of the figure that tables show beside the loss.
-        identity: What the result depends on beyond the settings, such as digests of the data.
+        settings_class: `Settings`, or a subclass that adds the task's own.
+        defaults: Values for any of the settings. A config file and flags override them.
+        settings: The settings of this run.
+        tokenizer: Saved with an export, if it is not None.
+        has_adapters: Whether the model trains through adapters, which `qat search` refuses.
     """
 
-    metric: str
-    training: Examples | None
-    held_out: Examples
-    identity: dict[str, Any]
+    settings_class: ClassVar[type[Settings]] = Settings
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    has_adapters: ClassVar[bool] = False
     tokenizer: Any = None
 
-    def __init__(self, config: RunConfig) -> None:
-        self.config = config
-        self.pretrained: dict[str, dict[str, Tensor]] = {}
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
 
     @abstractmethod
-    def build(self, config: RunConfig) -> Recipe:
-        """A new float module."""
+    def load_data(self, source: str, for_training: bool) -> Any:
+        """Read one set of examples.
 
-    def skeleton(self, config: RunConfig) -> nn.Module:
-        """The model's layers, without the cost of loading its weights."""
-        return self.build(config).model
+        Args:
+            source: The value of `--train` or of `--eval`.
+            for_training: Whether it is that of `--train`.
 
-    def calibration_batches(self, config: RunConfig) -> list[Batch]:
-        """From the training data where there is some, so that held-out data stays unseen."""
-        if not (config.train or config.eval):
-            raise ValueError(
-                "the spec stores an amax, so it needs data to calibrate on; give --train"
+        Returns:
+            A map-style data set, as `DataLoader` takes. A list will do.
+        """
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """A new float model. Torch's generator is seeded, so that random weights repeat."""
+
+    @abstractmethod
+    def predict(self, model: Any, batch: Any) -> Prediction:
+        """Run a model on one batch.
+
+        Args:
+            model: What `build_model` returned, perhaps prepared.
+            batch: What `collate` returned, on the model's device.
+
+        Returns:
+            The summed loss, its number of terms, and the inputs of the metrics.
+        """
+
+    def collate(self, examples: Any) -> Any:
+        """A batch from a list of examples. By default, as `DataLoader` makes it."""
+        return default_collate(examples)
+
+    def metrics(self) -> dict[str, Metric]:
+        """New torchmetrics to report beside the loss, by name. Tables show the first."""
+        return {}
+
+    def derived_metrics(self, loss: float) -> dict[str, float]:
+        """Figures that follow from the held-out loss, such as perplexity."""
+        return {}
+
+    def training_loss(self, model: Any, batch: Any) -> Tensor:
+        """What training minimises. By default, the mean of the loss that `predict` gives."""
+        return self.predict(model, batch).mean_loss
+
+    def build_optimizer(self, groups: list[dict[str, Any]], fused: bool) -> torch.optim.Optimizer:
+        """The optimizer, at the peak rate. By default, AdamW.
+
+        Args:
+            groups: The parameters: the matrices with their `weight_decay`, then the others.
+            fused: Whether the run's precision allows a fused optimizer.
+
+        Returns:
+            The optimizer. The run adds the schedule.
+        """
+        rate = self.settings.learning_rate
+        return torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=fused)
+
+    def before_qat(self, model: Any, device: torch.device, batches: Callable[[], list]) -> None:
+        """Change the float model before it is prepared and trained, as smoothing does.
+
+        Args:
+            model: The model, which may still be on the CPU.
+            device: Where it will train.
+            batches: Gives the calibration batches, on that device.
+        """
+        return None
+
+    def on_fit_start(self, device: torch.device) -> None:
+        """Load onto `device` what only training needs, such as a teacher."""
+        return None
+
+    def on_fit_end(self) -> None:
+        """Release what `on_fit_start` loaded."""
+        return None
+
+    def skeleton(self) -> nn.Module:
+        """A model on which to check the spec and the rules. It need not hold weights."""
+        return self.build_model()
+
+    def model_to_export(self, model: Any) -> nn.Module:
+        """What `qat.export` is given, from the trained model."""
+        return model
+
+    @property
+    def is_own_control(self) -> bool:
+        """Whether training can teach a float model nothing, so recovery needs no `--control`."""
+        return False
+
+    def input_digests(self) -> dict[str, Any]:
+        """Digests of the inputs that a result depends on, by the names that errors use.
+
+        A run is resumed, and a study's cell reused, only while these, the settings and the file
+        that defines the task stay the same. By default they cover the data and the other `paths`.
+        """
+        return {
+            "train data": data_digest(self.settings.train),
+            "eval data": data_digest(self.settings.eval),
+            "model files": file_stamps(*self.settings.model_paths()),
+        }
+
+    @cached_property
+    def training_data(self) -> Any:
+        """The examples of `--train`, loaded when first used."""
+        return self._loaded("train")
+
+    @cached_property
+    def held_out_data(self) -> Any:
+        """The examples of `--eval`, loaded when first used."""
+        return self._loaded("eval")
+
+    def with_settings(self, settings: Settings) -> Self:
+        """A copy that shares the data loaded so far, for settings that do not change that data."""
+        task = copy.copy(self)
+        task.settings = settings
+        return task
+
+    def _loaded(self, flag: str) -> Any:
+        source = self.settings.required(flag)
+        examples = self.load_data(source, for_training=flag == "train")
+        if not hasattr(examples, "__len__"):
+            raise TypeError(
+                f"{type(self).__name__}.load_data must return a data set with a length, such as "
+                f"a list; got {type(examples).__name__}"
             )
-        examples = self.training or self.held_out
-        return list(
-            TrainingBatches(examples, config.batch_size, config.calibration_batches, config.seed)
-        )
-
-    def evaluation_batches(self, rank: int = 0, ranks: int = 1) -> EvaluationBatches:
-        config = self.config
-        return EvaluationBatches(self.held_out, config.batch_size, config.eval_batches, rank, ranks)
+        if len(examples) == 0:
+            raise ValueError(f"{source} has no examples")
+        return examples
 
 
-def file_stamps(*names: str | None) -> str:
-    """A digest that changes when a model in a local folder or file is saved again."""
-    paths = [Path(name).expanduser() for name in names if name]
-    files = [
-        file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])
-    ]
-    return digest(
-        [
-            (f.name, f.stat().st_size, f.stat().st_mtime_ns)
-            for f in files
-            if f.is_file() and not _is_ours(f)
-        ]
-    )
-
-
-def _is_ours(file: Path) -> bool:
-    """A run may have its folder where the model has."""
-    return file.name in (".lock", "run.json", "scores.json", "result.json", CURVE) or file.match(
-        "rules*.yaml"
-    )
-
-
-def merged(model: Any) -> nn.Module:
-    """The model to export: any LoRA adapters are folded into its weights."""
-    return model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
+def shipped_defaults(recipe: str) -> dict[str, Any]:
+    """The settings in a built-in recipe's file."""
+    return read_values(Path(__file__).parents[1] / "configs" / f"{recipe}.yaml")

@@ -2,19 +2,23 @@
 
 import gzip
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torch import nn
-from torchmetrics import MetricCollection
+from torch import Tensor, nn
+from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
-from qat_recipes.run.data import Batch
-from qat_recipes.run.folder import digest
-from qat_recipes.tasks.base import Prediction, Recipe, Task, file_stamps
-from qat_recipes.tasks.settings import RunConfig
+from qat.utils import integer
+from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
+from qat_recipes.tasks.fingerprints import digest, file_stamps
+from qat_recipes.tasks.settings import Settings
+
+Batch: TypeAlias = dict[str, Tensor]
 
 BUILT_IN = "cnn"
 # Where Debian's dataset-fashion-mnist puts its files.
@@ -53,7 +57,7 @@ class ImageFolder:
     def __len__(self) -> int:
         return len(self.files)
 
-    def batch(self, indices: Sequence[int]) -> Batch:
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
         images = []
         for index in indices:
             with Image.open(self.files[index][0]) as image:
@@ -86,51 +90,69 @@ class IdxImages:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batch(self, indices: Sequence[int]) -> Batch:
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
         images = torch.from_numpy(self.images[list(indices)])[:, None] / 255
         images = nn.functional.interpolate(images, self.size, mode="bilinear").expand(-1, 3, -1, -1)
         return {"images": images, "labels": torch.from_numpy(self.labels[list(indices)]).long()}
 
 
-class Classifier(Recipe):
-    def __init__(self, model: nn.Module, config: RunConfig, classes: int) -> None:
-        accuracy = MulticlassAccuracy(classes, average="micro")
-        super().__init__(model, config, MetricCollection({"accuracy": accuracy}))
-        expected = getattr(model, "pretrained_cfg", {})
-        self.mean, self.deviation = (
-            torch.tensor(expected.get(name, [0.5] * 3))[:, None, None] for name in ("mean", "std")
-        )
+@dataclass(frozen=True)
+class ImageSettings(Settings):
+    """The settings of `ImageClassification`.
 
-    def predict(self, batch: Batch) -> Prediction:
+    Attributes:
+        image_size: The side to which images are cropped and scaled.
+    """
+
+    image_size: int = 28
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        integer("image_size", self.image_size, 8, 4096)
+
+
+class ImageClassification(Task):
+    """A small CNN or a timm model, scored by its accuracy."""
+
+    settings_class = ImageSettings
+    defaults = shipped_defaults("image")
+
+    def load_data(self, source: str, for_training: bool) -> ImageFolder | IdxImages:
+        if for_training:
+            return _images(source, "train", self.settings.image_size, None)
+        return _images(source, "t10k", self.settings.image_size, self.training_data.classes)
+
+    def collate(self, examples: Batch) -> Batch:
+        return examples  # `__getitems__` has made the batch
+
+    def build_model(self) -> nn.Module:
+        return _model(self.settings.required("model"), self._classes, pretrained=True)
+
+    def skeleton(self) -> nn.Module:
+        classes = self._classes
+        with torch.device("meta"):
+            return _model(self.settings.required("model"), classes, pretrained=False)
+
+    def predict(self, model: Any, batch: Batch) -> Prediction:
         images, labels = batch["images"], batch["labels"]
-        logits = self.model((images - self.mean.to(images)) / self.deviation.to(images)).float()
+        expected = getattr(model, "pretrained_cfg", {})
+        mean, deviation = (
+            torch.tensor(expected.get(name, [0.5] * 3))[:, None, None].to(images)
+            for name in ("mean", "std")
+        )
+        logits = model((images - mean) / deviation).float()
         loss = nn.functional.cross_entropy(logits, labels, reduction="sum")
-        return Prediction(loss, labels.new_tensor(len(labels)), (logits.argmax(1), labels))
+        return Prediction(loss, len(labels), (logits.argmax(1), labels))
 
+    def metrics(self) -> dict[str, Metric]:
+        return {"accuracy": MulticlassAccuracy(self._classes, average="micro")}
 
-class ImageTask(Task):
-    metric = "accuracy"
+    def input_digests(self) -> dict[str, Any]:
+        return {"train data": self.training_data.digest, "eval data": self.held_out_data.digest}
 
-    def __init__(self, config: RunConfig) -> None:
-        super().__init__(config)
-        self.training = training = _images(
-            config.required("train"), "train", config.image_size, None
-        )
-        self.classes = training.classes
-        self.held_out = held_out = _images(
-            config.required("eval"), "t10k", config.image_size, self.classes
-        )
-        self.identity = {"train data": training.digest, "eval data": held_out.digest}
-
-    def skeleton(self, config: RunConfig) -> nn.Module:
-        return _model(config.required("model"), len(self.classes), pretrained=False)
-
-    def build(self, config: RunConfig) -> Recipe:
-        return Classifier(
-            _model(config.required("model"), len(self.classes), pretrained=True),
-            config,
-            len(self.classes),
-        )
+    @property
+    def _classes(self) -> int:
+        return len(self.training_data.classes)
 
 
 def _images(

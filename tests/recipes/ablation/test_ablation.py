@@ -14,7 +14,7 @@ from qat import Cast, Spec
 from qat_recipes.ablation import Study, ablate
 from qat_recipes.ablation.statistics import paired_interval
 from qat_recipes.cli import main
-from qat_recipes.cli.commands import _STUDIES
+from qat_recipes.cli.commands import STUDIES
 from support.models import mlp
 
 GRID = {"format": ["e2m1", "e4m3fn"], "scale_rounding": ["floor", "even"]}
@@ -199,12 +199,12 @@ def test_names_stay_text_and_the_page_needs_nothing_else(tmp_path):
     assert [attributes["src"][:5] for _, attributes in tags if "src" in attributes] == ["data:"] * 2
 
 
-@pytest.mark.parametrize("name", _STUDIES)
+@pytest.mark.parametrize("name", STUDIES)
 def test_the_shipped_studies_are_sound(name):
-    study = Study.load(_STUDIES[name])
+    study = Study.load(STUDIES[name])
     variants = study.variants()
     assert (
-        len({study.run_config(variant, 0).quantization()[0] for variant in variants})
+        len({study.settings_of(variant, 0).quantization()[0] for variant in variants})
         == len(variants)
         > 8
     )

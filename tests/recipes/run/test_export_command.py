@@ -15,9 +15,8 @@ from torch.testing import assert_close
 
 import qat
 from qat_recipes.cli import main
-from qat_recipes.run.trainer import score
-from qat_recipes.tasks.registry import task_for
-from qat_recipes.tasks.settings import RunConfig
+from qat_recipes.run.config import resolve
+from qat_recipes.run.stages import loaded_runner
 from support import environment
 
 
@@ -26,13 +25,11 @@ def export_packed(run, out):
 
 
 def loss_of(inputs, load):
-    config = RunConfig(
-        model=str(inputs / "model"), eval=str(inputs / "eval.txt"), seq_len=32, batch_size=4
-    )
-    task = task_for(config)
-    module = task.build(config)
+    paths = {"model": str(inputs / "model"), "eval": str(inputs / "eval.txt")}
+    runner = loaded_runner(resolve(paths, {"seq_len": 32, "batch_size": 4}))
+    module = runner.build()
     module.model = load(module.model)
-    return score(task, module).loss
+    return runner.score(module).loss
 
 
 @pytest.mark.parametrize(("name", "stage"), [("train", "qat"), ("eval", "direct_cast")])

@@ -14,8 +14,8 @@ from filelock import FileLock
 import qat
 from qat_recipes import cli
 from qat_recipes.cli import demo
-from qat_recipes.tasks.base import Recipe
-from qat_recipes.tasks.language.distill import Finetune
+from qat_recipes.run.module import TaskModule
+from qat_recipes.tasks.language.task import LanguageTask
 from support import environment
 
 
@@ -66,15 +66,15 @@ def test_the_control_has_the_same_training_in_float(command, tmp_path):
 
 
 def test_a_stored_amax_is_calibrated_before_the_direct_cast(command, monkeypatch):
-    seen, predict = [], Finetune.predict
+    seen, predict = [], LanguageTask.predict
 
-    def watch(self, batch):
-        layer = self.model.model.layers[0].mlp.up_proj
+    def watch(self, model, batch):
+        layer = model.model.layers[0].mlp.up_proj
         if getattr(layer, "quantizing", False) and not layer.calibrating:
             seen.append(float(layer.input_amax))
-        return predict(self, batch)
+        return predict(self, model, batch)
 
-    monkeypatch.setattr(Finetune, "predict", watch)
+    monkeypatch.setattr(LanguageTask, "predict", watch)
     command("eval", spec="fp8")
     assert len(set(seen)) == 1
     assert seen[0] > 0
@@ -93,7 +93,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(
     }
     unbroken, step, taken = (
         command("train", **settings, out=tmp_path / "unbroken"),
-        Recipe.training_step,
+        TaskModule.training_step,
         [],
     )
 
@@ -103,7 +103,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(
             raise OSError("the machine went away")
         return step(self, batch, batch_idx)
 
-    monkeypatch.setattr(Recipe, "training_step", interrupt_once)
+    monkeypatch.setattr(TaskModule, "training_step", interrupt_once)
     with pytest.raises(SystemExit, match="went away"):
         command("train", **settings)
     assert command("train", **settings)["loss"] == unbroken["loss"]

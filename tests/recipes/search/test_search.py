@@ -10,38 +10,38 @@ import torch
 
 import qat
 from qat_recipes.cli import main
-from qat_recipes.run import trainer as training
+from qat_recipes.run.config import resolve
+from qat_recipes.run.module import TaskModule
+from qat_recipes.run.stages import loaded_runner
 from qat_recipes.search import assignment as search
 from qat_recipes.search.sensitivity import added_losses
-from qat_recipes.tasks.registry import task_for
-from qat_recipes.tasks.settings import RunConfig
 
 
 @pytest.fixture(scope="module")
 def trained(inputs, tmp_path_factory):
     """A trained model in which two layers take an outlier channel, which a cast harms most."""
-    config = RunConfig.resolve(
+    config = resolve(
         {"recipe": "pretrain", "model": str(inputs / "model"), "steps": 150, "seq_len": 32}
     )
-    config = RunConfig.resolve(
+    config = resolve(
         config.to_dict(), {"train": str(inputs / "train.txt"), "eval": str(inputs / "train.txt")}
     )
-    task, folder = task_for(config), tmp_path_factory.mktemp("trained")
-    module = training.start(task, config)
-    training.fit(task, module, False, None)
+    runner, folder = loaded_runner(config), tmp_path_factory.mktemp("trained")
+    module = runner.start()
+    runner.fit(module, False, None)
     mlp = module.model.model.layers[0].mlp
     mlp.up_proj.weight.data[5] *= 60
     mlp.down_proj.weight.data[:, 5] /= 60
-    for part in (module.model, task.tokenizer):
+    for part in (module.model, runner.task.tokenizer):
         part.save_pretrained(folder)
-    return folder, task, module.eval()
+    return folder, runner, module.eval()
 
 
 def test_one_pass_estimates_what_casting_each_layer_alone_adds(trained):
-    _, task, module = trained
-    batches = task.calibration_batches(task.config)[:4]
+    _, runner, module = trained
+    batches = runner.calibration_batches()[:4]
     cast, calls = copy.deepcopy(module.model), []
-    probe = type(module)(qat.prepare(cast, "mxfp4"), task.config)
+    probe = TaskModule(runner.task, qat.prepare(cast, "mxfp4"))
     cast.register_forward_hook(lambda *_: calls.append(1))
     estimates = added_losses(probe, batches)
     assert len(calls) == len(batches)

@@ -14,32 +14,37 @@ from transformers import ByT5Tokenizer
 
 import qat
 from qat_recipes.cli import main
+from qat_recipes.run.config import resolve
+from qat_recipes.run.module import TaskModule
 from qat_recipes.tasks.language import divergence
-from qat_recipes.tasks.language.distill import Distill
 from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.language.sources import tokens_of
 from qat_recipes.tasks.recommender.interactions import Interactions
 from qat_recipes.tasks.registry import task_for
 from qat_recipes.tasks.schedules import share_of_peak
-from qat_recipes.tasks.settings import RunConfig
 from support.models import family, llama, tokens
 
 NOT_TEXT = {"seq_len": None, "model": None, "learning_rate": None}
 
 
+def distillation(inputs, teacher, **settings):
+    task = task_for(resolve({"recipe": "distill", "model": str(inputs / "model")}, settings))
+    task.teacher = teacher.eval()
+    return task
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
-def test_distillation_is_the_divergence_of_the_models_own_logits(name, monkeypatch):
+def test_distillation_is_the_divergence_of_the_models_own_logits(name, inputs, monkeypatch):
     monkeypatch.setattr(divergence, "CHUNK", 5)
     (student, batch), (teacher, _) = family(name), family(name)
     for model in (student, teacher):
         model.get_output_embeddings().weight.data *= 50
-    module = Distill(student, RunConfig(recipe="distill"), lambda: teacher).eval()
-    module.on_fit_start()
+    task = distillation(inputs, teacher, hidden_weight=0)
     sizes = []
     with student.get_output_embeddings().register_forward_hook(
         lambda _, __, y: sizes.append(y.shape[:-1].numel())
     ):
-        loss = module.training_loss(batch)
+        loss = task.training_loss(student.eval(), batch)
     own, target = (
         model(batch["input_ids"]).logits[:, :-1].log_softmax(-1) for model in (student, teacher)
     )
@@ -51,7 +56,7 @@ def test_distillation_is_the_divergence_of_the_models_own_logits(name, monkeypat
         rtol=1e-3,
     )
     assert max(sizes) == 5
-    assert not any("teacher" in key for key in module.state_dict())
+    assert not any("teacher" in key for key in TaskModule(task, student).state_dict())
 
 
 @pytest.mark.parametrize(("name", "folds"), [("llama", 8), ("gemma2", 4), ("gpt2", 0)])
@@ -242,10 +247,10 @@ def test_fashion_mnists_file_format(tmp_path):
         (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(
             gzip.compress(struct.pack(">2I", 0x801, 3) + bytes([0, 1, 1]))
         )
-    config = RunConfig.resolve(
+    config = resolve(
         {"recipe": "image", "train": str(tmp_path), "eval": str(tmp_path), "image_size": 20}
     )
-    batch = task_for(config).held_out.batch([2, 0])
+    batch = task_for(config).held_out_data.__getitems__([2, 0])
     assert batch["labels"].tolist() == [1, 0]
     assert_close(batch["images"][:, 1] * 255, torch.tensor(images[[2, 0]]).float())
 
@@ -286,10 +291,10 @@ def test_csv_files_as_people_save_them(tmp_path, saved):
     digests = []
     for text in (CSV, saved):
         (tmp_path / "data.csv").write_bytes(text.encode())
-        data = Interactions(str(tmp_path / "data.csv"), RunConfig(recipe="recommender"))
+        data = Interactions(str(tmp_path / "data.csv"), resolve({"recipe": "recommender"}))
         digests.append(data.digest)
     assert digests[0] == digests[1]
-    batch = data.batch([1, 0, 0])
+    batch = data.__getitems__([1, 0, 0])
     assert (batch["labels"].tolist(), batch["offsets 0"].tolist(), len(batch["ids 0"])) == (
         [3, 4.5, 4.5],
         [0, 0, 2],
@@ -309,7 +314,7 @@ def test_csv_files_as_people_save_them(tmp_path, saved):
 def test_a_bad_csv_names_its_cause(tmp_path, text, message):
     (tmp_path / "data.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
-        Interactions(str(tmp_path / "data.csv"), RunConfig(recipe="recommender"))
+        Interactions(str(tmp_path / "data.csv"), resolve({"recipe": "recommender"}))
 
 
 @pytest.mark.parametrize(
@@ -330,7 +335,7 @@ def test_the_rate_follows_the_schedule(command, schedule, after_the_peak):
 def test_an_id_saved_with_a_point_is_the_same_id(tmp_path):
     def ids(user):
         (tmp_path / "rows.csv").write_text(f"user,item,rating\n{user},a,4\n")
-        config = RunConfig.resolve({"recipe": "recommender"})
+        config = resolve({"recipe": "recommender"})
         return Interactions(str(tmp_path / "rows.csv"), config).ids.tolist()
 
     assert ids("310.0") == ids("310.00") == ids("310") != ids("310.5")
@@ -343,4 +348,4 @@ def test_the_trapezoid_falls_over_its_last_fifth():
 
 def test_a_setting_of_another_recipe_is_refused():
     with pytest.raises(ValueError, match="lora_rank has no effect in the recipe finetune"):
-        RunConfig.resolve({"lora-rank": 4})
+        resolve({"lora-rank": 4})

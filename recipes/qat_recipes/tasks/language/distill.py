@@ -1,73 +1,97 @@
-"""The Lightning modules that fine-tune and distill a causal language model."""
+"""The task that trains a quantized language model to match a float teacher."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from qat_recipes.run.data import Batch
-from qat_recipes.tasks.base import Prediction, Recipe
+from qat.utils import number
+from qat_recipes.tasks.base import shipped_defaults
+from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.divergence import chunked_divergence
-from qat_recipes.tasks.language.smoothing import smooth
-from qat_recipes.tasks.language.windows import IGNORED
-from qat_recipes.tasks.settings import RunConfig
+from qat_recipes.tasks.language.task import TINY, Finetune, FinetuneSettings, next_tokens
+from qat_recipes.tasks.language.windows import IGNORED, Windows
 
 
-class Finetune(Recipe):
-    """Trains on the next-token loss."""
+@dataclass(frozen=True)
+class DistillSettings(FinetuneSettings):
+    """The settings of `Distill`.
 
-    def predict(self, batch: Batch) -> Prediction:
-        logits = self.model(input_ids=batch["input_ids"], use_cache=False).logits
-        # Shifting the labels, and not the logits, saves a copy of the largest tensor.
-        targets = _next_tokens(batch).flatten()
-        loss = functional.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
-        return Prediction(loss, (targets != IGNORED).sum())
+    Attributes:
+        teacher: The model to distill from. By default, the model itself in float.
+        hidden_weight: In distillation, the weight of matching the teacher's hidden states.
+    """
 
-    def derived_metrics(self, loss: float) -> dict[str, float]:
-        return {"perplexity": float(torch.tensor(loss, dtype=torch.float64).exp())}
+    training_only = (*FinetuneSettings.training_only, "hidden_weight")
+    paths = ("model", "teacher", "train", "eval")
 
-    def before_training(self, batches: list[Batch]) -> None:
-        if self.config.smoothing:
-            smooth(self.model, [batch["input_ids"] for batch in batches], self.config.smoothing)
+    teacher: str | None = None
+    hidden_weight: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("hidden_weight", self.hidden_weight, 0)
 
 
 class Distill(Finetune):
-    """Trains on the divergence from a float teacher's predictions, and on its hidden states."""
+    """Trains on the divergence from a teacher's predictions, and on its hidden states."""
 
-    def __init__(
-        self, model: nn.Module, config: RunConfig, load_teacher: Callable[[], nn.Module]
-    ) -> None:
-        super().__init__(model, config)
-        self._load_teacher = load_teacher
-        # In a list, the teacher stays out of checkpoints, the optimizer and DDP.
-        self._teacher: list[nn.Module] = []
+    settings_class = DistillSettings
+    defaults = shipped_defaults("distill")
+    pretrains = False
+    teacher: nn.Module | None = None
 
-    def on_fit_start(self) -> None:
-        self._teacher = [self._load_teacher().eval().requires_grad_(False).to(self.device)]
+    def __init__(self, settings: DistillSettings) -> None:
+        super().__init__(settings)
+        if not settings.teacher:
+            if self.is_tiny:
+                raise ValueError(
+                    f"the model {TINY} has random weights, so distilling needs --teacher"
+                )
+            return
+        self.teacher_architecture = loading.load_architecture(settings.teacher)
+        if loading.load_tokenizer(settings.teacher).get_vocab() != self.tokenizer.get_vocab():
+            raise ValueError(
+                f"the teacher {settings.teacher} must have the tokenizer of {self.name}"
+            )
+        if settings.hidden_weight and _size(self.teacher_architecture) != _size(self.architecture):
+            raise ValueError("a teacher of another width or depth needs --hidden-weight 0")
+
+    @property
+    def is_own_control(self) -> bool:
+        return not self.settings.teacher
+
+    def load_data(self, source: str, for_training: bool) -> Windows:
+        if teacher := self.settings.teacher:
+            loading.check_context(self.teacher_architecture, teacher, self.settings.seq_len)
+        return super().load_data(source, for_training)
+
+    def on_fit_start(self, device: torch.device) -> None:
+        teacher = loading.load_weights(self.settings.teacher or self.name)
+        self.teacher = teacher.eval().requires_grad_(False).to(device)
 
     def on_fit_end(self) -> None:
-        self._teacher = []
+        self.teacher = None
 
-    def training_loss(self, batch: Batch) -> Tensor:
-        counted = _next_tokens(batch) != IGNORED
+    def training_loss(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
+        counted, hidden_weight = next_tokens(batch) != IGNORED, self.settings.hidden_weight
         with torch.no_grad():
-            target = _Features(self._teacher[0], batch, bool(self.config.hidden_weight))
-        own = _Features(self.model, batch, bool(self.config.hidden_weight))
+            target = _Features(self.teacher, batch, bool(hidden_weight))
+        own = _Features(model, batch, bool(hidden_weight))
         loss = chunked_divergence(
             own.final[counted], own.logits, target.final[counted], target.logits
         )
         loss = loss / counted.sum().clamp(min=1)
-        if self.config.hidden_weight:
-            loss = loss + self.config.hidden_weight * _mismatch(own.states, target.states)
+        if hidden_weight:
+            loss = loss + hidden_weight * _hidden_state_loss(own.states, target.states)
         return loss
 
 
 class _Features:
     """What a model's output head takes in, without the logits of every position."""
 
-    def __init__(self, model: Any, batch: Batch, with_states: bool) -> None:
+    def __init__(self, model: Any, batch: dict[str, Tensor], with_states: bool) -> None:
         self.head = model.get_output_embeddings()
         self.config = model.config.get_text_config()
         seen = []
@@ -93,11 +117,7 @@ class _Features:
         return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
-def _next_tokens(batch: Batch) -> Tensor:
-    return functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
-
-
-def _mismatch(states: tuple[Tensor, ...], targets: tuple[Tensor, ...]) -> Tensor:
+def _hidden_state_loss(states: tuple[Tensor, ...], targets: tuple[Tensor, ...]) -> Tensor:
     """The squared error of each block's output over its size, token by token, on average."""
     errors = [
         (
@@ -106,3 +126,8 @@ def _mismatch(states: tuple[Tensor, ...], targets: tuple[Tensor, ...]) -> Tensor
         for x, target in zip(states[1:], targets[1:], strict=True)
     ]
     return torch.stack(errors).mean()
+
+
+def _size(architecture: Any) -> tuple[int, int]:
+    text = architecture.get_text_config()
+    return text.hidden_size, text.num_hidden_layers

@@ -12,16 +12,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qat.model.modes import evaluating
+from qat.model import evaluating
 
 
 class Fold(NamedTuple):
-    """`readers` take the channels that `maker` makes, each `head` of them `repeats` times."""
+    """A place where a scale can be folded in without changing the model's function.
 
-    maker: Any
-    readers: list[Any]
+    Attributes:
+        producer: The norm or linear layer whose output channels are divided.
+        consumers: The linear layers that read those channels, and whose weights are multiplied.
+        repeats: How many query heads share each value head, under grouped-query attention.
+        head_dim: The channels in each of those heads.
+    """
+
+    producer: Any
+    consumers: list[Any]
     repeats: int = 1
-    head: int = 1
+    head_dim: int = 1
 
 
 def smooth(model: Any, batches: list[Tensor], strength: float) -> int:
@@ -30,7 +37,7 @@ def smooth(model: Any, batches: list[Tensor], strength: float) -> int:
     with evaluating(model):
         power, calls = _measure(model, blocks, batches)
         return sum(
-            _try_fold(block, calls[block], fold, _scales(fold, power[fold.readers[0]], strength))
+            _try_fold(block, calls[block], fold, _scales(fold, power[fold.consumers[0]], strength))
             for block, folds in blocks.items()
             for fold in folds
         )
@@ -50,23 +57,23 @@ def _folds(block: nn.Module) -> Iterator[Fold]:
         yield Fold(up, [down])
 
 
-def _after_norm(block: nn.Module, name: str, readers: list[Any]) -> Iterator[Fold]:
+def _after_norm(block: nn.Module, name: str, consumers: list[Any]) -> Iterator[Fold]:
     norm = getattr(block, name, None)
     if isinstance(getattr(norm, "weight", None), Tensor):
-        yield Fold(norm, readers)
+        yield Fold(norm, consumers)
 
 
 def _measure(
     model: Any, blocks: dict[Any, list[Fold]], batches: list[Tensor]
 ) -> tuple[dict[Any, Tensor], dict[Any, Any]]:
-    """Each reader's mean square by input channel, and the arguments of one call of each block."""
+    """Each consumer's mean square by input channel, and the arguments of one call of each block."""
     power: dict[Any, Tensor] = {}
     calls: dict[Any, Any] = {}
 
-    def add_power(reader: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def add_power(consumer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         # Each token counts alike, or the few with huge activations would set every scale.
         squares = inputs[0].flatten(0, -2).float().square()
-        power[reader] = power.get(reader, 0) + (
+        power[consumer] = power.get(consumer, 0) + (
             squares / squares.mean(1, keepdim=True).clamp(min=1e-30)
         ).mean(0)
 
@@ -77,17 +84,17 @@ def _measure(
         for block, folds in blocks.items():
             hooks.enter_context(block.register_forward_pre_hook(keep_call, with_kwargs=True))
             for fold in folds:
-                hooks.enter_context(fold.readers[0].register_forward_pre_hook(add_power))
+                hooks.enter_context(fold.consumers[0].register_forward_pre_hook(add_power))
         for input_ids in batches:
             model(input_ids=input_ids, use_cache=False)
     return power, calls
 
 
 def _scales(fold: Fold, power: Tensor, strength: float) -> Tensor:
-    """What to divide each of the maker's channels by."""
-    weights = torch.cat([reader.weight for reader in fold.readers]).float().square().mean(0)
+    """What to divide each of the producer's channels by."""
+    weights = torch.cat([consumer.weight for consumer in fold.consumers]).float().square().mean(0)
     power, weights = (
-        x.view(-1, fold.repeats, fold.head).mean(1).flatten() for x in (power, weights)
+        x.view(-1, fold.repeats, fold.head_dim).mean(1).flatten() for x in (power, weights)
     )
     power, weights = (x.clamp(min=1e-6 * float(x.mean()) + 1e-30) for x in (power, weights))
     scales = power ** (strength / 2) / weights ** ((1 - strength) / 2)
@@ -101,14 +108,16 @@ def _try_fold(block: nn.Module, call: Any, fold: Fold, scales: Tensor) -> bool:
         result = block(*call[0], **call[1])
         return result[0] if isinstance(result, tuple) else result
 
-    changed = [*fold.maker.parameters(), *(reader.weight for reader in fold.readers)]
-    if any(len(parameter) != len(scales) for parameter in fold.maker.parameters()):
+    changed = [*fold.producer.parameters(), *(consumer.weight for consumer in fold.consumers)]
+    if any(len(parameter) != len(scales) for parameter in fold.producer.parameters()):
         return False
     before, saved = output(), [parameter.clone() for parameter in changed]
-    for parameter in fold.maker.parameters():
+    for parameter in fold.producer.parameters():
         parameter.div_(scales.view(-1, *[1] * (parameter.dim() - 1)))
-    for reader in fold.readers:
-        reader.weight.mul_(scales.view(-1, 1, fold.head).expand(-1, fold.repeats, -1).flatten())
+    for consumer in fold.consumers:
+        consumer.weight.mul_(
+            scales.view(-1, 1, fold.head_dim).expand(-1, fold.repeats, -1).flatten()
+        )
     if ((output() - before).norm(dim=-1) <= 1e-4 * before.norm(dim=-1)).all():
         return True
     for parameter, values in zip(changed, saved, strict=True):

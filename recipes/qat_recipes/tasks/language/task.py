@@ -1,19 +1,23 @@
-"""Loading a causal language model, its tokenizer and its text."""
+"""The tasks that train a causal language model on its next-token loss."""
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, LlamaConfig
+from torch import Tensor, nn
+from torch.nn import functional
 
-from qat_recipes.tasks.base import Recipe, Task, file_stamps
-from qat_recipes.tasks.language.distill import Distill, Finetune
+from qat.utils import integer, number
+from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
+from qat_recipes.tasks.fingerprints import file_stamps
+from qat_recipes.tasks.language import loading
+from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.language.sources import is_data_set, tokens_of
-from qat_recipes.tasks.language.windows import Windows
-from qat_recipes.tasks.settings import RunConfig
+from qat_recipes.tasks.language.windows import IGNORED, Windows
+from qat_recipes.tasks.settings import Settings
 
 # A byte-level Llama with random weights, small enough to train on a CPU in a minute.
 TINY = "tiny"
@@ -25,118 +29,125 @@ _TINY_SHAPE = {
 }
 
 
+@dataclass(frozen=True)
+class LanguageSettings(Settings):
+    """The settings of every language task.
+
+    Attributes:
+        seq_len: Tokens in each example.
+    """
+
+    seq_len: int = 256
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        integer("seq_len", self.seq_len, 2)
+
+
+@dataclass(frozen=True)
+class FinetuneSettings(LanguageSettings):
+    """The settings of the tasks that train all of a pretrained model's weights.
+
+    Attributes:
+        smoothing: Before training, move this share of each channel's range from the activations
+            to the weights, by folding scales into the norms. 0 turns it off.
+    """
+
+    training_only = (*Settings.training_only, "smoothing")
+    qat_only = (*Settings.qat_only, "smoothing")
+
+    smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("smoothing", self.smoothing, 0, 1)
+
+
 class LanguageTask(Task):
-    metric = "perplexity"
+    """A Hugging Face causal language model on windows of text, scored by its perplexity."""
 
-    def __init__(self, config: RunConfig, with_data: bool = True) -> None:
-        super().__init__(config)
+    settings_class = LanguageSettings
+    # Whether `--pretrain-steps` can have an effect.
+    pretrains = False
+
+    def __init__(self, settings: LanguageSettings) -> None:
+        super().__init__(settings)
         transformers.logging.disable_progress_bar()
-        self.name = name = config.required("model")
-        for source in (config.required("eval"), config.train) if with_data else ():
-            if source and not is_data_set(source):
-                Path(source).expanduser().open("rb").close()
-        self.built_in = name.strip().lower() == TINY and not Path(name).is_dir()
-        if self.built_in and config.recipe == "distill" and not config.teacher:
-            raise ValueError(f"the model {TINY} has random weights, so distilling needs --teacher")
-        if self.built_in:
-            self.tokenizer = ByT5Tokenizer(extra_ids=0)
-            self.architecture = LlamaConfig.from_dict(
-                {"vocab_size": len(self.tokenizer), **_TINY_SHAPE}
-            )
+        if settings.pretrain_steps and not self.pretrains:
+            raise ValueError(f"pretrain_steps has no effect in the recipe {settings.recipe}")
+        self.name = name = settings.required("model")
+        self.is_tiny = name.strip().lower() == TINY and not Path(name).is_dir()
+        if self.is_tiny:
+            self.tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
+            shape = {"vocab_size": len(self.tokenizer), **_TINY_SHAPE}
+            self.architecture = transformers.LlamaConfig.from_dict(shape)
         else:
-            self.architecture = _architecture(name, config.seq_len if with_data else 0)
-            self.tokenizer = _load(AutoTokenizer, name)
-        if config.teacher:
-            self._check_teacher(config.teacher)
-        if not with_data:
-            return
+            self.architecture = loading.load_architecture(name)
+            self.tokenizer = loading.load_tokenizer(name)
 
-        self.held_out = held_out = self._windows(
-            config.required("eval"), ("validation", "test"), False
-        )
-        self.training = training = (
-            self._windows(config.train, ("train",), True) if config.train else None
-        )
-        self.identity = {
-            "eval data": held_out.digest,
-            "model files": file_stamps(name, config.teacher),
-        }
-        if training is not None:
-            self.identity["train data"] = training.digest
+    def load_data(self, source: str, for_training: bool) -> Windows:
+        # A missing file is reported now, and not after the other has been tokenized.
+        for given in (self.settings.eval, self.settings.train):
+            if given and not is_data_set(given):
+                Path(given).expanduser().open("rb").close()
+        if not self.is_tiny:
+            loading.check_context(self.architecture, self.name, self.settings.seq_len)
+        splits = ("train",) if for_training else ("validation", "test")
+        tokens = tokens_of(source, self.tokenizer, splits)
+        return Windows(tokens, source, self.settings.seq_len, whole_only=for_training)
 
-    def skeleton(self, config: RunConfig) -> nn.Module:
-        return _adapted(self._random_model(), config)
+    def build_model(self) -> nn.Module:
+        return self.random_model() if self.is_tiny else loading.load_weights(self.name)
 
-    def build(self, config: RunConfig) -> Recipe:
-        from_scratch = self.built_in or config.recipe == "pretrain"
-        model = self._random_model() if from_scratch else _weights(self.name)
-        if config.recipe == "distill":
-            return Distill(model, config, partial(_weights, config.teacher or self.name))
-        return Finetune(_adapted(model, config), config)
+    def skeleton(self) -> nn.Module:
+        with torch.device("meta"):
+            return self.random_model()
 
-    def _check_teacher(self, name: str) -> None:
-        teacher = _architecture(name, self.config.seq_len)
-        if _load(AutoTokenizer, name).get_vocab() != self.tokenizer.get_vocab():
-            raise ValueError(f"the teacher {name} must have the tokenizer of {self.name}")
-        if self.config.hidden_weight and _outline(teacher) != _outline(self.architecture):
-            raise ValueError("a teacher of another width or depth needs --hidden-weight 0")
-
-    def _random_model(self) -> nn.Module:
+    def random_model(self) -> nn.Module:
+        """The architecture with new weights."""
         options = {"dtype": torch.float32, "trust_remote_code": False}
-        return AutoModelForCausalLM.from_config(self.architecture, **options)
+        return transformers.AutoModelForCausalLM.from_config(self.architecture, **options)
 
-    def _windows(self, source: str, splits: tuple[str, ...], whole_only: bool) -> Windows:
-        return Windows(
-            tokens_of(source, self.tokenizer, splits), source, self.config.seq_len, whole_only
-        )
+    def predict(self, model: Any, batch: dict[str, Tensor]) -> Prediction:
+        logits = model(input_ids=batch["input_ids"], use_cache=False).logits
+        # Shifting the labels, and not the logits, saves a copy of the largest tensor.
+        targets = next_tokens(batch).flatten()
+        loss = functional.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
+        return Prediction(loss, (targets != IGNORED).sum())
 
+    def derived_metrics(self, loss: float) -> dict[str, float]:
+        return {"perplexity": float(torch.tensor(loss, dtype=torch.float64).exp())}
 
-def _adapted(model: Any, config: RunConfig) -> nn.Module:
-    if config.recipe != "lora":
-        return model
-    from peft import LoraConfig, get_peft_model
-
-    rank = config.lora_rank
-    return get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"))
-
-
-def _outline(architecture: Any) -> tuple[int, int]:
-    text = architecture.get_text_config()
-    return text.hidden_size, text.num_hidden_layers
+    def input_digests(self) -> dict[str, Any]:
+        models = file_stamps(*self.settings.model_paths())
+        digests = {"eval data": self.held_out_data.digest, "model files": models}
+        return digests | ({"train data": self.training_data.digest} if self.settings.train else {})
 
 
-def _architecture(name: str, seq_len: int) -> Any:
-    architecture = _load(AutoConfig, name)
-    if type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(
-            f"{name} is a {architecture.model_type} model, not a causal language model"
-        )
-    if getattr(architecture, "quantization_config", None):
-        raise ValueError(f"{name} is already quantized; give the float model")
-    limit = getattr(architecture.get_text_config(), "max_position_embeddings", None) or seq_len
-    if 0 < limit < seq_len:
-        raise ValueError(f"seq_len must be at most {limit} for {name}; got {seq_len}")
-    return architecture
+class Finetune(LanguageTask):
+    """Trains all the weights of a pretrained model, after smoothing it."""
+
+    settings_class = FinetuneSettings
+    defaults = shipped_defaults("finetune")
+    pretrains = True
+
+    def before_qat(self, model: Any, device: torch.device, batches: Callable[[], list]) -> None:
+        spec, rules = self.settings.quantization()
+        casts_inputs = any(s is not None and s.input is not None for s in (spec, *rules.values()))
+        if casts_inputs and self.settings.smoothing:
+            windows = [batch["input_ids"] for batch in batches()]
+            smooth(model.to(device), windows, self.settings.smoothing)
 
 
-def _weights(name: str) -> nn.Module:
-    model, loading = _load(
-        AutoModelForCausalLM, name, dtype=torch.float32, output_loading_info=True
-    )
-    if missing := sorted(loading["missing_keys"]):
-        raise ValueError(
-            f"{name} lacks {len(missing)} weights of a causal language model, such as {missing[0]}"
-        )
-    return model
+class Pretrain(LanguageTask):
+    """Trains from random weights. `--model` gives only the architecture and the tokenizer."""
+
+    defaults = shipped_defaults("pretrain")
+
+    def build_model(self) -> nn.Module:
+        return self.random_model()
 
 
-def _load(auto: Any, name: str, **options: Any) -> Any:
-    try:
-        return auto.from_pretrained(
-            str(Path(name).expanduser()), trust_remote_code=False, **options
-        )
-    except Exception as error:  # the hub and each file format raise their own kinds
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise ValueError(
-            f"cannot load the model {name!r} from a folder or the Hugging Face Hub: {cause}"
-        ) from None
+def next_tokens(batch: dict[str, Tensor]) -> Tensor:
+    """The label that each position predicts."""
+    return functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-
-from qat_recipes.run.data import Batch
+from torch import Tensor
 
 IGNORED = -100
 
@@ -40,12 +39,11 @@ class Windows:
     def __len__(self) -> int:
         return self.windows
 
-    def batch(self, indices: Sequence[int]) -> Batch:
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
         # Padding comes last and has no loss, so a causal model's other outputs do not see it.
-        stored = torch.full((len(indices), self.length), ~0)
-        for row, index in enumerate(indices):
-            window = self.tokens[index * self.length : (index + 1) * self.length]
-            stored[row, : len(window)] = torch.from_numpy(window.astype(np.int64))
+        stored = torch.full((self.length,), ~0)
+        window = self.tokens[index * self.length : (index + 1) * self.length]
+        stored[: len(window)] = torch.from_numpy(window.astype(np.int64))
         return {
             "input_ids": torch.where(stored < 0, ~stored, stored),
             "labels": stored.masked_fill(stored < 0, IGNORED),

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from qat_kernels.checks import one_of
-from qat_recipes.run.data import Batch
-from qat_recipes.tasks.settings import RunConfig
+from qat.utils import one_of
+from qat_recipes.tasks.recommender.settings import RecommenderSettings
 from qat_recipes.tasks.text_files import opened
 
 _LABELS = ("rating", "click", "clicked", "label")
@@ -30,19 +30,19 @@ class Columns(NamedTuple):
     features: list[str]
 
     @classmethod
-    def of(cls, header: list[str], config: RunConfig, source: Path) -> "Columns":
+    def of(cls, header: list[str], settings: RecommenderSettings, source: Path) -> "Columns":
         """The columns that the settings name. By default, all others are categorical features."""
 
         def column(setting: str, name: str) -> str:
             return one_of(f"{setting}, as a column of {source},", name, header)
 
-        usual = [name for name in _LABELS if name in header]
-        if config.label is None and len(usual) != 1:
+        likely = [name for name in _LABELS if name in header]
+        if settings.label is None and len(likely) != 1:
             raise ValueError(f"give --label: {source} has the columns {', '.join(header)}")
-        label = column("label", config.label or usual[0])
-        dense = [column("dense", name) for name in config.dense or ()]
+        label = column("label", settings.label or likely[0])
+        dense = [column("dense", name) for name in settings.dense or ()]
         others = sorted(set(header) - {label, "timestamp", "", *dense})
-        features = [column("features", name) for name in config.features or others]
+        features = [column("features", name) for name in settings.features or others]
         if len(features) < 2 or label in features + dense:
             raise ValueError(
                 f"{source} needs two or more features, such as user and item, other than the label"
@@ -53,7 +53,9 @@ class Columns(NamedTuple):
 class Interactions:
     """Each row's label, its numbers, and for each feature a bag of hashed values, split at `|`."""
 
-    def __init__(self, source: str, config: RunConfig, columns: Columns | None = None) -> None:
+    def __init__(
+        self, source: str, settings: RecommenderSettings, columns: Columns | None = None
+    ) -> None:
         path = Path(source).expanduser()
         rows = _rows(path)
         header = [name.lower() for name in next(rows, (0, []))[1]]
@@ -61,7 +63,7 @@ class Interactions:
             raise ValueError(f"{path} is empty")
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise ValueError(f"{path} has two columns called {repeated[0]!r}")
-        self.columns = columns = columns or Columns.of(header, config, path)
+        self.columns = columns = columns or Columns.of(header, settings, path)
         if missing := {columns.label, *columns.dense, *columns.features} - set(header):
             raise ValueError(f"{path} lacks the column {min(missing)!r}")
 
@@ -77,7 +79,7 @@ class Interactions:
                 _number(row[name] or "0", f"{path}, line {line}: {name}") for name in columns.dense
             )
             for name in columns.features:
-                ids.extend(zlib.crc32(v.encode()) % config.table_rows for v in _values(row[name]))
+                ids.extend(zlib.crc32(v.encode()) % settings.table_rows for v in _values(row[name]))
                 ends.append(len(ids))
         if not numbers:
             raise ValueError(f"{path} has no rows")
@@ -94,7 +96,7 @@ class Interactions:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def batch(self, indices: Sequence[int]) -> Batch:
+    def __getitems__(self, indices: Sequence[int]) -> dict[str, Tensor]:
         numbers, count = torch.from_numpy(self.numbers[list(indices)]), len(self.columns.features)
         batch = {
             "labels": numbers[:, 0],

@@ -1,22 +1,26 @@
 """A DLRM-style recommender: embedding bags, a bilinear interaction, and two small MLPs."""
 
+from functools import cached_property
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torchmetrics import MeanSquaredError, MetricCollection
+from torchmetrics import MeanSquaredError, Metric
 from torchmetrics.classification import BinaryAUROC
 
-from qat_kernels.checks import one_of
-from qat_recipes.run.data import Batch
-from qat_recipes.tasks.base import Prediction, Recipe, Task
+from qat.utils import one_of
+from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
 from qat_recipes.tasks.recommender.interactions import Interactions
-from qat_recipes.tasks.settings import RunConfig
+from qat_recipes.tasks.recommender.settings import RecommenderSettings
 
 WIDTH = 32
 
 
 class DLRM(nn.Module):
+    """Predicts `start` plus what it has learned from the hashed features and the numbers."""
+
     def __init__(self, features: int, dense: int, rows: int, start: float) -> None:
         super().__init__()
         self.tables = nn.ModuleList(nn.EmbeddingBag(rows, WIDTH) for _ in range(features))
@@ -30,7 +34,7 @@ class DLRM(nn.Module):
         )
         self.register_buffer("start", torch.tensor(float(start)))
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: dict[str, Tensor]) -> Tensor:
         parts = [
             table(batch[f"ids {i}"], batch[f"offsets {i}"]) for i, table in enumerate(self.tables)
         ]
@@ -38,36 +42,50 @@ class DLRM(nn.Module):
         return self.start + self.top(torch.cat([x, self.interaction(x, x)], 1))[:, 0]
 
 
-class Recommender(Recipe):
+class Recommender(Task):
     """Predicts a click by its log-odds, or a rating by its value."""
 
-    def __init__(self, model: nn.Module, config: RunConfig, clicks: bool) -> None:
-        metrics = {"auroc": BinaryAUROC()} if clicks else {"rmse": MeanSquaredError(squared=False)}
-        super().__init__(model, config, MetricCollection(metrics))  # type: ignore[arg-type]
-        self.clicks = clicks
+    settings_class = RecommenderSettings
+    defaults = shipped_defaults("recommender")
 
-    def predict(self, batch: Batch) -> Prediction:
-        predicted, labels = self.model(batch).float(), batch["labels"].float()
-        criterion = (
-            functional.binary_cross_entropy_with_logits if self.clicks else functional.mse_loss
-        )
-        scored = (predicted.sigmoid(), labels.long()) if self.clicks else (predicted, labels)
-        return Prediction(
-            criterion(predicted, labels, reduction="sum"), labels.new_tensor(len(labels)), scored
-        )
+    def __init__(self, settings: RecommenderSettings) -> None:
+        super().__init__(settings)
+        one_of("model", settings.required("model"), ["dlrm"])
 
+    @cached_property
+    def predicts_clicks(self) -> bool:
+        """Whether every label is 0 or 1."""
+        parts = [self.training_data, *([self.held_out_data] if self.settings.eval else [])]
+        return all(np.isin(part.labels, (0, 1)).all() for part in parts)
 
-class RecommenderTask(Task):
-    def __init__(self, config: RunConfig) -> None:
-        super().__init__(config)
-        one_of("model", config.required("model"), ["dlrm"])
-        self.training = training = Interactions(config.required("train"), config)
-        self.held_out = held_out = Interactions(config.required("eval"), config, training.columns)
-        self.columns, self.mean = training.columns, float(training.labels.mean())
-        self.clicks = all(np.isin(part.labels, (0, 1)).all() for part in (training, held_out))
-        self.metric = "auroc" if self.clicks else "rmse"
-        self.identity = {"train data": training.digest, "eval data": held_out.digest}
+    def load_data(self, source: str, for_training: bool) -> Interactions:
+        columns = None if for_training else self.training_data.columns
+        return Interactions(source, self.settings, columns)
 
-    def build(self, config: RunConfig) -> Recipe:
-        sizes = len(self.columns.features), len(self.columns.dense), config.table_rows
-        return Recommender(DLRM(*sizes, start=0 if self.clicks else self.mean), config, self.clicks)
+    def collate(self, examples: dict[str, Tensor]) -> dict[str, Tensor]:
+        return examples  # `__getitems__` has made the batch
+
+    def build_model(self) -> nn.Module:
+        columns, labels = self.training_data.columns, self.training_data.labels
+        start = 0 if self.predicts_clicks else float(labels.mean())
+        return DLRM(len(columns.features), len(columns.dense), self.settings.table_rows, start)
+
+    def skeleton(self) -> nn.Module:
+        with torch.device("meta"):
+            return self.build_model()
+
+    def predict(self, model: Any, batch: dict[str, Tensor]) -> Prediction:
+        predicted, labels = model(batch).float(), batch["labels"].float()
+        if not self.predicts_clicks:
+            loss = functional.mse_loss(predicted, labels, reduction="sum")
+            return Prediction(loss, len(labels), (predicted, labels))
+        loss = functional.binary_cross_entropy_with_logits(predicted, labels, reduction="sum")
+        return Prediction(loss, len(labels), (predicted.sigmoid(), labels.long()))
+
+    def metrics(self) -> dict[str, Metric]:
+        if self.predicts_clicks:
+            return {"auroc": BinaryAUROC()}
+        return {"rmse": MeanSquaredError(squared=False)}
+
+    def input_digests(self) -> dict[str, Any]:
+        return {"train data": self.training_data.digest, "eval data": self.held_out_data.digest}

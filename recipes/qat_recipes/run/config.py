@@ -1,0 +1,98 @@
+"""From a task's defaults, YAML files and flags to its checked settings."""
+
+import dataclasses
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any, NoReturn
+
+import docstring_parser
+from jsonargparse import ArgumentParser
+
+from qat.utils import known_keys
+from qat_recipes.tasks import Settings
+from qat_recipes.tasks.registry import BUILT_IN, built_in_settings, recipe_name, task_class
+
+
+class Parser(ArgumentParser):
+    """Raises its errors, so that the command reports them as it does all others."""
+
+    def error(self, message: str, *_: Any, **__: Any) -> NoReturn:
+        message = message.removeprefix("Validation failed: ")
+        raise ValueError(re.sub(r"Parser key \"(.*?)\":", r"\1:", message))
+
+
+def recipe_of(*layers: Any) -> str:
+    """The recipe that the last of these mappings to name one names."""
+    given = [layer.get("recipe") for layer in layers if isinstance(layer, Mapping)]
+    return recipe_name(next(filter(None, reversed(given)), Settings.recipe))
+
+
+def resolve(*layers: Mapping[str, Any]) -> Settings:
+    """The settings in `layers`, the last winning, over the defaults of the task that they name."""
+    recipe = recipe_of(*layers)
+    task = task_class(recipe)
+    own, others = task.settings_class.declared_defaults(), settings_of_others(recipe)
+    values: dict[str, Any] = {}
+    for layer in (task.defaults, *layers, {"recipe": recipe}):
+        given = known_keys("the settings", with_underscores(layer), [*own, *others])
+        for name, value in given.items():
+            merges = name == "trainer" and isinstance(value, Mapping)
+            values[name] = {**values.get(name, {}), **value} if merges else value
+
+    for name in others.keys() & values.keys():
+        # At its default it asks for nothing. Version 1 of run.json lists every recipe's settings.
+        if values.pop(name) != next(iter(others[name].values())).declared_defaults()[name]:
+            raise ValueError(
+                f"{name} has no effect in the recipe {recipe}, only in {', '.join(others[name])}"
+            )
+    # jsonargparse would take the dots in a rule's pattern for nesting.
+    rules = {"rules": values.pop("rules")} if isinstance(values.get("rules"), Mapping) else {}
+    parsed = _parser_of(task.settings_class).parse_object(values, defaults=False, env=False)
+    checked = {name: value for name, value in parsed.as_dict().items() if name in values}
+    return task.settings_class(**checked, **rules)
+
+
+def settings_of_others(recipe: str) -> dict[str, dict[str, type[Settings]]]:
+    """The settings that a built-in recipe lacks and others have, each with those others."""
+    if recipe not in BUILT_IN:
+        return {}
+    classes, others = built_in_settings(), dict[str, dict[str, type[Settings]]]()
+    own = classes[recipe].declared_defaults()
+    for other, cls in classes.items():
+        for name in cls.declared_defaults():
+            if name not in own:
+                others.setdefault(name, {})[other] = cls
+    return others
+
+
+def add_flags(
+    parser: Any, cls: type[Settings], names: Iterable[str], defaults: Mapping[str, Any]
+) -> None:
+    """Add a flag for each of these fields, with its help from the docstrings of `cls`."""
+    types, helps = typing.get_type_hints(cls), {}
+    for base in reversed(cls.__mro__):
+        described = docstring_parser.parse(base.__doc__ or "").params
+        helps |= {field.arg_name: field.description or "" for field in described}
+    for name in names:
+        flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+        options: dict[str, Any] = {"nargs": "?", "const": True} if types[name] is bool else {}
+        if name in defaults and not isinstance(defaults[name], Mapping):
+            options["default"] = defaults[name]
+        text = " ".join(helps.get(name, "").split()).replace("%", "%%")
+        parser.add_argument(*flags, type=types[name], help=text, **options)
+
+
+def with_underscores(values: Any) -> Any:
+    """A mapping with its keys spelled as fields are, so that batch-size is batch_size."""
+    if not isinstance(values, Mapping):
+        return values
+    return {key.replace("-", "_") if isinstance(key, str) else key: v for key, v in values.items()}
+
+
+@cache
+def _parser_of(cls: type[Settings]) -> Parser:
+    parser = Parser()
+    add_flags(parser, cls, [field.name for field in dataclasses.fields(cls)], {})
+    return parser

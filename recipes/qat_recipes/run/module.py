@@ -1,0 +1,126 @@
+"""The LightningModule that trains and scores the model of any task."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torchmetrics import CatMetric, MetricCollection
+
+from qat.utils import seeded
+from qat_recipes.run.data import held_out_batches
+from qat_recipes.tasks import Prediction, Task
+from qat_recipes.tasks.schedules import share_of_peak
+
+
+@dataclass(frozen=True)
+class Score:
+    """A held-out result. The batches' own losses let two scores be compared in pairs."""
+
+    batch_losses: list[float]
+    batch_weights: list[float]
+    metrics: dict[str, float]
+
+    def __post_init__(self) -> None:
+        if not any(self.batch_weights):
+            raise ValueError("no held-out token has a loss; evaluate on more batches")
+
+    @property
+    def loss(self) -> float:
+        """The mean over all the terms of all the batches."""
+        pairs = zip(self.batch_losses, self.batch_weights, strict=True)
+        return sum(loss * weight for loss, weight in pairs if weight) / sum(self.batch_weights)
+
+
+class TaskModule(LightningModule):
+    """A task with one of its models.
+
+    Attributes:
+        score: The result of the last validation.
+        curve: The training loss of each batch.
+    """
+
+    def __init__(self, task: Task, model: nn.Module) -> None:
+        super().__init__()
+        self.task, self.model = task, model.train()
+        self.metrics = MetricCollection({})
+        for name, metric in task.metrics().items():  # one by one, or they would be sorted
+            self.metrics.add_metrics({name: metric})
+        # A row for each held-out batch: its number, its mean loss, and its terms.
+        self.batches = CatMetric(nan_strategy="disable").set_dtype(torch.float64)
+        self.score: Score | None = None
+        self.curve: list[float] = []
+
+    def predict(self, batch: Any) -> Prediction:
+        """The task's prediction for a batch."""
+        prediction = self.task.predict(self.model, batch)
+        if not isinstance(prediction, Prediction):
+            raise TypeError(
+                f"{type(self.task).__name__}.predict must return a qat_recipes.tasks.Prediction; "
+                f"got {type(prediction).__name__}"
+            )
+        return prediction
+
+    def configure_model(self) -> None:
+        """Under FSDP2, shard each repeated block and then the rest."""
+        if self.device_mesh is None or isinstance(self.model, FSDPModule):
+            return
+        if self.device_mesh["tensor_parallel"].size() > 1:
+            raise ValueError("tensor parallelism is not supported; set tensor_parallel_size to 1")
+        lists = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
+        inner = {held for outer in lists for block in outer for held in block.modules()}
+        blocks = [block for outer in lists if outer not in inner for block in outer]
+        for block in (*blocks, self.model):
+            fully_shard(block, mesh=self.device_mesh["data_parallel"])
+
+    def configure_optimizers(self) -> Any:
+        settings = self.task.settings
+        trained = [p for p in self.model.parameters() if p.requires_grad]
+        groups = [
+            {"params": [p for p in trained if p.dim() > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
+        ]
+        # Lightning refuses to clip the gradients of a fused optimizer under mixed precision.
+        optimizer = self.task.build_optimizer(groups, fused="mixed" not in self.trainer.precision)
+        share = share_of_peak(settings.schedule, settings.steps, settings.warmup)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def on_fit_start(self) -> None:
+        self.task.on_fit_start(self.device)
+
+    def on_fit_end(self) -> None:
+        self.task.on_fit_end()
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        # Dropout then repeats after a resume.
+        with seeded(self.device, self.task.settings.seed, self.global_rank, batch_idx):
+            loss = self.task.training_loss(self.model, batch)
+        self.curve.append(loss.item())
+        self.log("loss", loss, prog_bar=True, batch_size=1)
+        return loss
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        number = batch_idx * self.trainer.world_size + self.global_rank
+        with seeded(self.device, self.task.settings.seed, number):
+            prediction = self.predict(batch)
+        row = [number, float(prediction.mean_loss), float(prediction.terms)]
+        self.batches.update(torch.tensor([row], dtype=torch.float64, device=self.device))
+        if number < held_out_batches(self.task):
+            self.metrics.update(*prediction.metric_inputs)
+
+    def on_validation_epoch_end(self) -> None:
+        rows = sorted(self.batches.compute().view(-1, 3).tolist())[: held_out_batches(self.task)]
+        metrics = {name: float(value) for name, value in self.metrics.compute().items()}
+        self.score = Score([row[1] for row in rows], [row[2] for row in rows], metrics)
+        metrics |= self.task.derived_metrics(self.score.loss)
+        self.batches.reset()
+        self.metrics.reset()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["curve"] = list(self.curve)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.curve = list(checkpoint["curve"])

@@ -1,0 +1,119 @@
+"""The steps that every command is made of: start a model, cast it, train it and score it."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+
+import qat
+from qat.rules import Rules
+from qat.utils import seeded
+from qat_recipes.run.checkpoints import StepCheckpoint, newest_checkpoint
+from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
+from qat_recipes.run.module import Score, TaskModule
+from qat_recipes.run.progress import StageBar
+from qat_recipes.run.trainer import make_trainer
+from qat_recipes.tasks import Settings, Task
+
+
+class Runner:
+    """Runs a task's models under Lightning. Building one checks the trainer's settings.
+
+    Attributes:
+        device: Where this process computes.
+        processes: How many the settings ask for.
+    """
+
+    def __init__(self, task: Task, pretrained: dict[str, dict[str, Tensor]] | None = None) -> None:
+        self.task, self.settings = task, task.settings
+        self._pretrained = {} if pretrained is None else pretrained
+        trainer = make_trainer(self.settings.trainer)
+        self.device, self._precision = trainer.strategy.root_device, trainer.precision_plugin
+        self.processes = trainer.num_devices * trainer.num_nodes
+        self._accumulation = trainer.accumulate_grad_batches
+        if self.processes > 1 and self.settings.pretrain_steps:
+            raise ValueError(
+                "pretrain_steps needs one device; on several, use start_step and --pretrain-steps 0"
+            )
+
+    def with_settings(self, settings: Settings) -> "Runner":
+        """A runner that shares this one's data and pretrained weights, for other training."""
+        return Runner(self.task.with_settings(settings), self._pretrained)
+
+    def build(self) -> TaskModule:
+        """A new float module, the same at every call with the same settings."""
+        with seeded(torch.device("cpu"), self.settings.seed):
+            return TaskModule(self.task, self.task.build_model())
+
+    def start(self, folder: Path | None = None) -> TaskModule:
+        """The float module that a run starts from: a new one, after any `pretrain_steps`."""
+        module, settings = self.build(), self.settings
+        if settings.pretrain_steps:
+            defaults = settings.declared_defaults()
+            changes = {name: defaults[name] for name in settings.qat_only}
+            changes |= {"spec": None, "rules": None, "diagnostics": None, "pretrain_steps": 0}
+            changes |= {
+                "steps": settings.pretrain_steps,
+                "learning_rate": settings.pretrain_learning_rate,
+            }
+            stage = dataclasses.replace(settings, **changes)
+            if repr(stage) not in self._pretrained:
+                runner = self.with_settings(stage)
+                first = runner.build()
+                runner.fit(first, False, folder and folder / "pretraining", "pretraining")
+                self._pretrained[repr(stage)] = first.model.state_dict()
+            module.model.load_state_dict(self._pretrained[repr(stage)])
+        return module
+
+    def in_precision(self, module: TaskModule) -> TaskModule:
+        """The module with its weights in the dtype that the run keeps them in."""
+        self._precision.convert_module(module)
+        return module
+
+    def calibration_batches(self) -> list[Any]:
+        """The batches to calibrate on, on the device."""
+        return move_data_to_device(calibration_batches(self.task), self.device)
+
+    def cast_directly(
+        self, module: TaskModule, quantization: tuple[Any, Rules] | None = None
+    ) -> None:
+        """Prepare the module's model, by default as the settings say, and calibrate it."""
+        qat.prepare(module.model, *(quantization or self.settings.quantization()))
+        if any(layer.amax_buffers for layer in qat.quantized_layers(module.model).values()):
+            batches = self.calibration_batches()
+            module.to(self.device)
+            with seeded(self.device, self.settings.seed):
+                qat.calibrate(module.model, batches, module.predict)
+
+    def score(self, module: TaskModule, label: str | None = None) -> Score:
+        """The module's result on the held-out data. With a `label`, it shows its progress."""
+        bar = StageBar(label, held_out_batches(self.task) // self.processes) if label else None
+        trainer = make_trainer(self.settings.trainer, bar=bar, logger=False)
+        trainer.validate(module, datamodule=TaskData(self.task), verbose=False)
+        assert module.score is not None
+        return module.score
+
+    def fit(
+        self, module: TaskModule, quantized: bool, folder: Path | None, label: str | None = None
+    ) -> None:
+        """Train the module, from the newest checkpoint in `folder` if there is one."""
+        settings, callbacks = self.settings, list[Callback]()
+        if quantized:
+            self.task.before_qat(module.model, self.device, self.calibration_batches)
+            spec, rules = settings.quantization()
+            callbacks.append(qat.lightning.QATCallback(spec, rules, settings.start_step, "model"))
+            if settings.diagnostics:
+                callbacks.append(qat.lightning.CastDiagnostics(settings.diagnostics))
+        if folder is not None:
+            every = settings.checkpoint_every or min(max(settings.steps // 5, 10), 500)
+            callbacks.append(StepCheckpoint(folder, every))
+        bar = StageBar(label, settings.steps * self._accumulation) if label else None
+        trainer = make_trainer(
+            settings.trainer, *callbacks, bar=bar, max_steps=settings.steps, limit_val_batches=0
+        )
+        resumed = None if folder is None else newest_checkpoint(folder)
+        trainer.fit(module, datamodule=TaskData(self.task), ckpt_path=resumed, weights_only=True)

@@ -1,0 +1,56 @@
+"""Loading a causal language model from a folder or from the Hugging Face Hub."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+
+def load_architecture(name: str) -> Any:
+    """The config of a float causal language model."""
+    architecture = _load(transformers.AutoConfig, name)
+    if type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(
+            f"{name} is a {architecture.model_type} model, not a causal language model"
+        )
+    if getattr(architecture, "quantization_config", None):
+        raise ValueError(f"{name} is already quantized; give the float model")
+    return architecture
+
+
+def check_context(architecture: Any, name: str, seq_len: int) -> None:
+    """Raise ValueError if the model cannot take `seq_len` tokens at once."""
+    limit = getattr(architecture.get_text_config(), "max_position_embeddings", None) or seq_len
+    if 0 < limit < seq_len:
+        raise ValueError(f"seq_len must be at most {limit} for {name}; got {seq_len}")
+
+
+def load_tokenizer(name: str) -> Any:
+    """The model's tokenizer."""
+    return _load(transformers.AutoTokenizer, name)
+
+
+def load_weights(name: str) -> nn.Module:
+    """The model in fp32."""
+    model, loading = _load(
+        transformers.AutoModelForCausalLM, name, dtype=torch.float32, output_loading_info=True
+    )
+    if missing := sorted(loading["missing_keys"]):
+        raise ValueError(
+            f"{name} lacks {len(missing)} weights of a causal language model, such as {missing[0]}"
+        )
+    return model
+
+
+def _load(auto: Any, name: str, **options: Any) -> Any:
+    try:
+        return auto.from_pretrained(
+            str(Path(name).expanduser()), trust_remote_code=False, **options
+        )
+    except Exception as error:  # the hub and each file format raise their own kinds
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise ValueError(
+            f"cannot load the model {name!r} from a folder or the Hugging Face Hub: {cause}"
+        ) from None

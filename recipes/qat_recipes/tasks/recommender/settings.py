@@ -1,0 +1,27 @@
+"""The recommender's settings."""
+
+from dataclasses import dataclass
+
+from qat.utils import integer
+from qat_recipes.tasks.settings import Settings
+
+
+@dataclass(frozen=True)
+class RecommenderSettings(Settings):
+    """The settings of `Recommender`.
+
+    Attributes:
+        label: The CSV's column to predict. By default, the one called rating, click or label.
+        dense: The CSV's numeric columns, as in [price,age].
+        features: The CSV's categorical columns. By default, all the others but timestamp.
+        table_rows: The rows of each embedding table, into which values are hashed.
+    """
+
+    label: str | None = None
+    dense: list[str] | None = None
+    features: list[str] | None = None
+    table_rows: int = 2**16
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        integer("table_rows", self.table_rows, 1, 2**31)
