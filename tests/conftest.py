@@ -31,6 +31,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    """What a test registers is forgotten after it."""
+    from qat.model import registry
+
+    monkeypatch.setattr(registry, "_REPLACEMENTS", dict(registry._REPLACEMENTS))
+
+
 @pytest.fixture(params=["reference", "cpu", "triton"])
 def backend(request):
     return request.param

@@ -84,7 +84,7 @@ def bilinear_weight_gradient(x1: Tensor, x2: Tensor, grad: Tensor) -> Tensor:
 # The class of `nn.MultiheadAttention.out_proj`.
 OutProjection = NonDynamicallyQuantizableLinear
 # Torch wraps a module by making a subclass of its class, named with one of these prefixes.
-WRAPPER_PREFIXES = ("FSDP", "Replicate", "Parametrized")
+WRAPPER_PREFIXES = ("FSDP", "DDP", "Replicate", "Parametrized")
 
 
 class ModuleEvents(nn.Module):

@@ -154,4 +154,7 @@ class QuantEmbeddingBag(_QuantTable, nn.EmbeddingBag):
 def _casts_table(cast: Cast) -> bool:
     """Whether a row's cast depends on other rows by more than their amax."""
     tall = isinstance(cast.block, tuple) and cast.block[0] > 1
-    return tall or (cast.block == "tensor" and cast.scale_rounding == "mse")
+    # One block's e4m3fn scale follows all of its elements, even under a fixed amax.
+    return tall or (
+        cast.block == "tensor" and (cast.scale_rounding == "mse" or cast.scale == "e4m3fn")
+    )

@@ -24,6 +24,27 @@ def test_importing_loads_no_slow_library():
     assert run_python("-c", code).strip() == "[]"
 
 
+def test_importing_installs_no_global_hook():
+    code = """
+import torch
+from torch.nn.modules import module
+hooks = lambda: {n: len(v) for n, v in vars(module).items() if n.startswith("_global") and v}
+before = hooks()
+import qat
+qat.prepare(torch.nn.Linear(4, 4), "fp8")(torch.ones(4))
+assert hooks() == before, hooks()
+module.register_module_module_registration_hook(print)
+assert hooks() != before
+"""
+    run_python("-c", code)
+
+
+def test_a_tensor_that_is_only_marked_as_negated_is_cast_by_its_values():
+    x = torch.randn(4, 32, dtype=torch.complex64).conj().imag
+    assert x.is_neg()
+    assert_same_bits(qat.fake_quant(x[:1, :1], "mxfp4"), qat.fake_quant(x[:1, :1].clone(), "mxfp4"))
+
+
 def test_the_thread_count_does_not_change_the_result():
     x, threads = torch.randn(700, 1100), torch.get_num_threads()
     casts = [

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -69,3 +70,16 @@ def run_python(*arguments, **changes):
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return done.stdout
+
+
+def source_files(*packages):
+    folders = packages or ("qat", "kernels/qat_kernels", "recipes/qat_recipes")
+    return [path for folder in folders for path in sorted((ROOT / folder).rglob("*.py"))]
+
+
+def operator_counts(function):
+    """How often `function` runs each of our operators, by name."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        function()
+    names = [event.name for event in profiler.events()]
+    return Counter(name.removeprefix("qat::") for name in names if name.startswith("qat::"))

@@ -207,6 +207,46 @@ def check_stored_amax_is_the_maximum_even_for_a_layer_that_one_rank_skips(rank, 
         qat.prepare(mlp(), "fp8")(torch.ones(2, 32))
 
 
+def check_ddp_syncs_layers_built_directly_from_the_first_pass_and_waits_under_no_sync(rank, _):
+    for compiled in (False, True):
+        layer = qat.layers.QuantLinear(32, 32, spec="fp8")
+        ddp = DistributedDataParallel(
+            torch.compile(layer, backend="aot_eager") if compiled else layer
+        )
+        ddp(torch.full((4, 32), 1.0 + rank)).sum().backward()
+        assert layer.input_amax == 2
+        with ddp.no_sync():
+            ddp(torch.full((4, 32), 3.0 + rank)).sum().backward()
+        assert layer.input_amax == 3 + rank
+        ddp(torch.ones(4, 32)).sum().backward()
+        assert layer.input_amax == torch.tensor(4.0) * 0.99
+
+
+def check_ddp_syncs_a_prepared_model_in_which_one_rank_runs_no_quantized_layer(rank, _):
+    for prepares_the_wrapper in (False, True):
+        model = Branching()
+        if not prepares_the_wrapper:
+            qat.prepare(model, None, {"sometimes": "fp8"})
+        ddp = DistributedDataParallel(model, find_unused_parameters=True)
+        if prepares_the_wrapper:
+            qat.prepare(ddp, None, {"*.sometimes": "fp8"})
+        ddp(torch.full((4, 32), 5.0), rank == 1).sum().backward()
+        assert model.sometimes.input_amax == 5
+
+
+def check_lora_under_fsdp2_has_the_codes_of_the_whole_model(rank, _):
+    import peft
+
+    config, batch = peft.LoraConfig(init_lora_weights=False), tokens()
+    whole = qat.prepare(peft.get_peft_model(llama(), config), "nvfp4").eval()
+    sharded, mesh = copy.deepcopy(whole), init_device_mesh("cpu", (2,))
+    for module in (*sharded.base_model.model.model.layers, sharded):
+        fully_shard(module, mesh=mesh)
+    assert_close(sharded(**batch).logits, whole(**batch).logits)
+    for pair in zip(qat.quantized_weights(sharded), qat.quantized_weights(whole), strict=True):
+        assert torch.equal(*(weight.pack().to_bytes() for weight in pair))
+
+
 def check_tensor_parallel_layers_are_refused(rank, _):
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -257,20 +297,18 @@ CHECKS = {
 
 
 def main(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), 2, rank)
     outcomes = {}
     for name, check in CHECKS.items():
+        # A group of its own, since a check that fails leaves the ranks out of step.
+        dist.init_process_group("gloo", f"file://{folder}/{name}", timedelta(seconds=120), 2, rank)
         torch.manual_seed(0)
         try:
             check(rank, folder)
+            dist.barrier()
             outcomes[name] = "passed"
         except BaseException:
             outcomes[name] = traceback.format_exc()
-            break  # the ranks are out of step now
-        finally:
-            (folder / f"rank-{rank}.json").write_text(json.dumps(outcomes))
-    else:
-        dist.barrier()
+        (folder / f"rank-{rank}.json").write_text(json.dumps(outcomes))
         dist.destroy_process_group()
 
 

@@ -77,6 +77,38 @@ def test_transformers_casts_activations_as_training_did(tmp_path, spec):
     assert distance(theirs(x), expected) < 0.75 * distance(ours(x), expected)
 
 
+@pytest.mark.parametrize(("preset", "rule"), [("mxfp4", "even"), ("mxfp8", "rceil")])
+def test_the_scale_rule_that_export_demands_is_the_only_one_that_transformers_follows(
+    tmp_path, preset, rule
+):
+    model = qat.prepare(wide_llama().bfloat16(), preset)
+    nn.init.eye_(model.model.layers[0].mlp.up_proj.weight)  # so that it gives its cast input
+    loaded = reloaded(qat.export(model, tmp_path / "out"))
+    loaded(**tokens())
+    ours, theirs = (m.model.layers[0].mlp.up_proj for m in (model, loaded))
+    assert ours.spec.input.scale_rounding == rule
+    # A scale that is a step too high shows only in the values that it makes subnormal.
+    x = (torch.randn(200, 128) * 2.0 ** torch.randint(-16, 1, (200, 128))).bfloat16()
+    # The manual names the one significand at which the MXFP8 rules differ.
+    x = x[(x.view(200, -1, 32).abs().amax(2).float().frexp().mantissa != 0.875).all(1)]
+    same = []
+    for other in ("floor", "ceil", "nearest", "even", "rceil"):
+        ours.spec = ours.spec.replace(input=Cast.preset(preset, scale_rounding=other))
+        same += [other] if torch.equal(ours(x), theirs(x)) else []
+    assert same == [rule]
+
+
+@pytest.mark.parametrize(
+    ("preset", "scale"), [("fp8", "input_scale"), ("nvfp4", "input_global_scale")]
+)
+def test_a_stored_input_amax_becomes_the_scale_that_the_format_defines(tmp_path, preset, scale):
+    model = qat.calibrate(qat.prepare(wide_llama(), preset), [tokens()])
+    model.model.layers[0].mlp.down_proj.input_amax.fill_(7)
+    stored = load_file(qat.export(model, tmp_path / "out") / "model.safetensors")
+    expected = 7 / 448 if preset == "fp8" else 448 * 6 / 7
+    assert stored[f"model.layers.0.mlp.down_proj.{scale}"].item() == pytest.approx(expected)
+
+
 def test_mixed_rules_a_cast_head_and_the_tokenizer(tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer
 

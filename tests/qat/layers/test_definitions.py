@@ -320,3 +320,16 @@ def test_a_clipped_table_with_max_norm_can_be_used_twice_before_the_backward_pas
     )
     (layer(torch.tensor([1])).sum() + layer(torch.tensor([2])).sum()).backward()
     assert layer.weight.grad.sum(1).tolist() == [0, 32, 32, 0, 0, 0, 0, 0]
+
+
+def test_multihead_attention_follows_the_mask_that_is_causal_describes():
+    original, x = nn.MultiheadAttention(16, 4), torch.randn(5, 2, 16)
+    layer = qat.prepare(copy.deepcopy(original), LOSSLESS[0])
+    causal = {
+        "attn_mask": torch.ones(5, 5).triu(1).bool(),
+        "is_causal": True,
+        "need_weights": False,
+    }
+    assert_close(results(layer, x, x, x, **causal), results(original, x, x, x, **causal))
+    with pytest.raises(ValueError, match="needs an attn_mask"):
+        layer(x, x, x, is_causal=True)

@@ -44,18 +44,31 @@ def test_each_family_is_unchanged_by_the_swap_alone(name):
     assert_close(results(converted, **batch), results(model, **batch), atol=1e-5, rtol=1e-4)
 
 
+class Product(torch.autograd.Function):
+    """x @ weight.T under a spec, written out from the manual."""
+
+    @staticmethod
+    def forward(ctx, x, weight, spec):
+        ctx.operands, ctx.spec = (x, weight), spec
+        return fake_quant(x, spec.input) @ fake_quant(weight, spec.weight).T
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x, weight), spec = ctx.operands, ctx.spec
+        if spec.grad_output is None:
+            return grad @ fake_quant(weight, spec.weight), grad.T @ fake_quant(x, spec.input), None
+        grad_x = fake_quant(grad, spec.grad_output) @ fake_quant(weight, spec.weight, 0)
+        return grad_x, fake_quant(grad, spec.grad_output, 0).T @ fake_quant(x, spec.input, 0), None
+
+
 @pytest.mark.parametrize("spec", [Spec.preset("mxfp4"), Spec.preset("fp8_pretrain")], ids=str)
 def test_each_expert_is_a_quantized_linear_and_may_get_no_token(spec):
     def definition(experts, x, chosen, weights):
         y = torch.zeros_like(x)
         for expert in chosen.unique():
             token, slot = torch.where(chosen == expert)
-            gate, up = qat.contract(
-                "ti,oi->to", x[token], experts.gate_up_proj[expert], spec=spec
-            ).chunk(2, 1)
-            down = qat.contract(
-                "ti,oi->to", experts.act_fn(gate) * up, experts.down_proj[expert], spec=spec
-            )
+            gate, up = Product.apply(x[token], experts.gate_up_proj[expert], spec).chunk(2, 1)
+            down = Product.apply(experts.act_fn(gate) * up, experts.down_proj[expert], spec)
             y = y.index_add(0, token, down * weights[token, slot, None])
         return y
 
@@ -178,3 +191,83 @@ def test_a_partial_load_keeps_the_attention_products_amax():
     model = qat.calibrate(qat.prepare(llama(), None, attention="fp8"), [tokens()])
     model.load_state_dict({}, strict=False)
     assert model.model.layers[0].self_attn.qat_attention.scores_input_amax > 0
+
+
+class Rectified(qat.layers.QuantLinear):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+class Shifted(qat.layers.QuantLinear):
+    def forward(self, x):
+        return self.linear(x + 1, self.weight, self.bias)
+
+
+class Masked(qat.layers.QuantLinear):
+    def forward(self, x):
+        return self.linear(x, self.weight.tril(), self.bias)
+
+
+def with_lora(layer):
+    import peft
+
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    return qat.prepare(peft.get_peft_model(nn.Sequential(layer), config), "mxfp4")
+
+
+@pytest.mark.parametrize("kind", [Rectified, Shifted])
+def test_lora_over_a_users_subclass_trains_the_merged_layer(kind):
+    model, x = with_lora(kind(32, 8)), torch.randn(4, 32)
+    y, *grads = results(model, x)
+    assert len(grads) == 3
+    assert all(grad.any() for grad in grads)
+    assert torch.equal(model.merge_and_unload()(x), y)
+
+
+def test_adapters_that_could_not_reach_the_weight_are_refused():
+    with pytest.raises(ValueError, match=r"pass self\.weight itself"):
+        with_lora(Masked(32, 8))(torch.ones(32))
+    model = with_lora(nn.Linear(32, 8))
+    qat.prepare(qat.restore(model.base_model.model[0].base_layer), "mxfp8")
+    with pytest.raises(RuntimeError, match="prepare the whole PEFT model again"):
+        model(torch.ones(32))
+
+
+def test_lora_compiles():
+    model, x = with_lora(nn.Linear(32, 8)), torch.randn(4, 32)
+    compiled = torch.compile(model.base_model.model, fullgraph=True, backend="aot_eager")
+    assert_close(results(compiled, x), results(model, x))
+
+
+def test_an_experts_output_norm_is_applied_for_the_expert_that_each_token_took():
+    experts = qat.prepare(family("mixtral")[0].model.layers[0].mlp.experts, "mxfp8")
+    x, chosen, weights = torch.randn(3, 32), torch.tensor([[3], [0], [2]]), torch.ones(3, 1)
+    plain = experts(x, chosen, weights)
+    experts.has_post_expert_norm = True
+    experts._apply_post_expert_norm = lambda y, expert_ids: y * (1 + expert_ids[:, None])
+    assert_close(experts(x, chosen, weights), plain * (1 + chosen))
+
+
+@pytest.mark.parametrize("spec", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_generating_with_a_cache_gives_the_logits_of_one_whole_pass(name, spec):
+    model, batch = family(name)
+    qat.calibrate(qat.prepare(model, spec), [batch]).eval()
+    options = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    generated = model.generate(batch["input_ids"][:1], max_new_tokens=4, **options)
+    whole = model(generated.sequences[:, :-1]).logits[0, 11:]
+    assert_close(torch.cat(generated.logits), whole, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(qat.restore(model)(generated.sequences[:, :-1]).logits[0, 11:], whole)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("spec", ["nvfp4", Spec.preset("fp8_pretrain", amax="delayed")], ids=str)
+def test_transformers_own_gradient_checkpointing_changes_nothing(spec, reentrant):
+    plain, batches = qat.prepare(llama(use_cache=False), spec), [tokens(), tokens()]
+    checkpointed = copy.deepcopy(plain)
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for model in (plain, checkpointed):
+        for batch in batches:
+            model(**batch).loss.backward()
+    assert_close(checkpointed.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert_close(*([p.grad for p in model.parameters()] for model in (checkpointed, plain)))

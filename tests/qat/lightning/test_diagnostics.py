@@ -14,6 +14,7 @@ import qat
 from qat import Cast, Spec
 from qat.lightning import CastDiagnostics, QATCallback
 from qat.metrics import SQNR, ClippedShare, FlipRate, FlushedShare
+from support.models import llama, tokens
 
 X = torch.tensor([[8.0, 0.1, 0.0, 1.0]])
 
@@ -88,3 +89,30 @@ def test_it_changes_nothing_and_runs_nothing_between_its_steps():
     with profile() as profiler:
         watched.layer(X)
     assert not any(event.name == "qat::clip_gradient" for event in profiler.events())
+
+
+class Adapted(LightningModule):
+    def __init__(self):
+        import peft
+
+        super().__init__()
+        self.net = peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj"]))
+
+    def training_step(self, batch, _):
+        return self.net(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 0.03)
+
+
+@pytest.mark.parametrize("spec", ["mxfp4", "nvfp4", Spec.preset("mxfp4", hadamard=16)], ids=str)
+def test_flips_count_what_lora_changes(spec):
+    diagnostics = CastDiagnostics(1)
+    callbacks = [QATCallback(spec, target="net"), diagnostics]
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    Trainer(accelerator="cpu", callbacks=callbacks, max_epochs=1, **quiet).fit(
+        Adapted(), torch.utils.data.DataLoader([tokens()], batch_size=None)
+    )
+    attention = "qat/flips/net.base_model.model.model.layers.0.self_attn"
+    assert diagnostics.latest[f"{attention}.q_proj.base_layer/weight"] > 0.1
+    assert diagnostics.latest[f"{attention}.o_proj/weight"] == 0

@@ -1,6 +1,8 @@
 """Autocast, the compiler, checkpointing, and what is saved for the backward pass."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -115,6 +117,25 @@ def test_disabled_and_checkpointing_work_together(step, reentrant):
         step(model, x, run)
         grads.append([p.grad for p in model.parameters()])
     assert_close(*grads, rtol=0, atol=0)
+
+
+def test_nested_checkpoints_may_run_backward_on_another_thread_as_on_a_gpu():
+    model, x = qat.prepare(mlp(), "mxfp4"), torch.randn(4, 32, requires_grad=True)
+    with qat.disabled(model), ThreadPoolExecutor(1) as device_thread:
+        expected = torch.autograd.grad(model(x).square().sum(), x)[0]
+        inner = partial(checkpoint, model, use_reentrant=True)
+        device_thread.submit(
+            checkpoint(inner, x, use_reentrant=True).square().sum().backward
+        ).result()
+    assert_close(x.grad, expected)
+
+
+def test_one_backward_pass_cannot_hide_a_float_checkpoint_behind_a_quantized_one():
+    model, x = qat.prepare(mlp(), "mxfp4"), torch.randn(4, 32, requires_grad=True)
+    with qat.disabled(model):
+        in_float = checkpoint(model, x, use_reentrant=True)
+    with pytest.raises(RuntimeError, match=r"other side of qat\.disabled"):
+        (in_float * checkpoint(model, x, use_reentrant=True)).sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,18 @@ def test_bf16_bytes():
         assert_same_bits(wire.from_bf16(encoded), y)
 
 
+def test_bf16_bytes_against_the_c10d_that_is_installed():
+    # Every bf16 value, with the bits below it at a tie and on each side of one.
+    tails = torch.tensor([0, 0x7FFF, 0x8000, 0x8001])
+    x = (torch.arange(-(2**15), 2**15)[:, None] << 16 | tails).int().view(torch.float32)
+    x = x[x.isfinite().all(1)]
+    theirs = torch.ops.quantization._FloatToBfloat16Quantized(x)
+    assert torch.equal(wire.to_bf16(x).view(torch.int16), theirs.view(torch.int16))
+    assert_same_bits(
+        wire.from_bf16(theirs), torch.ops.quantization._Bfloat16QuantizedToFloat(theirs)
+    )
+
+
 def test_the_padded_layout():
     encoded = wire.to_padded_fp8_rowwise(torch.ones(20), row_dim=8).view(3, 16)
     assert encoded[:, :8].tolist() == [[0x77] * 8, [0x77] * 8, [0x77] * 4 + [0] * 4]
@@ -182,15 +194,25 @@ def test_the_round_trip_compiles():
             ),
             "pad words",
         ),
-        (lambda: wire.from_bf16(torch.ones(4)), "must be a tensor of torch.float16"),
-        (lambda: wire.to_mx4(torch.ones(4, dtype=torch.int32)), "got torch.int32"),
         (lambda: wire.PaddedFP8Rowwise(row_dim=6), "multiple of 4"),
         (lambda: wire.MX4(scale_rounding="rceil"), "floor, ceil, nearest, even, stochastic"),
+    ],
+)
+def test_a_wrong_value(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: wire.from_bf16(torch.ones(4)), "must be a tensor of torch.float16"),
+        (lambda: wire.to_mx4(torch.ones(4, dtype=torch.int32)), "got torch.int32"),
         (lambda: Spec(input=wire.BF16()), "input: a cast must be"),
     ],
 )
-def test_errors(call, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+def test_a_wrong_type(call, message):
+    with pytest.raises(TypeError, match=message):
         call()
 
 

@@ -234,3 +234,22 @@ def test_the_command_splits_cells_among_workers_and_agrees_with_train(command, i
     assert (losses["float"], losses["spec=mxfp4"]) == pytest.approx(
         (trained["control"], trained["qat"]), rel=1e-3
     )
+
+
+def test_a_metric_can_rise_a_stored_amax_is_calibrated_and_a_tag_starts_afresh(tmp_path):
+    subject, amaxes = Regression(), []
+
+    def closeness(model):
+        if hasattr(model[0], "input_amax"):
+            amaxes.append(float(model[0].input_amax))
+        return -subject.evaluate(model)
+
+    def run(tag):
+        study, batches = {"grid": {"spec": ["nvfp4", "fp8"]}}, [torch.full((2, 32), 9.0)]
+        options = {"metric": "closeness", "higher_is_better": True, "calibration": batches}
+        return ablate(study, tmp_path, subject.model, closeness, tag=tag, **options)
+
+    for tag in ("one", "one", "two"):
+        assert [row.variant.name for row in run(tag)] == ["float", "spec=fp8", "spec=nvfp4"]
+    assert amaxes == [9] * 4
+    assert "bits,closeness," in (tmp_path / "results.csv").read_text()

@@ -16,8 +16,9 @@ from torch.testing import assert_close
 import qat
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
+from qat_recipes.run.export import _read_state
 from qat_recipes.run.stages import loaded_runner
-from support import environment
+from support import environment, run_python
 
 
 def export_packed(run, out):
@@ -151,3 +152,20 @@ def test_two_ranks_survive_a_kill_and_match_one_process(command, flags, inputs, 
         assert loss_of(inputs, lambda model: qat.load(model, tmp_path / "packed")) == pytest.approx(
             result["loss"]["qat"], rel=1e-5
         )
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_two_ranks_store_the_amax_of_both(command, flags, tmp_path, strategy):
+    settings = {"spec": "fp8", "steps": 1, "smoothing": 0}
+    placement = {"trainer.strategy": strategy, "trainer.devices": 2, "trainer.accelerator": "cpu"}
+    run_python(
+        *("-m", "qat_recipes", "train", *flags(**settings, **placement, batch_size=1)),
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    command("train", **settings, batch_size=1, out=tmp_path / "first")  # the first rank's batch
+    found = {}
+    for name in ("run", "first"):
+        state = _read_state(tmp_path / name / "checkpoints/step-1.ckpt")
+        found[name] = torch.stack([state[key] for key in sorted(state) if key.endswith("amax")])
+    assert (found["run"] >= found["first"]).all()
+    assert (found["run"] > 1.1 * found["first"]).any()

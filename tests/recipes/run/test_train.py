@@ -236,6 +236,30 @@ def test_an_error_exits_non_zero_without_a_traceback():
     )
 
 
+def test_debug_lets_the_error_through():
+    with pytest.raises(ValueError, match="steps must be"):
+        cli.main(["train", "--debug", "--steps", "0"])
+
+
+def test_a_checkpoint_is_never_saved_amid_accumulation_after_a_resume(
+    command, tmp_path, monkeypatch
+):
+    settings = {"checkpoint_every": 2, "trainer.accumulate_grad_batches": 2}
+    unbroken = command("train", **settings, out=tmp_path / "unbroken")
+    step, stops = TaskModule.training_step, [4, 5]
+
+    def interrupt(self, batch, batch_idx):
+        if stops and batch_idx == stops[0]:
+            raise OSError(f"stopped at {stops.pop(0)}")
+        return step(self, batch, batch_idx)
+
+    monkeypatch.setattr(TaskModule, "training_step", interrupt)
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="stopped at"):
+            command("train", **settings)
+    assert command("train", **settings)["loss"] == unbroken["loss"]
+
+
 def test_the_command_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "jsonargparse", None)
     with pytest.raises(SystemExit, match=r"needs jsonargparse.*\[recipes\]"):
@@ -246,5 +270,15 @@ def test_the_demo_compares_qat_with_a_float_model_trained_as_long(capsys, tmp_pa
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     demo.run(pretraining_steps=5, recovery_steps=3)
     printed = capsys.readouterr().out
-    for row in ("float", "direct cast", "float, trained 3 steps", "QAT, trained 3 steps"):
-        assert re.search(rf"{row} +\d+\.?\d* +\d\.\d+", printed)
+    (folder,) = tmp_path.glob("qat-demo-*")
+    loss = json.loads((folder / "run/result.json").read_text())["loss"]
+    for stage, row in (
+        ("float", "float"),
+        ("direct_cast", "direct cast"),
+        ("control", "float, trained 3 steps"),
+        ("qat", "QAT, trained 3 steps"),
+    ):
+        assert re.search(rf"{row} +{math.exp(loss[stage]):.4g} +{loss[stage]:.4f}", printed)
+    # Pretraining took it below a uniform guess, and both trainings went on from there.
+    assert max(loss["control"], loss["qat"]) < loss["float"] < math.log(259) - 0.5
+    assert len(list(folder.glob("study/cells/*.json"))) == 1 + 4 * 3

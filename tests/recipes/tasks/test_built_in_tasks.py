@@ -1,21 +1,25 @@
 """Each recipe, and each form of data."""
 
+import csv
 import gzip
 import json
+import shutil
 import struct
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 from transformers import ByT5Tokenizer
 
 import qat
+from qat.utils import seeded
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
-from qat_recipes.run.module import TaskModule
+from qat_recipes.run.module import Score, TaskModule
+from qat_recipes.run.stages import summarise
 from qat_recipes.tasks.language import divergence
 from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.language.sources import tokens_of
@@ -79,14 +83,79 @@ def test_smoothing_takes_the_harm_out_of_an_outlier_channel():
     assert (qat.prepare(model, "mxfp4")(**batch).logits - exact).norm() < 0.7 * before
 
 
-def test_distill_reports_recovery_and_takes_a_teacher(command, inputs, tmp_path):
-    result = command("train", recipe="distill", learning_rate=1e-4)
-    loss = result["loss"]
-    lost = loss["direct_cast"] - loss["float"]
-    assert result["recovery"] == (
-        pytest.approx((loss["direct_cast"] - loss["qat"]) / lost) if lost > 0 else None
+def test_matching_hidden_states_adds_each_blocks_relative_error(inputs):
+    (student, batch), (teacher, _) = family("llama"), family("llama")
+    with_states, without = (
+        distillation(inputs, teacher, hidden_weight=weight).training_loss(student.eval(), batch)
+        for weight in (3, 0)
+    )
+    own, target = (
+        torch.stack(model(batch["input_ids"], output_hidden_states=True).hidden_states[1:])
+        for model in (student, teacher)
+    )
+    expected = ((own - target).norm(dim=-1) / target.norm(dim=-1)).square().mean()
+    assert_close(with_states - without, 3 * expected)
+    assert_close(
+        *(
+            torch.autograd.grad(loss, list(student.model.parameters()))
+            for loss in (with_states - without, 3 * expected)
+        ),
+        atol=1e-4,
+        rtol=1e-3,
     )
 
+
+@pytest.mark.parametrize("recipe", ["finetune", "distill"])
+def test_by_default_a_run_smooths_an_outlier_channel_away(command, inputs, tmp_path, recipe):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(inputs / "model")
+    block = model.model.layers[0]
+    block.post_attention_layernorm.weight.data[3] = 100
+    for projection in (block.mlp.gate_proj, block.mlp.up_proj):
+        projection.weight.data[:, 3] /= 100
+    model.save_pretrained(shutil.copytree(inputs / "model", tmp_path / "model"))
+
+    def outlier_after(name, **changes):
+        settings = {"recipe": recipe, "model": tmp_path / "model", "learning_rate": 0, "steps": 1}
+        command("train", **settings, **changes, out=tmp_path / name)
+        state = torch.load(tmp_path / name / "checkpoints/step-1.ckpt")["state_dict"]
+        norm = state["model.model.layers.0.post_attention_layernorm.weight"]
+        return norm[3] / norm.median()
+
+    assert 0.5 < outlier_after("default") < 2
+    assert (
+        outlier_after("off", smoothing=0) == outlier_after("weights", spec="{weight: mxfp4}") == 100
+    )
+
+
+@pytest.mark.parametrize(
+    ("losses", "is_own_control", "expected"),
+    [
+        ({"float": 2, "direct_cast": 6, "qat": 3}, True, 0.75),
+        ({"float": 2, "direct_cast": 6, "qat": 3}, False, "absent"),
+        ({"float": 9, "direct_cast": 9, "qat": 3, "control": 1, "control_cast": 5}, False, 0.5),
+        ({"float": 2, "direct_cast": 2, "qat": 1}, True, None),
+    ],
+)
+def test_recovery_is_the_share_of_the_casts_loss_that_is_won_back(losses, is_own_control, expected):
+    scores = {stage: Score([loss], [1], {}) for stage, loss in losses.items()}
+    assert summarise(scores, is_own_control).get("recovery", "absent") == expected
+
+
+def test_lora_with_shared_scales_logs_its_flips(command, tmp_path):
+    logger = {"class_path": "CSVLogger", "init_args": {"save_dir": str(tmp_path)}}
+    logged = {"diagnostics": 1, "trainer.logger": json.dumps(logger)}
+    command("train", recipe="lora", spec="nvfp4", steps=2, **logged)
+    with next(tmp_path.rglob("metrics.csv")).open() as file:
+        row = next(csv.DictReader(file))
+    flips = [float(value) for name, value in row.items() if name.startswith("qat/flips")]
+    assert len(flips) == 14
+    assert min(flips) > 0
+
+
+def test_distill_reports_recovery_and_takes_a_teacher(command, inputs, tmp_path):
+    assert "recovery" in command("train", recipe="distill", learning_rate=1e-4)
     llama(vocab_size=259, hidden_size=64, max_position_embeddings=64).save_pretrained(
         tmp_path / "teacher"
     )
@@ -235,7 +304,20 @@ def test_images_from_a_folder(command, pictures, tmp_path):
 def test_a_timm_model(command, pictures):
     settings = NOT_TEXT | {"model": "test_vit", "image_size": 160, "pretrain_steps": 0, "steps": 2}
     loss = command("train", recipe="image", train=pictures, eval=pictures, **settings)["loss"]
-    assert len(set(loss.values())) == 3
+
+    import timm
+
+    with seeded(torch.device("cpu"), 0):
+        model = timm.create_model("test_vit", num_classes=2).eval()
+    files = sorted(pictures.glob("*/[0-9]*.PNG"))
+    images = [ImageOps.fit(Image.open(file).convert("RGB"), (160, 160)) for file in files]
+    x = torch.tensor(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
+    labels = torch.tensor([file.parent.name == "down" for file in files]).long()
+    in_float = torch.nn.functional.cross_entropy(model(x), labels).item()
+    cast = torch.nn.functional.cross_entropy(qat.prepare(model, "mxfp4")(x), labels).item()
+    assert (loss["float"], loss["direct_cast"]) == pytest.approx((in_float, cast), abs=1e-3)
+    assert abs(cast - in_float) > 2e-3
+    assert loss["qat"] != loss["direct_cast"]
 
 
 def test_fashion_mnists_file_format(tmp_path):
@@ -349,3 +431,4 @@ def test_the_trapezoid_falls_over_its_last_fifth():
 def test_a_setting_of_another_recipe_is_refused():
     with pytest.raises(ValueError, match="lora_rank has no effect in the recipe finetune"):
         resolve({"lora-rank": 4})
+    assert resolve({"lora-rank": 16, "teacher": None}) == resolve({})

@@ -1,0 +1,94 @@
+"""Projections that runtimes fuse share one weight scale, however they came by their specs."""
+
+import pytest
+import torch
+
+import qat
+from qat import Spec, fake_quant
+from support.models import family, llama, tokens
+
+WEIGHTS = Spec(weight="nvfp4")
+
+
+def whole_model(model):
+    qat.prepare(model, WEIGHTS)
+
+
+def blocks_only(model):
+    qat.prepare(model.model.layers, WEIGHTS)
+
+
+def spec_assigned_later(model):
+    for layer in qat.quantized_layers(qat.prepare(model, "mxfp4")).values():
+        layer.spec = WEIGHTS
+
+
+def one_sibling_again(model):
+    qat.prepare(qat.restore(qat.prepare(model, WEIGHTS).model.layers[0].self_attn.k_proj), WEIGHTS)
+
+
+@pytest.mark.parametrize("way", [whole_model, blocks_only, spec_assigned_later, one_sibling_again])
+def test_they_are_cast_and_exported_as_one_matrix(way, tmp_path):
+    from safetensors.torch import load_file
+
+    model = llama()
+    attention = model.model.layers[0].self_attn
+    attention.k_proj.weight.data *= 7
+    way(model)
+    group = attention.q_proj, attention.k_proj, attention.v_proj
+    fused = fake_quant(torch.cat([layer.weight for layer in group]), "nvfp4")
+    assert torch.equal(torch.cat([layer(torch.eye(32)).T for layer in group]), fused)
+    stored = load_file(qat.export(model, tmp_path / "out") / "model.safetensors")
+    q, k, v = (
+        stored[f"model.layers.0.self_attn.{name}_proj.weight_global_scale"] for name in "qkv"
+    )
+    assert q == k == v
+
+
+@pytest.mark.parametrize("preset", ["nvfp4", "fp8"])
+def test_an_export_refuses_siblings_that_were_prepared_one_by_one(preset, tmp_path):
+    model = llama()
+    for name in "qkv":
+        qat.prepare(
+            model.get_submodule(f"model.layers.0.self_attn.{name}_proj"), Spec(weight=preset)
+        )
+    with pytest.raises(ValueError, match=r"q_proj, .*v_proj under one scale, and theirs differ"):
+        qat.export(model, tmp_path / "out")
+
+
+def test_nothing_that_a_pass_measured_outlives_it():
+    model, batch = qat.prepare(llama().eval(), WEIGHTS), tokens()
+    attention = model.model.layers[0].self_attn
+    with (
+        attention.v_proj.register_forward_pre_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        model(**batch)
+    attention.k_proj.weight.data *= 7  # which torch does not count as a write
+    fused = torch.cat([attention.get_submodule(f"{name}_proj").weight for name in "vqk"])
+    assert torch.equal(attention.v_proj(torch.eye(32)).T, fake_quant(fused, "nvfp4")[:16])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_input_changed_between_two_siblings_is_measured_again(mode):
+    mlp = qat.prepare(llama(), "fp8").model.layers[0].mlp
+    mlp.up_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].mul_(5))
+    with mode():
+        mlp(torch.ones(2, 32))
+    assert (mlp.gate_proj.input_amax, mlp.up_proj.input_amax) == (1, 5)
+
+
+def test_a_router_stays_in_float_when_only_the_blocks_are_prepared():
+    blocks = qat.prepare(family("mixtral")[0].model.layers, "mxfp4")
+    reasons = {row.name: row.reason for row in qat.summary(blocks).rows}
+    assert reasons["0.mlp.gate"].startswith("expert router")
+
+
+def test_restoring_leaves_no_trace():
+    model = llama()
+    before = {name: (set(vars(m)), len(m._forward_hooks)) for name, m in model.named_modules()}
+    with qat.disabled(qat.prepare(qat.prepare(model, "fp8"), "nvfp4")):
+        model(**tokens())
+    qat.restore(model)
+    assert {n: (set(vars(m)), len(m._forward_hooks)) for n, m in model.named_modules()} == before
+    assert not any(module._forward_pre_hooks for module in model.modules())
