@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint docs bench gpu-check
 
 demo: $(READY)
 	$(BIN)/qat demo
@@ -15,6 +15,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/python tools/api_reference.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py

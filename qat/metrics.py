@@ -7,6 +7,8 @@ from torchmetrics import Metric
 from qat_kernels import Packed
 from qat_kernels.reference.codes import split_bits
 
+__all__ = ["SQNR", "ClippedShare", "FlipRate", "FlushedShare"]
+
 
 class _Ratio(Metric):
     """One sum over another, each added up over updates and ranks."""
@@ -29,11 +31,16 @@ class _Ratio(Metric):
 
 
 class SQNR(_Ratio):
-    """The power of the signal over that of the quantization noise, in decibels."""
+    """The power of the signal over that of the quantization noise, in decibels.
+
+    Args:
+        **options: Those of `torchmetrics.Metric`.
+    """
 
     higher_is_better = True
 
     def update(self, original: Tensor, cast: Tensor) -> None:
+        """Add a tensor, `original`, with its `cast`."""
         original = original.detach().double()
         self._add((cast.detach() - original).square().sum(), original.square().sum())
 
@@ -42,23 +49,38 @@ class SQNR(_Ratio):
 
 
 class ClippedShare(_Ratio):
-    """The share of elements that lay beyond the format's range once scaled, from their mask."""
+    """The share of elements that lay beyond the format's range once scaled, from their mask.
+
+    Args:
+        **options: Those of `torchmetrics.Metric`.
+    """
 
     def update(self, clipped: Tensor) -> None:
+        """Add a tensor's boolean mask of `clipped` elements."""
         self._add(clipped.count_nonzero(), clipped.numel())
 
 
 class FlushedShare(_Ratio):
-    """The share of the non-zero elements that became zero."""
+    """The share of the non-zero elements that became zero.
+
+    Args:
+        **options: Those of `torchmetrics.Metric`.
+    """
 
     def update(self, original: Tensor, cast: Tensor) -> None:
+        """Add a tensor, `original`, with its `cast`."""
         self._add(((original != 0) & (cast == 0)).sum(), original.count_nonzero())
 
 
 class FlipRate(_Ratio):
-    """The share of elements whose code differs between two packings of one weight."""
+    """The share of elements whose code differs between two packings of one weight.
+
+    Args:
+        **options: Those of `torchmetrics.Metric`.
+    """
 
     def update(self, before: Packed, after: Packed) -> None:
+        """Add a weight, as `qat.pack` gave it `before` and `after` a change."""
         if (before.cast, before.shape, before.dim) != (after.cast, after.shape, after.dim):
             raise ValueError(
                 "before and after must be packings of one shape, with one cast and dim"

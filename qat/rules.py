@@ -18,6 +18,18 @@ RulesLike: TypeAlias = Mapping[str, SpecLike] | os.PathLike[str] | None
 
 
 def as_rules(value: RulesLike) -> Rules:
+    """Check rules, and turn each one's spec into a `Spec`.
+
+    Args:
+        value: A mapping from patterns to specs or None; a `Path` to a file of them; or None.
+
+    Returns:
+        The rules, in their order.
+
+    Raises:
+        ValueError: A spec is wrong. The message names its pattern.
+        TypeError: `value`, a pattern or a spec has the wrong type.
+    """
     if isinstance(value, os.PathLike):
         return load_rules(value)
     if value is not None and not isinstance(value, Mapping):
@@ -34,7 +46,18 @@ def as_rules(value: RulesLike) -> Rules:
 
 
 def load_rules(path: str | os.PathLike[str]) -> Rules:
-    """Read rules from a YAML or JSON file that maps patterns to specs."""
+    """Read rules for `qat.prepare` from a file.
+
+    Args:
+        path: A YAML or JSON file that maps patterns to specs, or to null for float.
+
+    Returns:
+        The rules, in their order.
+
+    Raises:
+        ValueError: The file is malformed, or a spec in it is wrong.
+        OSError: The file cannot be read.
+    """
     values = read_values(path)
     try:
         return as_rules(values)
@@ -43,6 +66,14 @@ def load_rules(path: str | os.PathLike[str]) -> Rules:
 
 
 def rules_to_dict(rules: Rules) -> dict[str, Any]:
+    """Spell rules out as plain values.
+
+    Args:
+        rules: What `as_rules` returns.
+
+    Returns:
+        A mapping that JSON and YAML can hold.
+    """
     return {pattern: None if spec is None else spec.to_dict() for pattern, spec in rules.items()}
 
 

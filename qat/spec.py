@@ -56,6 +56,17 @@ class Spec:
         input_for_grad_weight: Overrides `input` in the weight's gradient.
         weight_for_grad_input: Overrides `weight` in the input's gradient.
         grad_output_for_grad_weight: Overrides `grad_output` in the weight's gradient.
+
+    Raises:
+        ValueError: A cast is wrong, a field can have no effect, or two operands of one product
+            have different rotations.
+        TypeError: A field has the wrong type.
+
+    Example:
+        >>> print(qat.Spec(input="mxfp8", weight="mxfp4"))
+        input=mxfp8, weight=mxfp4
+        >>> print(qat.Spec.preset("nvfp4"))
+        input=nvfp4(amax=running), weight=nvfp4
     """
 
     input: Cast | None
@@ -89,7 +100,7 @@ class Spec:
 
     @classmethod
     def preset(cls, name: str, **overrides: Any) -> Spec:
-        """The spec called `name`, with the given `Cast` fields replaced in each of its casts."""
+        """The spec called `name`, with the `Cast` fields in `overrides` replaced in each cast."""
         preset = SPEC_PRESETS[one_of("a spec preset", name, SPEC_PRESETS)]
         return preset.override(**overrides) if overrides else preset
 
@@ -115,7 +126,7 @@ class Spec:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Spec:
-        """Read a YAML or JSON file."""
+        """The spec in the YAML or JSON file at `path`. A bad file is a ValueError."""
         values = read_values(path)
         try:
             return as_spec(values)
@@ -168,7 +179,20 @@ SpecLike: TypeAlias = Spec | Cast | str | Mapping[str, Any] | os.PathLike[str] |
 
 
 def as_spec(value: SpecLike, field: str = "spec") -> Spec:
-    """The `Spec` that `value` stands for. A `Cast` applies to both input and weight."""
+    """Turn any of the ways to give a spec into a `Spec`.
+
+    Args:
+        value: A `Spec`; a `Cast`, for both input and weight; a preset's name; a mapping of fields;
+            a `Path` to a file of them; or None for float.
+        field: What an error calls the value.
+
+    Returns:
+        The spec.
+
+    Raises:
+        ValueError: It names no preset, or has a wrong field.
+        TypeError: It is none of these.
+    """
     if value is None:
         return _FLOAT
     if isinstance(value, Spec):

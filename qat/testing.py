@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+__all__ = ["assert_contraction_close", "contraction_error_bound"]
+
 
 def contraction_error_bound(
     equation: str,
@@ -19,6 +21,18 @@ def contraction_error_bound(
     Like Composable Kernel's threshold, it counts the additions in the accumulator and the
     conversion to the compute type. Unlike it, it scales with the operands, so it holds for any
     data that does not overflow. To test a cast, pass operands that `fake_quant` has cast.
+
+    Args:
+        equation: As in `qat.contract`.
+        a: The first operand.
+        b: The second operand.
+        d: The tensor that is added, or None.
+        alpha: The factor of the product.
+        beta: The factor of `d`.
+        compute_dtype: The spec's `compute_dtype`. By default, a's dtype.
+
+    Returns:
+        The bound on each element's absolute error, in fp64.
     """
     compute = compute_dtype or a.dtype
     accumulator = torch.finfo(torch.promote_types(compute, torch.float32))
@@ -48,7 +62,21 @@ def assert_contraction_close(
     beta: float = 1.0,
     compute_dtype: torch.dtype | None = None,
 ) -> None:
-    """Raise AssertionError unless `actual` is within the bound of the result worked out in fp64."""
+    """Check a contraction's result against one that is worked out in fp64.
+
+    Args:
+        actual: The result to check.
+        equation: As in `qat.contract`.
+        a: The first operand.
+        b: The second operand.
+        d: The tensor that is added, or None.
+        alpha: The factor of the product.
+        beta: The factor of `d`.
+        compute_dtype: The spec's `compute_dtype`. By default, a's dtype.
+
+    Raises:
+        AssertionError: An element lies outside `contraction_error_bound`, or the shape is wrong.
+    """
     expected = alpha * torch.einsum(equation, a.double(), b.double())
     expected = expected if d is None else expected + beta * d.double()
     if actual.shape != expected.shape:

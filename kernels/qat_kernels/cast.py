@@ -37,8 +37,19 @@ class Cast:
         rounding: How elements are rounded.
         overflow: "saturate", or "nonfinite" for Inf or NaN past the largest value.
         gradient: "identity", or "clipped" for zero where the scaled input is out of range.
-        amax: The source of the tensor-level amax: "current", "running", "delayed" or a number.
+        amax: Where the tensor's largest magnitude, which sets a tensor-level scale, comes from:
+            "current", "running", "delayed" or a number.
         hadamard: The size of a signed Hadamard rotation, applied in contractions.
+
+    Raises:
+        ValueError: A field has an unknown value, or is set where it can have no effect.
+        TypeError: A field has the wrong type.
+
+    Example:
+        >>> qat.Cast("e2m1", 32, "e8m0", "even") == qat.Cast.preset("mxfp4")
+        True
+        >>> print(qat.Cast.preset("mxfp4", rounding="stochastic"))
+        mxfp4(rounding=stochastic)
     """
 
     format: Format
@@ -86,12 +97,12 @@ class Cast:
 
     @classmethod
     def preset(cls, name: str, **overrides: Any) -> Cast:
-        """The cast called `name`, with the given fields replaced."""
+        """The cast called `name`, with the fields in `overrides` replaced."""
         preset = CAST_PRESETS[one_of("a cast preset", name, CAST_PRESETS)]
         return preset.replace(**overrides) if overrides else preset
 
     def replace(self, **overrides: Any) -> Cast:
-        """A copy with the given fields replaced.
+        """A copy with the fields in `overrides` replaced.
 
         An inherited field that loses its effect goes back to its default, so that an MX cast
         with `scale="fp32"` drops its scale rule.
@@ -126,11 +137,13 @@ class Cast:
     @staticmethod
     @lru_cache(maxsize=1024)
     def from_key(key: str) -> Cast:
+        """The cast whose `key` this is."""
         facts, *options = ast.literal_eval(key)
         return Cast(Format(*facts), *options)
 
     @property
     def is_random(self) -> bool:
+        """Whether it rounds its elements or its scales stochastically, and so needs a seed."""
         return self.rounding == "stochastic" or self.scale_rounding == "stochastic"
 
     @property

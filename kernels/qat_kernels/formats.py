@@ -20,6 +20,14 @@ class Format:
         bias: The exponent bias. By default IEEE's, and one more for `fnuz`.
         specials: The codes that are not finite numbers. `none`: all are finite. `fn`: the top
             code is NaN. `fnuz`: the code of -0 is NaN. `ieee`: the top exponent is Inf and NaN.
+
+    Raises:
+        ValueError: A field is out of range, or the fields describe no usable format.
+        TypeError: A field has the wrong type.
+
+    Example:
+        >>> qat.Format(exponent_bits=3, mantissa_bits=4, specials="ieee").max
+        15.5
     """
 
     exponent_bits: int
@@ -89,22 +97,27 @@ class Format:
 
     @property
     def bits(self) -> int:
+        """The width of a code, sign included."""
         return 1 + self.exponent_bits + self.mantissa_bits
 
     @property
     def is_integer(self) -> bool:
+        """Whether it has no exponent bits."""
         return self.exponent_bits == 0
 
     @property
     def has_inf(self) -> bool:
+        """Whether it has codes for ±Inf."""
         return self.specials == "ieee"
 
     @property
     def has_nan(self) -> bool:
+        """Whether it has a code for NaN."""
         return self.specials != "none"
 
     @property
     def has_negative_zero(self) -> bool:
+        """Whether -0 has a code of its own."""
         return not self.is_integer and self.specials != "fnuz"
 
     @property

@@ -52,12 +52,21 @@ def fake_quant(
 
     Returns:
         A new tensor of x's shape, dtype and device.
+
+    Raises:
+        ValueError: An argument has a wrong value, or the cast has a rotation.
+        TypeError: `x` is not a dense floating-point tensor, or another argument has the wrong type.
+
+    Example:
+        >>> qat.fake_quant(torch.tensor([0.2, 1.3, -2.5, 7.0]), "mxfp4")
+        tensor([ 0.,  1., -2.,  8.])
     """
     check_dense(x)
     return quantize(x, unrotated_cast(cast), dim, backend, amax=amax, seed=seed)
 
 
 def unrotated_cast(value: CastLike) -> Cast:
+    """The cast that `value` stands for; ValueError if it has a rotation."""
     cast = as_cast(value)
     if cast.hadamard is not None:
         raise ValueError(
@@ -151,6 +160,7 @@ def draw_seed(cast: Cast, device: torch.device) -> Tensor | None:
 
 
 def check_dense(x: Tensor) -> None:
+    """Raise TypeError unless `x` is an ordinary strided tensor."""
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor; got {type(x).__name__}")
     if x.layout != torch.strided or x.is_nested:
@@ -187,6 +197,7 @@ def checked_backend(x: Tensor, backend: str | None) -> str:
 
 
 def checked_dim(x: Tensor, dim: int) -> int:
+    """`dim` as a non-negative index into x's dimensions."""
     rank = max(x.dim(), 1)
     if type(dim) is not int or not -rank <= dim < rank:
         dim = integer(f"dim, for a tensor of {x.dim()} dimensions,", dim, -rank, rank - 1)
@@ -194,6 +205,7 @@ def checked_dim(x: Tensor, dim: int) -> int:
 
 
 def checked_seed(x: Tensor, cast: Cast, seed: Tensor | int | None) -> Tensor | None:
+    """The user's seed as an int64 scalar on x's device, or a new one if the cast needs it."""
     if seed is None or not cast.is_random:
         return draw_seed(cast, x.device)
     if not isinstance(seed, Tensor):
@@ -205,6 +217,7 @@ def checked_seed(x: Tensor, cast: Cast, seed: Tensor | int | None) -> Tensor | N
 
 
 def checked_amax(x: Tensor, cast: Cast, amax: Tensor | None) -> Tensor | None:
+    """The given or the cast's fixed amax as an fp32 scalar on x's device, or None."""
     if amax is None:
         if isinstance(cast.amax, str):
             return None

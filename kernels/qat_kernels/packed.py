@@ -34,6 +34,10 @@ class Packed:
         scales: [rows of blocks, blocks in a row], as fp32 multipliers or as e8m0 or e4m3fn bytes.
             NaN marks a block that held NaN or Inf. Empty for a cast with no scale.
         amax: The fp32 tensor-level amax under e4m3fn scales, and otherwise None.
+        cast: The cast that made it.
+        shape: The shape of the tensor that was packed.
+        dtype: That tensor's dtype.
+        dim: Its dimension along which blocks run.
     """
 
     codes: Tensor
@@ -69,10 +73,11 @@ class Packed:
 
     @property
     def nbytes(self) -> int:
+        """The size of the codes, the scales and any amax."""
         return sum(part.nbytes for part in self._parts)
 
     def unpack(self, backend: str | None = None) -> Tensor:
-        """The tensor that `fake_quant` gives, bit for bit."""
+        """The tensor that `fake_quant` gives, bit for bit. `backend` is as it is there."""
         backend = checked_backend(self.codes.new_empty(0, dtype=self.dtype), backend)
         _, length = _as_matrix(self.shape, self.dim)
         parts = self.codes, self.scales, self.amax
@@ -83,6 +88,7 @@ class Packed:
         return matrix.view(*others, length).movedim(-1, self.dim)
 
     def to(self, device: torch.device | str) -> Packed:
+        """A copy on `device`."""
         amax = None if self.amax is None else self.amax.to(device)
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), amax=amax)
 
@@ -97,7 +103,21 @@ class Packed:
     def from_bytes(
         cls, data: Tensor, cast: Cast, shape: Sequence[int], dtype: torch.dtype, dim: int = -1
     ) -> Packed:
-        """The inverse of `to_bytes`."""
+        """The inverse of `to_bytes`.
+
+        Args:
+            data: A flat uint8 tensor.
+            cast: The cast that made it.
+            shape: The shape of the tensor that was packed.
+            dtype: That tensor's dtype.
+            dim: Its dimension along which blocks run.
+
+        Returns:
+            The packed tensor.
+
+        Raises:
+            ValueError: `data` does not have the size that the cast and the shape give.
+        """
         dim = integer("dim", dim, -max(len(shape), 1), max(len(shape), 1) - 1) % max(len(shape), 1)
         sizes = _part_sizes(cast, shape, dim)
         if not isinstance(data, Tensor) or data.dtype != torch.uint8:
@@ -131,7 +151,27 @@ def pack(
     amax: Tensor | None = None,
     seed: Tensor | int | None = None,
 ) -> Packed:
-    """Quantize `x` to codes and scales at their true size. The arguments are `fake_quant`'s."""
+    """Quantize a tensor to codes and scales at their true size.
+
+    Args:
+        x: An fp32, bf16, fp16 or fp64 tensor of any shape and strides.
+        cast: A `Cast` or the name of a preset.
+        dim: The dimension along which blocks run.
+        backend: "reference", "cpu" or "triton". By default, the fused one for x's device.
+        amax: A one-element tensor to use as the tensor-level amax.
+        seed: The seed of a stochastic cast. By default, drawn from torch's generator.
+
+    Returns:
+        The packed tensor. Its `unpack()` equals `fake_quant` bit for bit.
+
+    Raises:
+        ValueError: As in `fake_quant`; or `x` holds NaN, and the cast cannot.
+        TypeError: As in `fake_quant`.
+
+    Example:
+        >>> qat.pack(torch.randn(8, 64), "mxfp4").nbytes  # 4 bits each, and a byte for each 32
+        272
+    """
     check_dense(x)
     cast, backend, dim = unrotated_cast(cast), checked_backend(x, backend), checked_dim(x, dim)
     if cast.block is None and not cast.format.has_nan and x.isnan().any():
@@ -148,7 +188,15 @@ def pack(
 
 
 def packed_nbytes(cast: Cast, shape: Sequence[int]) -> int:
-    """The size of a tensor of this shape, once packed along its last dimension."""
+    """Work out the size of a tensor once it is packed along its last dimension.
+
+    Args:
+        cast: The cast.
+        shape: The tensor's shape.
+
+    Returns:
+        The bytes of its codes and scales.
+    """
     return sum(_part_sizes(cast, shape, max(len(shape) - 1, 0)))
 
 

@@ -14,23 +14,36 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a path at which to write a file or a folder, which then takes the place of `path`."""
+    """Write a file or a folder whole or not at all.
+
+    Args:
+        path: Where it should end up. Its parent is made if need be.
+
+    Yields:
+        A path at which to write it. Unless the block raises, that takes the place of `path`.
+    """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield draft
-        publish(draft, path)
+        _publish(draft, path)
     finally:
         remove(draft)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file whole or not at all.
+
+    Args:
+        path: The file.
+        text: Its contents. Line endings are kept as they are.
+    """
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8", newline="")
 
 
-def publish(draft: Path, path: Path) -> None:
+def _publish(draft: Path, path: Path) -> None:
     """Flush `draft` to disk and move it to `path`. An earlier folder ends up at `draft`."""
     for written in (*draft.rglob("*"), draft) if draft.is_dir() else (draft,):
         _flush(written)
@@ -44,6 +57,11 @@ def publish(draft: Path, path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a folder, if it exists.
+
+    Args:
+        path: The file or folder.
+    """
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -59,7 +77,7 @@ def _flush(path: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> None:
-    """Swap two folders: in one step on Linux, and otherwise with both whole at every moment."""
+    """Swap two folders: in one step where the file system can, and on NFS by three renames."""
     rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
     if rename is not None:
         if rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:

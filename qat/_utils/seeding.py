@@ -9,7 +9,12 @@ import torch
 
 @contextmanager
 def seeded(device: torch.device, *position: int) -> Iterator[None]:
-    """Seed the CPU's generator and the device's from `position`, and put both back afterwards."""
+    """Seed torch's generators within the block, and put them back afterwards.
+
+    Args:
+        device: The device whose generator is seeded, beside the CPU's.
+        *position: Non-negative numbers that the seed follows from, such as a run's seed and a step.
+    """
     seed = int(np.random.SeedSequence(position).generate_state(1, np.uint64)[0])
     devices = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):

@@ -32,7 +32,18 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"(None|none)
 
 
 def read_values(path: str | os.PathLike[str]) -> Any:
-    """The plain values in a file: JSON if it is named so, and YAML otherwise."""
+    """Read a file of settings, of at most 4 MiB.
+
+    Args:
+        path: A JSON file if it is named so, and otherwise a YAML file.
+
+    Returns:
+        Its plain values.
+
+    Raises:
+        ValueError: It is malformed, empty or too large, or repeats a key.
+        OSError: It cannot be read.
+    """
     path = Path(path).expanduser()
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)

@@ -29,8 +29,16 @@ def all_gather(
     `x` must have one shape on all ranks. Its gradient is the sum of all ranks' gradients for it.
 
     Args:
+        x: This rank's tensor.
         cast: A `Cast`, a preset's name or a `qat.wire` codec.
         backward_cast: The same for the gradient, which by default is sent as it is.
+        group: The process group. By default, all ranks.
+
+    Returns:
+        The gathered tensor, in x's dtype.
+
+    Raises:
+        ValueError: `x` has no dimension, or a cast could not send NaN.
     """
     forward, backward = _checked(x, cast, backward_cast)
     for encoding in (forward, backward):
@@ -50,11 +58,19 @@ def all_to_all(
     """Send each rank its piece of `x` after the cast, and concatenate what arrives.
 
     Args:
+        x: This rank's pieces, one after another along dimension 0.
         cast: A `Cast`, a preset's name or a `qat.wire` codec. Each piece is cast on its own.
         output_splits: The rows that come from each rank. By default the ranks exchange them, or,
             if neither list is given, all pieces are equal.
         input_splits: The rows that go to each rank. By default, equal shares.
         backward_cast: The cast of the gradient, which by default is sent as it is.
+        group: The process group. By default, all ranks.
+
+    Returns:
+        The pieces that arrive, in the ranks' order and in x's dtype.
+
+    Raises:
+        ValueError: The splits do not fit `x` and the ranks, or a cast could not send NaN.
     """
     (forward, backward), ranks = _checked(x, cast, backward_cast), dist.get_world_size(group)
     if input_splits is None and len(x) % ranks:

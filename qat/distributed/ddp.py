@@ -12,10 +12,18 @@ from qat.distributed.encoding import Encoding, EncodingLike
 
 
 def register_ddp_hook(ddp_model: DistributedDataParallel, cast: EncodingLike) -> None:
-    """Have DDP average its gradients through `cast`, a `Cast`, a preset's name or a codec.
+    """Have DDP average its gradients through a cast.
 
     Each rank averages one share of a bucket in fp32 and sends that to all, so a gradient is cast
     twice, the traffic does not grow with the ranks, and every rank ends with the same bits.
+
+    Args:
+        ddp_model: The DDP wrapper.
+        cast: A `Cast`, a preset's name or a `qat.wire` codec.
+
+    Raises:
+        TypeError: `ddp_model` is not a `DistributedDataParallel`.
+        ValueError: The cast could not send NaN.
     """
     if not isinstance(ddp_model, DistributedDataParallel):
         raise TypeError(

@@ -164,7 +164,7 @@ class QuantLayer(compat.ModuleEvents):
         return []
 
     def effective_weight(self, stored: Tensor) -> Tensor:
-        """The tensor that is cast, given a parameter's values. Under LoRA it is W + BA."""
+        """The tensor that is cast, from a parameter's `stored` values. Under LoRA it is W + BA."""
         return stored
 
     def scale_group(self) -> list[tuple["QuantLayer", WeightPart]]:

@@ -49,10 +49,12 @@ class Quantizer:
     A cast takes two steps. `state` measures the tensor, updates any stored amax and picks a
     seed; `apply` casts with that state, and gives the same result each time.
 
-    Attributes:
+    Args:
         role: The field of `Spec` that it carries out, such as "input" or "grad_output".
         cast: That field's cast.
         stored: Its running or delayed amax, or None.
+
+    Attributes:
         measures: Whether its tensor-level scale comes from a measured amax.
         already_cast: True for a weight that `qat.load` has filled with its cast values.
     """
@@ -104,7 +106,7 @@ class Quantizer:
     def apply(
         self, x: Tensor, dim: int, state: CastState, backend: str, rows: Tensor | None = None
     ) -> Tensor:
-        """The cast of `x`, or of those `rows` of it, with blocks along `dim`."""
+        """The cast of `x`, or of those `rows` of it, along `dim`, with a `state` and `backend`."""
         result = apply_cast(x, self.cast, dim, state, backend, rows)
         if self._observer is not None and x.dim() > 0:
             clipping = self.cast.replace(gradient="clipped")

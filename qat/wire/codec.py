@@ -30,7 +30,7 @@ class Codec(ABC):
             _KINDS[cls.name] = cls
 
     def encode(self, x: Tensor, seed: Tensor | None = None) -> Tensor:
-        """The encoded rows, with the leading shape of `x`."""
+        """The encoded rows, with the leading shape of `x`. A stochastic codec takes a `seed`."""
         check_dense(x)
         if x.dtype not in _DTYPES:
             raise TypeError(f"x must have dtype float32, float16 or bfloat16; got {x.dtype}")
@@ -54,7 +54,7 @@ class Codec(ABC):
         return values.to(dtype).reshape(*data.shape[:-1], values.shape[1])
 
     def restore(self, data: Tensor, length: int, dtype: torch.dtype) -> Tensor:
-        """Decode to the length and the dtype that were encoded. What was finite stays so."""
+        """Decode `data` to the `length` and the `dtype` that were encoded. Finite stays finite."""
         values = self.decode(data)[..., :length]
         if dtype != torch.float32:
             largest = torch.finfo(dtype).max
@@ -73,13 +73,15 @@ class Codec(ABC):
 
     @abstractmethod
     def encoded_width(self, length: int) -> int:
-        """The length of an encoded row."""
+        """The length of an encoded row of `length` values."""
 
     @property
     def is_random(self) -> bool:
+        """Whether encoding needs a seed."""
         return False
 
     def to_dict(self) -> dict[str, Any]:
+        """The codec as plain values, as a spec file holds it."""
         return {
             "codec": self.name,
             **{field.name: getattr(self, field.name) for field in fields(self)},
@@ -87,7 +89,7 @@ class Codec(ABC):
 
     @staticmethod
     def from_dict(values: Any) -> "Codec":
-        """The codec that a mapping names under `codec`, with its other keys as arguments."""
+        """The codec that the mapping `values` names under `codec`, with its other keys."""
         named = next(value for key, value in values.items() if str(key).strip().lower() == "codec")
         kind = _KINDS[one_of("codec", named, _KINDS)]
         given = known_keys("a codec", values, ["codec", *(field.name for field in fields(kind))])

@@ -24,6 +24,10 @@ class MX4(Codec):
 
     `scale_rounding` has FBGEMM's meanings, which are not `Cast`'s: "even" goes up above 1.75,
     and "stochastic" with probability max(0, 2s - 3).
+
+    Args:
+        group_size: The codes that share a scale, an even number.
+        scale_rounding: FBGEMM's rule: "floor", "ceil", "nearest", "even" or "stochastic".
     """
 
     name = "mx4"

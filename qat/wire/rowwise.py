@@ -56,7 +56,12 @@ class _Rowwise(Codec):
 
 @dataclass(frozen=True)
 class FP8Rowwise(_Rowwise):
-    """One scale for each row. `forward` has four exponent bits; otherwise there are five."""
+    """FBGEMM's FP8 format with one scale for each row.
+
+    Args:
+        forward: True for the format of activations, with four exponent bits and three mantissa
+            bits; False for that of gradients, with five and two.
+    """
 
     name = "fp8_rowwise"
 
@@ -82,7 +87,13 @@ class FP8Rowwise(_Rowwise):
 
 @dataclass(frozen=True)
 class PaddedFP8Rowwise(_Rowwise):
-    """One scale for each bucket of `row_dim` values. `forward` is as in `FP8Rowwise`."""
+    """FBGEMM's FP8 format with one scale for each bucket of values.
+
+    Args:
+        forward: True for the format of activations, with four exponent bits and three mantissa
+            bits; False for that of gradients, with five and two.
+        row_dim: The codes in a bucket, a multiple of 4.
+    """
 
     name = "padded_fp8_rowwise"
     row_dim: int = 256

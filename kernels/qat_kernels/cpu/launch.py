@@ -168,7 +168,7 @@ def _shape_fields(layout: Layout, unscaled: bool, threads: int) -> tuple[tuple[f
     """The job's shape fields, and the number of panels."""
     block_lines, block_width = layout.block_lines, layout.block_width
     if layout.whole or unscaled:
-        # One scale serves all, so panels are cut for speed: eight lines share their random draws.
+        # One scale serves all, so panels are cut for speed: eight lines share their random numbers.
         block_lines = min(8, layout.lines)
         block_width = panel_width = job.PIECE * (1 if block_lines > 1 else 8)
     else:

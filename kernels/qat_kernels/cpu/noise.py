@@ -1,4 +1,4 @@
-"""Philox4x32 draws, at the positions that the reference defines."""
+"""Philox4x32 random bits, at the positions that the reference defines."""
 
 from numba import float32, int32, uint16, uint32, uint64
 
@@ -24,7 +24,7 @@ def _philox(seed: int, row: int, column: int) -> tuple[int, int, int, int]:
 
 
 @routine
-def draw(
+def generate(
     seed: int, row: int, row_step: int, column: int, column_step: int, count: int, words: Pointer
 ) -> None:
     """Four words for each of `count` evenly spaced positions."""
@@ -39,17 +39,17 @@ def random_thresholds(
 ) -> None:
     """The thresholds of `count` neighbours in memory, the first of them at (row, column).
 
-    Across lines, one draw serves eight lines, so `words` is kept until it is due to be `fresh`.
+    Across lines, one Philox call serves eight lines, so `words` is kept until it is due to be `fresh`.
     """
-    draws = advance(reinterpret(words, uint16), column & 7)
+    halves = advance(reinterpret(words, uint16), column & 7)
     unit = job.step * float32(2.0**-16)
     across = job.across
     if not across or fresh or column & 7 == 0:
         groups = count if across else ((column & 7) + count + 7) >> 3
-        draw(job.seed, row, across, column >> 3, 1 - across, groups, words)
+        generate(job.seed, row, across, column >> 3, 1 - across, groups, words)
     if across:
         for i in range(count):
-            thresholds[i] = (float32(int32(draws[8 * i])) + float32(0.5)) * unit
+            thresholds[i] = (float32(int32(halves[8 * i])) + float32(0.5)) * unit
     else:
         for i in range(count):
-            thresholds[i] = (float32(int32(draws[i])) + float32(0.5)) * unit
+            thresholds[i] = (float32(int32(halves[i])) + float32(0.5)) * unit

@@ -14,7 +14,7 @@ from qat_kernels.cpu.intrinsics import (
 )
 from qat_kernels.cpu.job import BUFFER, PIECE, Pointer, Struct
 from qat_kernels.cpu.memory import MAGNITUDE, load
-from qat_kernels.cpu.noise import NOISE_WORDS, draw
+from qat_kernels.cpu.noise import NOISE_WORDS, generate
 from qat_kernels.cpu.runtime import inlined, routine
 
 
@@ -122,6 +122,6 @@ def random_fractions(job: Struct, panel: Panel, fractions: Pointer) -> None:
         row, block = panel.batch * job.blocks_per_band + first, band
     else:
         row, block = source_line(job, band), first
-    draw(job.seed, row, job.across, ~block, job.across - 1, panel.blocks, words)
+    generate(job.seed, row, job.across, ~block, job.across - 1, panel.blocks, words)
     for i in range(panel.blocks):
         fractions[i] = (words[4 * i] >> 9) + 1

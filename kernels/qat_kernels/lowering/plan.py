@@ -126,7 +126,7 @@ class Plan:
 
     @cached_property
     def trial(self) -> Plan:
-        """The plan by which "mse" judges a scale. Judging by random draws would bias them."""
+        """The plan by which "mse" judges a scale. Judging by random numbers would bias them."""
         rounding = "nearest_even" if self.rounding == "stochastic" else self.rounding
         return replace(self, rounding=rounding, overflow="saturate")
 

@@ -25,7 +25,7 @@ class _Blocks:
         self.dim, self.shape = dim, x.movedim(dim, -1).shape
         self.rows, self.length = x.numel() // x.shape[dim], x.shape[dim]
         self.height, self.run = cast.block_shape(self.rows, self.length)
-        # Random draws follow a row's number, which for a gathered row is its place in the table.
+        # Random numbers follow a row's number, which for a gathered row is its place in the table.
         self.numbers = torch.arange(self.rows, device=x.device) if numbers is None else numbers
         self.band_numbers = self.numbers[:: self.height] // self.height * (cast.block != "tensor")
         self.values = self.cut(_widen(x, cast).movedim(dim, -1).reshape(self.rows, self.length))

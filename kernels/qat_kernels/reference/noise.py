@@ -21,11 +21,11 @@ def philox(seed: Tensor, row: Tensor, column: Tensor, rounds: int = PHILOX_ROUND
 
 
 def element_noise(seed: Tensor, rows: Tensor, length: int) -> Tensor:
-    """A number in (0, 1) for each element of the numbered rows. One draw serves eight."""
+    """A number in (0, 1) for each element of the numbered rows. One Philox call gives eight."""
     groups = torch.arange(-(-length // 8), device=seed.device)
     words = philox(seed, rows[:, None], groups)
-    draws = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(1)[:, :length]
-    return (draws.float() + 0.5) / 2**16
+    halves = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(1)[:, :length]
+    return (halves.float() + 0.5) / 2**16
 
 
 def block_noise(seed: Tensor, rows: Tensor, blocks: int) -> Tensor:

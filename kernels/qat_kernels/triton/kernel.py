@@ -46,7 +46,7 @@ def cast_tiles(
     STAGE: tl.constexpr,
 ) -> None:
     """STAGE is "cast", "clip" or "pack"; or "amax" or "gain", which fill large blocks' tables."""
-    # Triton 3.6 passes a nested record on only once it has been named as a constant.
+    # Triton 3.6 passes a nested dataclass on only once it has been named as a constant.
     GRID: tl.constexpr = PLAN.grid
     LINES: tl.constexpr = TILING.lines
     COLUMNS: tl.constexpr = TILING.columns

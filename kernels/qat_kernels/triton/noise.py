@@ -1,4 +1,4 @@
-"""Philox4x32 draws, at the positions that the reference defines."""
+"""Philox4x32 random bits, at the positions that the reference defines."""
 
 import triton
 import triton.language as tl
@@ -65,7 +65,7 @@ def grouped_noise(
 def scattered_noise(
     seed: tl.tensor, rows: tl.tensor, columns: tl.tensor, GRID: tl.constexpr
 ) -> tl.tensor:
-    """The same thresholds at any positions, for one draw each."""
+    """The same thresholds at any positions, with one Philox call for each."""
     a, b, c, d = _draw(seed, rows, columns >> 3)
     second = (columns & 2) != 0
     word = tl.where((columns & 4) != 0, tl.where(second, d, c), tl.where(second, b, a))

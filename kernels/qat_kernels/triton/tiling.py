@@ -24,7 +24,7 @@ class Side:
     Attributes:
         exact: Each block fills its span, so the places are consecutive.
         chunked: A block is longer than its span, so several programs share it.
-        grouped: The places fall in aligned groups of eight, which can share a random draw.
+        grouped: The places fall in aligned groups of eight, which can share one Philox call.
     """
 
     count: int
@@ -76,7 +76,7 @@ def tiling_of(layout: Layout) -> Tiling:
 
     # Blocks across lines get a tile that one warp can hold, which spares barriers.
     tile = TILE // 2 if layout.across and line_span >= layout.block_lines else TILE
-    # Across lines, eight of them share each random draw.
+    # Across lines, eight of them share each Philox call.
     fewest_lines = min(8, next_power_of_2(layout.lines)) if layout.across else 1
     lines = max(line_span, fewest_lines)
     width = max(column_span, narrowest)

@@ -118,7 +118,7 @@ class Study:
         return [*{v.name: v for v in map(self._in_float, variants)}.values(), *variants]
 
     def baselines(self, variants: list[Variant]) -> list[int]:
-        """For each variant, the number of the one that it is compared with."""
+        """For each of `variants`, the number of the one that it is compared with."""
         if isinstance(self.baseline, str):
             one_of("baseline", self.baseline, [FLOAT], also="a mapping from axes to labels")
             floats = {v.name: number for number, v in enumerate(variants) if v.spec is None}
@@ -134,7 +134,7 @@ class Study:
         return found * len(variants)
 
     def settings_of(self, variant: Variant, seed: int) -> Settings:
-        """The settings of one cell of a task's study."""
+        """The task's settings for one `variant` and `seed`."""
         config = resolve(with_underscores(self.run), variant.settings, {"seed": seed})
         rules = rules_to_dict(variant.rules)
         own_rules = self.rules is not None or "rules" in self.axes() or variant.spec is None

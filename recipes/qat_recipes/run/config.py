@@ -4,7 +4,6 @@ import dataclasses
 import re
 import typing
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any, NoReturn
 
 import docstring_parser
@@ -71,7 +70,7 @@ def add_flags(
     parser: Any, cls: type[Settings], names: Iterable[str], defaults: Mapping[str, Any]
 ) -> None:
     """Add a flag for each of these fields, with its help from the docstrings of `cls`."""
-    types, helps = typing.get_type_hints(cls), {}
+    types, helps = typing.get_type_hints(cls), dict[str, str]()
     for base in reversed(cls.__mro__):
         described = docstring_parser.parse(base.__doc__ or "").params
         helps |= {field.arg_name: field.description or "" for field in described}
@@ -91,7 +90,6 @@ def with_underscores(values: Any) -> Any:
     return {key.replace("-", "_") if isinstance(key, str) else key: v for key, v in values.items()}
 
 
-@cache
 def _parser_of(cls: type[Settings]) -> Parser:
     parser = Parser()
     add_flags(parser, cls, [field.name for field in dataclasses.fields(cls)], {})

@@ -57,8 +57,9 @@ def make_trainer(
     given: dict[str, Any], *callbacks: Callback, bar: StageBar | None = None, **fixed: Any
 ) -> Trainer:
     """A trainer on one device, unless the user's settings in `given` say otherwise."""
+    arguments: dict[str, Any] = {"devices": 1, "logger": False, "enable_model_summary": False}
     try:
-        arguments = {"devices": 1, "logger": False, "enable_model_summary": False} | _built(given)
+        arguments |= _built(given)
         if str(arguments.get("strategy")).startswith("fsdp"):
             arguments["strategy"] = _sharded_strategy(arguments)
         bars = [bar] if bar and arguments.get("enable_progress_bar") is not False else []

@@ -103,7 +103,7 @@ class Task(ABC):
         return {}
 
     def training_loss(self, model: Any, batch: Any) -> Tensor:
-        """What training minimises. By default, the mean of the loss that `predict` gives."""
+        """What training minimises for a `model` and a `batch`. By default, the mean loss."""
         return self.predict(model, batch).mean_loss
 
     def build_optimizer(self, groups: list[dict[str, Any]], fused: bool) -> torch.optim.Optimizer:
@@ -173,7 +173,7 @@ class Task(ABC):
         return self._loaded("eval")
 
     def with_settings(self, settings: Settings) -> Self:
-        """A copy that shares the data loaded so far, for settings that do not change that data."""
+        """A copy with other `settings`, which shares the data loaded so far."""
         task = copy.copy(self)
         task.settings = settings
         return task
