@@ -3,13 +3,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint docs bench gpu-check
+.PHONY: demo test test-lowest lint docs bench gpu-check
 
 demo: $(READY)
 	$(BIN)/qat demo
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# Only what users install is held down; the tools that the tests need are resolved around it.
+test-lowest: $(READY)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/lowest
+	$(BIN)/uv pip compile --quiet --resolution lowest-direct --only-binary :all: --extra recipes \
+		pyproject.toml > $(VENV)/lowest/pins.txt
+	$(BIN)/uv pip install --quiet --python $(VENV)/lowest --constraint $(VENV)/lowest/pins.txt --editable '.[dev]'
+	$(VENV)/lowest/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

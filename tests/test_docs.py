@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import sys
+from pathlib import Path
 
 import pytest
 from torch import distributed as dist
@@ -13,7 +15,7 @@ from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 from support import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 READERS = {
     "run.yaml": lambda path: resolve(read_values(path)).quantization(),
@@ -25,6 +27,26 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("qat ")]
+
+
+def write_if_module(code):
+    """A block that starts with a file's name is that file."""
+    if name := re.match(r"# (\w+\.py)\n", code):
+        Path(name[1]).write_text(code)
+    return bool(name)
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("digits", None)
+
+
 @pytest.fixture
 def one_rank(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -34,8 +56,7 @@ def one_rank(monkeypatch):
 
 
 @each_page
-def test_the_examples_run(page, tmp_path, monkeypatch, one_rank):
-    monkeypatch.chdir(tmp_path)
+def test_the_examples_run(page, tmp_path, one_rank):
     for text in blocks(page, "yaml"):
         path = tmp_path / text.splitlines()[0].removeprefix("# ")
         path.write_text(text)
@@ -44,18 +65,24 @@ def test_the_examples_run(page, tmp_path, monkeypatch, one_rank):
         one_rank()
     names = {"__name__": "example"}
     for code in blocks(page, "python"):
-        exec(compile(code, page.name, "exec"), names)
+        if not write_if_module(code):
+            exec(compile(code, page.name, "exec"), names)
+    if page.stem == "tasks":  # its commands need no download, so they run as they are
+        for arguments in commands(page):
+            main(arguments)
+        assert json.loads(Path("runs/digits/result.json").read_text())["accuracy"]["qat"] > 0.7
 
 
 @each_page
 def test_the_commands_have_the_flags_that_are_shown(page, capsys):
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        if line.startswith("qat "):
-            _, name, *words = shlex.split(line, comments=True)
-            with pytest.raises(SystemExit, match=r"^0$"):
-                main([name, "--help"])
-            flags = {word.partition(".")[0] for word in words if word.startswith("--")}
-            assert flags <= set(re.findall(r"--[\w-]+", capsys.readouterr().out)), line
+    for code in blocks(page, "python"):
+        write_if_module(code)
+    for name, *words in commands(page):
+        recipe = words[words.index("--recipe") :][:2] if "--recipe" in words else []
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main([name, *recipe, "--help"])
+        flags = {word.partition(".")[0] for word in words if word.startswith("--")}
+        assert flags <= set(re.findall(r"--[\w-]+", capsys.readouterr().out)), words
 
 
 @each_page
@@ -63,9 +90,9 @@ def test_the_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists(), target
-        assert not anchor or re.search(
-            rf"(?im)^#+ {anchor.replace('-', ' ')}$", path.read_text()
-        ), anchor
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)$", path.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], anchor
 
 
 def test_the_benchmarks_run(tmp_path):
@@ -78,6 +105,7 @@ def test_the_benchmarks_run(tmp_path):
         "--only",
         "casts",
         "steps",
+        "host",
         "--out",
         tmp_path,
     )
@@ -85,4 +113,5 @@ def test_the_benchmarks_run(tmp_path):
     assert {"mxfp4", "pack mxfp6", "Llama step, mxfp4, time"} <= {
         row["case"] for row in results["casts"] + results["steps"]
     }
+    assert {"fp8, cpu back end", "fp8, triton back end"} <= {row["case"] for row in results["host"]}
     assert "| mxfp4 |" in (tmp_path / "cpu.md").read_text()

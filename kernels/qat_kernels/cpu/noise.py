@@ -39,7 +39,7 @@ def random_thresholds(
 ) -> None:
     """The thresholds of `count` neighbours in memory, the first of them at (row, column).
 
-    Across lines, one Philox call serves eight lines, so `words` is kept until it is due to be `fresh`.
+    Across lines, one Philox call serves eight lines, so `words` is reused unless `fresh`.
     """
     halves = advance(reinterpret(words, uint16), column & 7)
     unit = job.step * float32(2.0**-16)

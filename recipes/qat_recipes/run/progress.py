@@ -1,6 +1,7 @@
 """The progress bar of one stage of a run."""
 
 import sys
+from typing import Any
 
 from lightning.pytorch.callbacks import TQDMProgressBar
 from tqdm import tqdm
@@ -14,7 +15,7 @@ class StageBar(TQDMProgressBar):
         super().__init__(refresh_rate=1 if sys.stderr.isatty() else max(1, batches // 20))
         self.label = label
 
-    def init_train_tqdm(self) -> tqdm:
+    def init_train_tqdm(self) -> Any:
         layout = self.label + ": {percentage:3.0f}%|{bar}{r_bar}"
         return tqdm(bar_format=layout, disable=self.is_disabled, dynamic_ncols=True)
 
