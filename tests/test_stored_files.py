@@ -12,7 +12,10 @@ import qat
 from qat import Cast, Spec
 from qat_recipes.ablation import ablate
 from qat_recipes.cli import main
+from qat_recipes.run.config import resolve
+from qat_recipes.run.identity import identity_of
 from qat_recipes.run.runner import Runner
+from qat_recipes.tasks.fingerprints import digest
 
 SAMPLES = Path(__file__).parent / "samples"
 DATA = {"model": "tiny", "eval": "text.txt", "seq_len": 16}
@@ -58,3 +61,28 @@ def test_a_study():
     assert {row.value for row in rows} == set(
         json.loads(Path("run-v1/result.json").read_text())["loss"].values()
     )
+
+
+@pytest.mark.parametrize(
+    ("recipe", "own", "stored"),
+    [
+        ("finetune", {"seq_len": 8, "pretrain_steps": 2}, "9f4af57124d1"),
+        ("distill", {"teacher": "t", "seq_len": 8}, "0982292570bd"),
+        ("lora", {"lora_rank": 2, "rules": {"lm_head": "fp8"}}, "9283809f7604"),
+        ("pretrain", {}, "810698145de9"),
+        ("image", {"image_size": 9}, "67c67fee79e3"),
+        (
+            "recommender",
+            {"label": "a", "dense": ["b"], "features": ["c"], "table_rows": 5},
+            "3c77398e7c03",
+        ),
+    ],
+)
+def test_each_recipes_runs_and_cells_keep_the_digests_that_they_were_stored_under(
+    recipe, own, stored
+):
+    common = {"seed": 1, "steps": 7, "warmup": 0.5, "eval_batches": 3, "start_step": 1}
+    common |= {"weight_decay": 0.2, "batch_size": 3, "calibration_batches": 2}
+    common |= {"schedule": "cosine", "pretrain_learning_rate": 0.5}
+    settings = resolve({"recipe": recipe}, common, own)
+    assert digest([identity_of(settings, {}, train) for train in (True, False)])[:12] == stored

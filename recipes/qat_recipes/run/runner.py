@@ -116,4 +116,6 @@ class Runner:
             settings.trainer, *callbacks, bar=bar, max_steps=settings.steps, limit_val_batches=0
         )
         resumed = None if folder is None else newest_checkpoint(folder)
-        trainer.fit(module, datamodule=TaskData(self.task), ckpt_path=resumed, weights_only=True)
+        # The callback seeds each batch's stochastic casts from the seed that torch has now.
+        with seeded(torch.device("cpu"), settings.seed):
+            trainer.fit(module, TaskData(self.task), ckpt_path=resumed, weights_only=True)

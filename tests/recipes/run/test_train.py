@@ -236,6 +236,15 @@ def test_an_error_exits_non_zero_without_a_traceback():
     )
 
 
+def test_the_seed_alone_decides_how_gradients_are_rounded(command, tmp_path):
+    losses = []
+    for process_seed in (1, 2):
+        torch.manual_seed(process_seed)
+        run = {"spec": "nvfp4_pretrain", "steps": 2, "out": tmp_path / str(process_seed)}
+        losses.append(command("train", **run)["loss"])
+    assert losses[0] == losses[1]
+
+
 def test_debug_lets_the_error_through():
     with pytest.raises(ValueError, match="steps must be"):
         cli.main(["train", "--debug", "--steps", "0"])
