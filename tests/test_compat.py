@@ -98,7 +98,18 @@ def test_what_watches_the_dispatcher():
             seen.append(kernel_compat.dispatcher_is_watched())
     note = lambda x: seen.append(kernel_compat.dispatcher_is_watched()) or x + 1  # noqa: E731
     torch.jit.trace(note, torch.ones(1), check_trace=False)
-    assert seen == [False, True, True, True]
+    torch.func.vmap(note)(torch.ones(1))
+    assert seen == [False, True, True, True, True]
+
+
+def test_which_tensors_are_plain_memory():
+    with torch.inference_mode():
+        plain = [torch.ones(2), nn.Parameter(torch.ones(2)), torch.ones(2).bfloat16()]
+    plain += [torch.ones(2, requires_grad=True) * 2]
+    plain += [torch.ones(2, device="cuda")] if torch.cuda.is_available() else []
+    assert all(map(kernel_compat.is_plain_memory, plain))
+    special = torch.ones(2, device="meta"), torch.ones(2).to_sparse(), (1j * plain[-1]).conj().imag
+    assert not any(map(kernel_compat.is_plain_memory, special))
 
 
 def test_modules():
@@ -118,6 +129,7 @@ def test_modules():
 
     layer.register_forward_pre_hook(pytest.fail)
     layer.register_forward_hook(pytest.fail, always_call=True)
+    assert compat.pre_hooks(layer) == [pytest.fail]
     compat.remove_hook(layer, pytest.fail)
     layer(torch.ones(2).half())
 

@@ -5,6 +5,8 @@
 """
 
 import ctypes
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -16,12 +18,26 @@ NUMBA_NO_RUNTIME = {"_nrt": False}
 NUMBA_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
+_KEYS = torch._C.DispatchKey
+_ORDINARY_KEYS = (
+    *(_KEYS.CPU, _KEYS.AutogradCPU, _KEYS.AutocastCPU, _KEYS.ADInplaceOrView),
+    *(_KEYS.CUDA, _KEYS.AutogradCUDA, _KEYS.AutocastCUDA),
+)
+_SPECIAL_BITS = ~reduce(or_, (torch._C.DispatchKeySet(key).raw_repr() for key in _ORDINARY_KEYS))
+
+
+def is_plain_memory(x: Tensor) -> bool:
+    """Whether x's values are those at its address: it is not meta, batched, negated or the like."""
+    return not torch._C._dispatch_keys(x).raw_repr() & _SPECIAL_BITS
+
+
 def dispatcher_is_watched() -> bool:
-    """Whether a dispatch mode, the profiler or the JIT's tracer wants to see each operator."""
+    """Whether a dispatch mode, the profiler, a tracer or `torch.func` wants each operator."""
     return (
         torch._C._len_torch_dispatch_stack() > 0
         or torch.autograd.profiler._is_profiler_enabled
         or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
     )
 
 

@@ -124,6 +124,11 @@ def remove_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
             module._forward_hooks_always_called.pop(key, None)
 
 
+def pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The module's forward pre-hooks."""
+    return list(module._forward_pre_hooks.values())
+
+
 def explicit_padding(convolution: Any) -> list[int]:
     """A convolution's padding in the form that `torch.nn.functional.pad` takes."""
     return convolution._reversed_padding_repeated_twice

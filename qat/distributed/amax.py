@@ -34,8 +34,8 @@ def sync_amax(model: nn.Module, group: Any = None) -> None:
         buffer.copy_(values.view_as(buffer))
 
 
-def join_running_ddp() -> bool:
-    """If DDP is running this pass, have it sync after this and every later pass, and say so."""
+def sync_after_running_ddp() -> bool:
+    """Have the DDP wrapper that is running sync after each pass. False if none is running."""
     if (ddp := compat.running_ddp()) is not None:
         compat.after_ddp_forward(ddp, _sync_ddp)
     return ddp is not None
@@ -49,7 +49,7 @@ def sync_after_forward(model: nn.Module, _: object, output: object) -> None:
 
 def _sync_prepared(model: nn.Module, output: object) -> None:
     # A model that neither DDP nor FSDP2 holds is one rank's own.
-    if not join_running_ddp() and any(map(compat.is_fsdp_managed, model.modules())):
+    if not sync_after_running_ddp() and any(map(compat.is_fsdp_managed, model.modules())):
         sharded: Any = next(filter(is_dtensor, model.parameters()), None)
         groups = [None] if sharded is None else sharded.device_mesh.get_all_groups()
         _sync_pass(model, output, groups)

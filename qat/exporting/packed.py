@@ -40,7 +40,7 @@ def writer(
         index["layers"][name] = {
             "spec": layer.spec.to_dict() if layer.enabled else {},
             "packed": None,
-            "already_cast": layer.quantizers.weight_is_cast,
+            "already_cast": layer.quantizers.weights_are_precast,
         }
         if not layer.enabled:
             left_out |= {_key(name, buffer) for buffer in layer.amax_buffers}
@@ -122,7 +122,7 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
             _freeze(layer, name, holders)
     inner.load_state_dict(state)
     for layer in layers:
-        layer.quantizers.weight_is_cast = True
+        layer.quantizers.weights_are_precast = True
     return model
 
 

@@ -79,7 +79,7 @@ def layer_schemes(model: nn.Module) -> dict[str, dict[str, Any]]:
                     f"runtimes load Linear layers only, not {type(layer).__name__}; leave it in "
                     "float with a rule"
                 )
-            if layer.quantizers.weight_is_cast:
+            if layer.quantizers.weights_are_precast:
                 raise ValueError(
                     "qat.load keeps its values, not its codes; export the trained model"
                 )

@@ -76,7 +76,7 @@ def quantized_weights(
     for name, layer in layers.items():
         parameters: dict[str, Tensor] = {}
         for part in layer.weight_parts():
-            quantizer = layer.quantizers.products[part.product, part.expert].live_weight
+            quantizer = layer.quantizers.products[part.product, part.expert].weight_unless_precast
             if quantizer is None:
                 continue
             known = UNKNOWN

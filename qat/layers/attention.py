@@ -107,7 +107,7 @@ class QuantMultiheadAttention(QuantLayer, nn.MultiheadAttention):
                 functional.linear(*parts) for parts in zip(inputs, weights, biases, strict=True)
             ]
         quantizers = self.quantizers.products["q", 0]
-        (for_input,), for_weight = quantizers.input, quantizers.live_weight
+        (for_input,), for_weight = quantizers.input, quantizers.weight_unless_precast
         weight_amaxes = [UNKNOWN] * 3
         if self.in_proj_weight is not None and for_weight is not None and for_weight.measures:
             # A packed weight is one tensor, with one tensor-level scale.

@@ -15,6 +15,11 @@ from qat.ops.quantizer import UNKNOWN, KnownAmax
 from qat.spec import Spec, SpecLike, as_spec
 from qat_kernels.functional import check_dense
 
+_INSTANCE_STATE = (
+    *("quantizers", "enabled", "calibrating", "recompute_guard", "lora_link"),
+    *("_spec", "_casts_something"),
+)
+
 
 class WeightPart(NamedTuple):
     """A parameter, or a part of one, that is cast as one tensor.
@@ -64,6 +69,7 @@ class QuantLayer(compat.ModuleEvents):
     quantizers: LayerQuantizers = LayerQuantizers(Spec())
     enabled: bool = True
     calibrating: bool = False
+    recompute_guard: Callable[[], None] | None = None
     _spec: Spec = Spec()
     _casts_something: bool = False
 
@@ -88,7 +94,14 @@ class QuantLayer(compat.ModuleEvents):
 
     @property
     def quantizing(self) -> bool:
-        """Whether `forward` must cast: the spec casts something, and the layer is enabled."""
+        """Whether `forward` must cast: the spec casts something, and the layer is enabled.
+
+        Raises:
+            RuntimeError: A checkpointed pass is being repeated across `qat.disabled`. Every
+                forward pass reads this property, so it is where that is found out.
+        """
+        if self.recompute_guard is not None:
+            self.recompute_guard()
         return self.enabled and self._casts_something
 
     @property
@@ -182,11 +195,11 @@ class QuantLayer(compat.ModuleEvents):
             device = getattr(self, name).device
             moved = torch.zeros_like(values, device=device) if values.is_meta else values.to(device)
             setattr(self, name, moved)
-        self.quantizers.reset_logs(self)
+        self.quantizers.reset_replays(self)
 
     def after_load(self, state_dict: dict[str, Any], prefix: str, missing: list[str]) -> None:
         if any(prefix + part.name in state_dict for part in self.weight_parts()):
-            self.quantizers.weight_is_cast = False
+            self.quantizers.weights_are_precast = False
         weights = dict(self.named_parameters())
         all_replaced = weights and all(prefix + name in state_dict for name in weights)
         for name, values in self.amax_buffers.items():
@@ -197,7 +210,7 @@ class QuantLayer(compat.ModuleEvents):
                 values = torch.zeros_like(values, device=next(iter(weights.values())).device)
             # `assign=True` takes the file's dtype and strides.
             setattr(self, name, values.float().contiguous())
-        self.quantizers.reset_logs(self)
+        self.quantizers.reset_replays(self)
 
 
 def _stay_visible(*_: object) -> None:
@@ -207,7 +220,7 @@ def _stay_visible(*_: object) -> None:
 def clear_quantization(layer: QuantLayer) -> None:
     """Take off a layer all that it holds beyond the state of the one that it replaced."""
     layer.spec = None
-    for name in ("quantizers", "enabled", "calibrating", "_spec", "_casts_something"):
+    for name in _INSTANCE_STATE:
         vars(layer).pop(name, None)
 
 

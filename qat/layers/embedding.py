@@ -67,7 +67,7 @@ class _QuantTable(QuantLayer):
         """The cast table's rows at the flat `indices`."""
         if indices.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"indices must be int32 or int64; got {indices.dtype}")
-        quantizer, table = self.quantizers.products["", 0].live_weight, self.weight
+        quantizer, table = self.quantizers.products["", 0].weight_unless_precast, self.weight
         if quantizer is None or _casts_table(quantizer.cast):
             table = table if quantizer is None else quantizer(table, self)
             options = self.padding_idx, None, 2.0, self.scale_grad_by_freq, self.sparse

@@ -3,7 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
+from qat._utils import compat
 from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
 from qat.layers.quantizers import LayerQuantizers
 from qat.layers.siblings import FusedSiblings
@@ -17,20 +19,42 @@ class LinearLayer(QuantLayer):
     """Any layer that computes `x @ matrix.T + bias`.
 
     Attributes:
-        siblings: The projections that a runtime fuses with this one, if `prepare` found any.
-        adapters: The way to the LoRA layer around this one, if `prepare` found one.
+        fused_siblings: The projections that a runtime fuses with this one, if `prepare` found any.
+        lora_link: The link to the LoRA layer around this one, if `prepare` found one.
     """
 
     weight: Tensor
     bias: Any
-    siblings: FusedSiblings | None = None
-    adapters: Any = None
+    fused_siblings: FusedSiblings | None = None
+    lora_link: Any = None
 
     @property
     def measures_weight(self) -> bool:
         """Whether the weight's scale comes from a measured amax, which siblings can share."""
         quantizer = self.quantizers.products["", 0].weight
         return quantizer is not None and quantizer.measures
+
+    @property
+    def may_change_weight(self) -> bool:
+        """Whether calling the layer runs code that could change its weight before the cast."""
+        return (
+            type(self).forward is not LinearLayer.forward
+            or is_parametrized(self)
+            or any(
+                getattr(hook, "__module__", "") != QuantLayer.__module__
+                for hook in compat.pre_hooks(self)
+            )
+            or (self.lora_link is not None and not self.lora_link.active())  # PEFT may unmerge
+        )
+
+    def build_quantizers(self, spec: Spec) -> LayerQuantizers:
+        if (
+            self.fused_siblings is not None
+            and spec.weight is not None
+            and spec.weight.measures_amax
+        ):
+            self.fused_siblings.keep_alive()
+        return super().build_quantizers(spec)
 
     def as_matrix(self, weight: Tensor) -> Tensor:
         """The weight as [out, in]."""
@@ -40,12 +64,12 @@ class LinearLayer(QuantLayer):
         return [WeightPart(view=self.as_matrix)]
 
     def effective_weight(self, stored: Tensor) -> Tensor:
-        return stored if self.adapters is None else self.adapters.merged(stored)
+        return stored if self.lora_link is None else self.lora_link.merged(stored)
 
     def scale_group(self) -> list[tuple[QuantLayer, WeightPart]]:
-        if self.siblings is None or not self.measures_weight:
+        if self.fused_siblings is None or not self.measures_weight:
             return []
-        return [(layer, layer.weight_parts()[0]) for layer in self.siblings.sharing()]
+        return [(layer, layer.weight_parts()[0]) for layer in self.fused_siblings.sharing()]
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.quantizing:
@@ -58,7 +82,7 @@ class LinearLayer(QuantLayer):
         # A subclass that passes `self.weight` gets its adapters and its siblings' scale too.
         if weight is self.weight and not options:
             return self._with_own_weight(x, bias)
-        if self.adapters is not None and self.adapters.active():
+        if self.lora_link is not None and self.lora_link.active():
             raise ValueError(
                 f"LoRA cannot be merged into the weight that {type(self).__name__} makes; pass "
                 "self.weight itself to self.linear, or leave the layer out of target_modules"
@@ -68,13 +92,13 @@ class LinearLayer(QuantLayer):
     def _with_own_weight(self, x: Tensor, bias: Tensor | None) -> Tensor:
         matrix = self.as_matrix(self.effective_weight(self.weight))
         input_amax = weight_amax = UNKNOWN
-        if self.siblings is not None:
+        if self.fused_siblings is not None:
             quantizers = self.quantizers.products["", 0]
-            (for_input,), for_weight = quantizers.input, quantizers.live_weight
+            (for_input,), for_weight = quantizers.input, quantizers.weight_unless_precast
             if for_input is not None and for_input.measures:
-                input_amax = self.siblings.input_amax(for_input, x)
+                input_amax = self.fused_siblings.input_amax(for_input, x)
             if for_weight is not None and for_weight.measures:
-                weight_amax = self.siblings.weight_amax(self, for_weight, matrix)
+                weight_amax = self.fused_siblings.weight_amax(self, for_weight, matrix)
         return super().linear(x, matrix, bias, input_amax=input_amax, weight_amax=weight_amax)
 
 

@@ -39,15 +39,15 @@ class LayerQuantizers:
         return (quantizer for product in self.products.values() for quantizer in product)
 
     @property
-    def weight_is_cast(self) -> bool:
+    def weights_are_precast(self) -> bool:
         """Whether the layer's weights hold their cast values, as after `qat.load`."""
-        return any(quantizer.already_cast for quantizer in self)
+        return any(quantizer.is_precast for quantizer in self)
 
-    @weight_is_cast.setter
-    def weight_is_cast(self, value: bool) -> None:
+    @weights_are_precast.setter
+    def weights_are_precast(self, value: bool) -> None:
         for product in self.products.values():
             if product.weight is not None:
-                product.weight.already_cast = value
+                product.weight.is_precast = value
 
     def install(self, layer: nn.Module, replaced: "LayerQuantizers") -> None:
         """Give `layer` its buffers. Those that still mean the same keep their values."""
@@ -64,12 +64,12 @@ class LayerQuantizers:
                 shape += [stored.length] if stored.kind == "delayed" else []
                 zeros = torch.zeros(shape, dtype=torch.float32, device=device)
                 layer.register_buffer(stored.buffer, zeros)
-        self.reset_logs(layer)
+        self.reset_replays(layer)
 
-    def reset_logs(self, layer: nn.Module) -> None:
+    def reset_replays(self, layer: nn.Module) -> None:
         """Forget past forward passes, as the buffers of `layer` have been replaced."""
         for stored in self._stored():
-            stored.reset_log(getattr(layer, stored.buffer).device)
+            stored.reset_replay(getattr(layer, stored.buffer).device)
 
     def _stored(self) -> list[StoredAmax]:
         return [quantizer.stored for quantizer in self if quantizer.stored is not None]

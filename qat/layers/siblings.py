@@ -3,13 +3,15 @@
 A fused matrix has one tensor-level scale, so in training their weights share one amax.
 """
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat.layers.base import QuantLayer
 from qat.ops.quantizer import UNKNOWN, KnownAmax, Quantizer, sharing_one_scale
 from qat_kernels.functional import is_dtensor
 
@@ -23,22 +25,38 @@ class FusedSiblings:
     """
 
     def __init__(self, parent: nn.Module, names: Sequence[str]) -> None:
-        self.parent, self.names = parent, tuple(names)
+        self.names = tuple(names)
+        # A strong reference makes a cycle, and a deleted model would hold its memory for a while.
+        self._parent: Callable[[], Any] = weakref.ref(parent)
+        self._kept_parent: nn.Module | None = None
         self._measured: dict[Any, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_parent": self._parent(), "_measured": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        parent = state["_parent"]
+        vars(self).update(state, _parent=(lambda: None) if parent is None else weakref.ref(parent))
 
     def attach(self) -> None:
         """Tell each sibling of the others, and watch the parent's forward pass."""
         for layer in self._layers():
-            vars(layer)["siblings"] = self
-        self.parent.register_forward_pre_hook(self._start_pass)
-        self.parent.register_forward_hook(self._end_pass, always_call=True)
+            vars(layer)["fused_siblings"] = self
+        self._parent().register_forward_pre_hook(self._start_pass)
+        self._parent().register_forward_hook(self._end_pass, always_call=True)
+        if self.sharing():
+            self.keep_alive()
 
     def detach(self) -> None:
         """Undo `attach`."""
         for layer in self._layers():
-            vars(layer).pop("siblings", None)
-        compat.remove_hook(self.parent, self._start_pass)
-        compat.remove_hook(self.parent, self._end_pass)
+            vars(layer).pop("fused_siblings", None)
+        compat.remove_hook(self._parent(), self._start_pass)
+        compat.remove_hook(self._parent(), self._end_pass)
+
+    def keep_alive(self) -> None:
+        """Hold the siblings for as long as any one is held, since its scale depends on them."""
+        self._kept_parent = self._parent()
 
     def sharing(self) -> list[Any]:
         """The siblings whose weight has a scale from a measured amax."""
@@ -47,12 +65,18 @@ class FusedSiblings:
     def weight_amax(self, layer: Any, quantizer: Quantizer, matrix: Tensor) -> KnownAmax:
         """The amax of `matrix`, which is the weight of `layer`, and that of all the siblings."""
         measured, key = self._this_pass(), (quantizer.cast.hadamard, matrix.dtype)
-        if key not in measured:
-            layers = self.sharing()
+        found = measured.get(key)
+        if found is None or layer.may_change_weight:
+            if not (layers := self.sharing()):
+                return UNKNOWN
             matrices = [matrix if x is layer else _matrix_of(x, matrix) for x in layers]
             amaxes = sharing_one_scale([quantizer.measure(x) for x in matrices])
-            measured[key] = list(zip(layers, amaxes, strict=True))
-        return next((amax for other, amax in measured[key] if other is layer), UNKNOWN)
+            found = measured[key] = list(zip(layers, amaxes, strict=True))
+        for sibling, amax in found:
+            if sibling is layer:
+                return amax
+        # A replica of a sibling, as `nn.DataParallel` makes for each device.
+        return KnownAmax(shared=amax.shared.to(matrix.device))
 
     def input_amax(self, quantizer: Quantizer, x: Tensor) -> KnownAmax:
         """The amax of `x`, which the siblings usually all take as their input."""
@@ -65,10 +89,11 @@ class FusedSiblings:
         return measured[key][1]
 
     def _layers(self) -> list[nn.Module]:
-        children = [getattr(self.parent, name, None) for name in self.names]
-        return [getattr(child, "base_layer", child) for child in children if child is not None]
+        children = [getattr(self._parent(), name, None) for name in self.names]
+        return [_inner_layer(child) for child in children if child is not None]
 
-    # The compiler merges repeated measurements itself, and cannot keep this state in a checkpoint.
+    # The compiler merges repeated measurements itself, and inside activation checkpointing it
+    # refuses to change this state.
     def _this_pass(self) -> dict[Any, Any]:
         measured = None if torch.compiler.is_compiling() else self._measured
         return {} if measured is None else measured
@@ -80,6 +105,14 @@ class FusedSiblings:
     def _end_pass(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
             self._measured = None
+
+
+def _inner_layer(child: nn.Module) -> nn.Module:
+    """The quantized layer inside any wrappers, such as LoRA's or checkpointing's."""
+    for module in child.modules():
+        if isinstance(module, QuantLayer):
+            return module
+    return getattr(child, "base_layer", child)
 
 
 def _matrix_of(sibling: Any, own: Tensor) -> Tensor:

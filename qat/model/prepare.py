@@ -13,12 +13,11 @@ from qat.distributed.amax import sync_after_forward
 from qat.layers.base import QuantLayer, check_model, clear_quantization, quantized_layers
 from qat.layers.huggingface import attention as hf_attention
 from qat.layers.huggingface.attention import ATTENTION, QuantAttentionProducts
-from qat.layers.huggingface.lora import Adapters, MergedLora
+from qat.layers.huggingface.lora import LoraLink, MergedLora
 from qat.layers.linear import LinearLayer
 from qat.layers.siblings import FusedSiblings
 from qat.model import families
 from qat.model.modes import Model
-from qat.model.recompute_guard import remove_guard
 from qat.model.registry import is_registered, replacement_for, why_unsupported
 from qat.model.swap import check_swappable, combined, float_class, swap, unwrapped
 from qat.rules import Rules, RulesLike, as_rules, covered_modules
@@ -37,7 +36,7 @@ class _Plan:
     """All that `prepare` will do, worked out before it changes anything."""
 
     layers: dict[nn.Module, tuple[type[QuantLayer], Spec]] = field(default_factory=dict)
-    adapters: list[nn.Module] = field(default_factory=list)
+    adapters: dict[nn.Module, nn.Module] = field(default_factory=dict)  # each with its parent
     attention: dict[nn.Module, Spec] = field(default_factory=dict)
     reasons: dict[nn.Module, str] = field(default_factory=dict)
 
@@ -100,7 +99,7 @@ def _carry_out(plan: _Plan, model: Model) -> Model:
     for module, (cls, layer_spec) in plan.layers.items():
         swap(module, cls)
         module.spec = layer_spec  # type: ignore[assignment]
-    _link_adapters(model, plan.adapters)
+    _link_adapters(plan.adapters)
     for module, layer_spec in plan.attention.items():
         hf_attention.quantize_attention(module, layer_spec)
     for module, reason in plan.reasons.items():
@@ -199,12 +198,20 @@ def _plan_parents(plan: _Plan, model: nn.Module) -> None:
                     raise ValueError("only LoRA on a linear layer can be merged before the cast")
                 MergedLora.check(module)
                 check_swappable(module)
-                plan.adapters.append(module)
+                plan.adapters[module] = _parent_of_adapter(model, name)
             elif isinstance(module, nn.MultiheadAttention) and module not in plan.layers:
                 if module.out_proj in plan.layers:
                     _plan_layer(plan, module, Spec())
                 if module.out_proj in plan.layers and module not in plan.layers:
                     del plan.layers[module.out_proj]
+
+
+def _parent_of_adapter(model: nn.Module, name: str) -> nn.Module:
+    if name:
+        return model.get_submodule(name.rpartition(".")[0])
+    if (link := vars(model).get("lora_link")) is None:
+        raise ValueError("it is a LoRA layer, so prepare a module that holds it")
+    return link.parent
 
 
 @contextmanager
@@ -233,25 +240,22 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
         if hasattr(module, ATTENTION):
             delattr(module, ATTENTION)
         if isinstance(module, MergedLora):
+            state.pop("lora_link", None)
             swap(module, float_class(module))
         elif isinstance(module, QuantLayer):
-            remove_guard(module)
             clear_quantization(module)
-            if isinstance(state.get("adapters"), Adapters):
-                del state["adapters"]
             if is_registered(module):
                 swap(module, float_class(module))
 
 
-def _link_adapters(model: nn.Module, wrappers: list[Any]) -> None:
-    parents = {child: parent for parent in model.modules() for child in parent.children()}
-    for wrapper in wrappers:
+def _link_adapters(wrappers: dict[Any, nn.Module]) -> None:
+    for wrapper, parent in wrappers.items():
         swap(wrapper, combined(MergedLora, float_class(wrapper)))
-        wrapper.base_layer.adapters = Adapters(wrapper, parents.get(wrapper))
+        wrapper.lora_link = wrapper.base_layer.lora_link = LoraLink(wrapper, parent)
 
 
 def _link_siblings(model: nn.Module) -> None:
-    """Whatever their specs are now, since a layer can be given another one later."""
+    """Link fused siblings whatever their specs are, as a layer can get another one later."""
     for parent, names in families.fused_names(model):
         siblings = FusedSiblings(parent, names)
         siblings.attach()

@@ -9,22 +9,21 @@ that asks for a repeat then tells on which side of the block its forward pass ra
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from qat._utils import compat
+from qat.layers.base import QuantLayer
 
-_ATTRIBUTE = "_recompute_guard"
 # How many closed blocks a backward pass can reach back over.
 _KEPT_BLOCKS = 256
 
 
 class _Guard:
-    """A layer's forward pre-hook, from the first time that it is disabled.
+    """What a layer calls in each forward pass, from the first time that it is disabled.
 
     Attributes:
         closed: The nodes made in each past block.
@@ -40,7 +39,7 @@ class _Guard:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Guard, ()  # a copy of the model has made no pass
 
-    def __call__(self, *_: object) -> None:
+    def __call__(self) -> None:
         if torch.compiler.is_compiling():
             return
         if (node := compat.running_node()) is None:
@@ -65,13 +64,16 @@ class _Guard:
 
 
 @contextmanager
-def guarding(layers: Iterable[nn.Module]) -> Iterator[None]:
+def guarding(layers: Sequence[QuantLayer]) -> Iterator[None]:
     """Note that these layers are off for the autograd nodes that are made within the block."""
     # A block that a checkpointed function opens is opened again when the function repeats.
     if torch.compiler.is_compiling() or compat.in_backward() or compat.in_nonreentrant_checkpoint():
         yield
         return
-    guards, start = [_guard_of(layer) for layer in layers], compat.next_node_number()
+    for layer in layers:
+        layer.recompute_guard = layer.recompute_guard or _Guard()
+    guards: list[Any] = [layer.recompute_guard for layer in layers]
+    start = compat.next_node_number()
     for guard in guards:
         guard.open, guard.checked = range(start, sys.maxsize), False
     try:
@@ -82,16 +84,3 @@ def guarding(layers: Iterable[nn.Module]) -> Iterator[None]:
             guard.open, guard.checked = None, False
             if nodes:
                 guard.closed.append(nodes)
-
-
-def remove_guard(layer: nn.Module) -> None:
-    """Take the guard off a layer that is no longer quantized."""
-    if (guard := vars(layer).pop(_ATTRIBUTE, None)) is not None:
-        compat.remove_hook(layer, guard)
-
-
-def _guard_of(layer: nn.Module) -> _Guard:
-    if _ATTRIBUTE not in vars(layer):
-        vars(layer)[_ATTRIBUTE] = guard = _Guard()
-        layer.register_forward_pre_hook(guard)
-    return vars(layer)[_ATTRIBUTE]

@@ -108,7 +108,7 @@ def verify(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Ver
 
 
 def _casts_weight(layer: QuantLayer) -> bool:
-    return layer.spec.weight is not None and not layer.quantizers.weight_is_cast
+    return layer.spec.weight is not None and not layer.quantizers.weights_are_precast
 
 
 class _Weight(NamedTuple):

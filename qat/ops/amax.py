@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
-from qat.distributed.amax import join_running_ddp
-from qat_kernels.lowering.call import LOG_LENGTH, AmaxUpdate
+from qat.distributed.amax import sync_after_running_ddp
+from qat_kernels.lowering.call import REPLAYABLE_PASSES, AmaxUpdate
 from qat_kernels.ops.library import backend_module, needs_dispatcher, register
 
 # How many past values a delayed amax keeps.
@@ -26,7 +26,7 @@ class StoredAmax:
         kind: "running" or "delayed".
         buffer: The buffer's name, such as "input_amax".
         row: Which row of the buffer is this quantizer's. Stacked experts have one each.
-        log: For a delayed amax, which value each recent forward pass cast with, so that
+        replay: For a delayed amax, which value each recent forward pass cast with, so that
             activation checkpointing can repeat one. It is no buffer, as it describes this
             process's passes and DDP's broadcast would overwrite it.
     """
@@ -34,12 +34,12 @@ class StoredAmax:
     def __init__(self, kind: str, buffer: str, row: int) -> None:
         self.kind, self.buffer, self.row = kind, buffer, row
         self.length = HISTORY if kind == "delayed" else 1
-        self.log: Tensor | None = None
+        self.replay: Tensor | None = None
 
-    def reset_log(self, device: torch.device) -> None:
+    def reset_replay(self, device: torch.device) -> None:
         """Forget the past forward passes."""
         if self.kind == "delayed":
-            self.log = torch.zeros(LOG_LENGTH, 2, dtype=torch.int64, device=device)
+            self.replay = torch.zeros(REPLAYABLE_PASSES, 2, dtype=torch.int64, device=device)
 
     def step(
         self, current: Tensor, layer: nn.Module, phase: Phase, in_forward: bool, backend: str
@@ -54,13 +54,13 @@ class StoredAmax:
         if phase == "eval":
             read = _read if needs_dispatcher(current) else _read_amax
             return read(current, stored, self.row, self.length, backend)
-        rule, token, log = "calibrate" if phase == "calibrate" else self.kind, None, None
+        rule, pass_id, replay = "calibrate" if phase == "calibrate" else self.kind, None, None
         if rule == "delayed" and in_forward:
-            # Checkpointing restores the generator, so a repeated pass gets the same token.
-            token, log = torch.randint(1, 2**63 - 1, (), device=current.device), self.log
+            # Checkpointing restores the generator, so a repeated pass gets the same random id.
+            pass_id, replay = torch.randint(1, 2**63 - 1, (), device=current.device), self.replay
         update = _update if needs_dispatcher(current) else _update_amax
         before = update(
-            current, stored, self.row, self.length, rule, token, log, in_forward, backend
+            current, stored, self.row, self.length, rule, pass_id, replay, in_forward, backend
         )
         return before if rule == "delayed" else current
 
@@ -68,12 +68,13 @@ class StoredAmax:
 def _run(update: AmaxUpdate, backend: str) -> Tensor:
     current, stored = update.current, update.stored
     # The kernels take raw addresses.
-    if stored.get_device() != current.get_device():
-        raise RuntimeError(
-            f"a stored amax is on {stored.device}, and the layer runs on {current.device}"
-        )
+    for held in (stored, update.replay):
+        if held is not None and held.get_device() != current.get_device():
+            raise RuntimeError(
+                f"a stored amax is on {held.device}, and the layer runs on {current.device}"
+            )
     if stored.dtype != torch.float32 or not stored.is_contiguous():
-        raise TypeError(f"a stored amax must be a contiguous fp32 tensor; got {stored.dtype}")
+        backend = "reference"  # some trainers put their own buffers in the place of ours
     if stored.numel() < (update.row + 1) * update.length:
         raise ValueError(f"a stored amax of shape {tuple(stored.shape)} is too small for its cast")
     return backend_module(backend).update_amax(update)
@@ -89,26 +90,31 @@ def _update_amax(
     row: int,
     length: int,
     rule: str,
-    token: Tensor | None,
-    log: Tensor | None,
+    pass_id: Tensor | None,
+    replay: Tensor | None,
     in_forward: bool,
     backend: str,
 ) -> Tensor:
     # These decisions are made inside the operator, which runs in compiled models too.
     if in_forward and compat.in_backward():
         # Activation checkpointing is repeating a pass whose amax is stored already.
-        return current.clone() if token is None or log is None else _logged_amax(log, token)
-    join_running_ddp()
-    return _run(AmaxUpdate(current, stored, row, length, rule, token, log), backend)
+        return (
+            current.clone()
+            if pass_id is None or replay is None
+            else _replayed_amax(replay, pass_id)
+        )
+    sync_after_running_ddp()
+    return _run(AmaxUpdate(current, stored, row, length, rule, pass_id, replay), backend)
 
 
-def _logged_amax(log: Tensor, token: Tensor) -> Tensor:
-    matches = log[log[:, 0] == token]
+def _replayed_amax(replay: Tensor, pass_id: Tensor) -> Tensor:
+    matches = replay[replay[:, 0] == pass_id]
     if len(matches) == 0:
         raise RuntimeError(
             "amax='delayed' cannot tell which forward pass activation checkpointing is repeating, "
             "so the gradient would be wrong. Checkpoint with preserve_rng_state=True and run at "
-            f"most {LOG_LENGTH} forward passes before each backward pass, or use amax='running'"
+            f"most {REPLAYABLE_PASSES} forward passes before each backward pass, or use "
+            "amax='running'"
         )
     return matches[0, 1].int().view(torch.float32)
 
@@ -123,8 +129,8 @@ _read = register(
     _like_current,
 )
 _update = register(
-    "update_amax(Tensor current, Tensor(a!) stored, int row, int length, str rule, Tensor? token, "
-    "Tensor(b!)? log, bool in_forward, str backend) -> Tensor",
+    "update_amax(Tensor current, Tensor(a!) stored, int row, int length, str rule, "
+    "Tensor? pass_id, Tensor(b!)? replay, bool in_forward, str backend) -> Tensor",
     _update_amax,
     _like_current,
 )

@@ -37,7 +37,7 @@ def quantized_product(
         weight_amax: The same for the weight.
         unrounded: Return the accumulator, for a caller that has more to add before it rounds.
     """
-    call = _Call(product, quantizers, layer, inputs, weight, unrounded)
+    call = _Pass(product, quantizers, layer, inputs, weight, unrounded)
     if torch.compiler.is_compiling():
         # Dynamo refuses a tensor that is passed twice, as in `bilinear(x, x)`.
         inputs = [x.view_as(x) for x in inputs]
@@ -53,7 +53,7 @@ class _Applied(NamedTuple):
     shared_amax: Tensor | None
 
 
-class _Call:
+class _Pass:
     """What the forward and the backward pass of one call share, beside tensors.
 
     Attributes:
@@ -100,7 +100,7 @@ class _Call:
         folded = self.product.fold(quantizer.role, result, x)
         return self.converted(folded), _Applied(quantizer, state, backend, known.shared)
 
-    def repeat(self, applied: _Applied | None, x: Tensor, grad_output: Tensor) -> Tensor:
+    def repeat_cast(self, applied: _Applied | None, x: Tensor, grad_output: Tensor) -> Tensor:
         """The values that the forward pass used for `x`."""
         if applied is None:
             return self.converted(x)
@@ -117,7 +117,7 @@ class _Call:
             return grad
         role, cast = applied.quantizer.role, applied.quantizer.cast
         # A straight-through gradient comes from rotated operands, and a recast one does not.
-        is_rotated = cast.hadamard is not None and not self.quantizers.recasts
+        is_rotated = cast.hadamard is not None and not self.quantizers.casts_backward
         if cast.gradient == "identity" and not is_rotated:
             return grad
         unfolded, dim = self.product.unfold(role, x)
@@ -140,7 +140,7 @@ class _QuantizedProduct(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        call: _Call,
+        call: _Pass,
         input_amax: KnownAmax,
         weight_amax: KnownAmax,
         weight: Tensor,
@@ -152,7 +152,9 @@ class _QuantizedProduct(torch.autograd.Function):
             values, applied = call.cast(quantizer, x, input_amax)
             cast_inputs.append(values)
             applied_to_inputs.append(applied)
-        cast_weight, applied_to_weight = call.cast(call.quantizers.live_weight, weight, weight_amax)
+        cast_weight, applied_to_weight = call.cast(
+            call.quantizers.weight_unless_precast, weight, weight_amax
+        )
         ctx.call = call
         ctx.applied_to_inputs, ctx.applied_to_weight = applied_to_inputs, applied_to_weight
         ctx.save_for_backward(weight, *inputs)
@@ -187,17 +189,21 @@ def _grad_inputs(
     grads: list[Tensor | None] = [None] * len(inputs)
     if not any(needed):
         return grads, None
-    if quantizers.recasts:
-        cast_weight = _recast(call, quantizers.weight_for_grad_input, weight, ctx.applied_to_weight)
+    if quantizers.casts_backward:
+        cast_weight = _backward_cast(
+            call, quantizers.weight_for_grad_input, weight, ctx.applied_to_weight
+        )
         cast_grad, applied_to_grad = call.cast(quantizers.grad_output, grad_output)
     else:
-        cast_weight = call.repeat(ctx.applied_to_weight, weight, grad_output)
+        cast_weight = call.repeat_cast(ctx.applied_to_weight, weight, grad_output)
         cast_grad, applied_to_grad = _as(grad_output, call.arithmetic_dtype), None
     for index, x in enumerate(inputs):
         if needed[index]:
             # Only a bilinear product has another input. It is summed as in the forward pass.
             operands = [
-                other if i == index else call.repeat(ctx.applied_to_inputs[i], other, grad_output)
+                other
+                if i == index
+                else call.repeat_cast(ctx.applied_to_inputs[i], other, grad_output)
                 for i, other in enumerate(inputs)
             ]
             grad = call.product.grad_input(index, operands, cast_weight, cast_grad)
@@ -213,23 +219,23 @@ def _grad_weight(
     applied_to_grad: _Applied | None,
 ) -> Tensor:
     call, quantizers, applied = ctx.call, ctx.call.quantizers, ctx.applied_to_inputs
-    if quantizers.recasts:
+    if quantizers.casts_backward:
         cast_inputs = [
-            _recast(call, quantizers.input_for_grad_weight[i], x, applied[i])
+            _backward_cast(call, quantizers.input_for_grad_weight[i], x, applied[i])
             for i, x in enumerate(inputs)
         ]
-        cast_grad = _recast(
+        cast_grad = _backward_cast(
             call, quantizers.grad_output_for_grad_weight, grad_output, applied_to_grad
         )
     else:
-        cast_inputs = [call.repeat(applied[i], x, grad_output) for i, x in enumerate(inputs)]
+        cast_inputs = [call.repeat_cast(applied[i], x, grad_output) for i, x in enumerate(inputs)]
         cast_grad = _as(grad_output, call.arithmetic_dtype)
     grad = call.product.grad_weight(cast_inputs, weight, cast_grad)
     return call.pass_back(ctx.applied_to_weight, weight, grad)
 
 
-def _recast(
-    call: _Call, quantizer: Quantizer | None, x: Tensor, earlier: _Applied | None
+def _backward_cast(
+    call: _Pass, quantizer: Quantizer | None, x: Tensor, earlier: _Applied | None
 ) -> Tensor:
     """Cast `x` afresh, with the amax that its `earlier` cast measured unless one is rotated."""
     known = UNKNOWN

@@ -56,13 +56,13 @@ class Quantizer:
 
     Attributes:
         measures: Whether its tensor-level scale comes from a measured amax.
-        already_cast: True for a weight that `qat.load` has filled with its cast values.
+        is_precast: True for a weight that `qat.load` has filled with its cast values.
     """
 
     def __init__(self, role: str, cast: Cast, stored: StoredAmax | None = None) -> None:
         self.role, self.cast, self.stored = role, cast, stored
         self.measures = cast.measures_amax
-        self.already_cast = False
+        self.is_precast = False
         self._observer: Observer | None = None
         # Even with a fixed amax, a single block's own amax decides whether it holds NaN.
         self._needs_own_amax = self.measures or cast.block == "tensor"
@@ -134,7 +134,7 @@ class ProductQuantizers:
     The two roles of the input hold a tuple, since a bilinear product has two inputs.
 
     Attributes:
-        recasts: Whether the backward pass casts the operands afresh, and is not straight-through.
+        casts_backward: Whether the backward pass has casts of its own, or is straight-through.
     """
 
     def __init__(
@@ -154,7 +154,7 @@ class ProductQuantizers:
         self.weight_for_grad_input = quantizer("weight_for_grad_input")
         self.grad_output_for_grad_weight = quantizer("grad_output_for_grad_weight")
         self.output_codec = spec.output if isinstance(spec.output, Codec) else None
-        self.recasts = spec.grad_output is not None
+        self.casts_backward = spec.grad_output is not None
         self.compute_dtype = spec.compute_dtype
 
     @classmethod
@@ -168,9 +168,9 @@ class ProductQuantizers:
         return filter(None, (*first, *self.input_for_grad_weight, *backward))
 
     @property
-    def live_weight(self) -> Quantizer | None:
+    def weight_unless_precast(self) -> Quantizer | None:
         """The weight's quantizer, unless the weight holds its cast values already."""
-        return None if self.weight is None or self.weight.already_cast else self.weight
+        return None if self.weight is None or self.weight.is_precast else self.weight
 
     def cast_output(self, x: Tensor, layer: Any, dim: int = -1) -> Tensor:
         """`x` after the spec's `output` cast or codec, if it has one."""

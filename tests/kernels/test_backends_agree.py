@@ -14,7 +14,7 @@ from qat_kernels.functional import (
     rotate,
     tensor_amax,
 )
-from qat_kernels.lowering.call import LOG_LENGTH, AmaxUpdate
+from qat_kernels.lowering.call import REPLAYABLE_PASSES, AmaxUpdate
 from qat_kernels.ops.library import backend_module
 from support import assert_same_bits, device_of
 from support.cases import draw_cast, draw_tensor
@@ -94,7 +94,7 @@ def test_a_stored_amax_is_updated_alike(fused, rule, length):
     for backend in (fused, "reference"):
         device = device_of(backend)
         stored = torch.zeros(3, length, device=device)
-        log, results = torch.zeros(LOG_LENGTH, 2, dtype=torch.int64, device=device), []
+        log, results = torch.zeros(REPLAYABLE_PASSES, 2, dtype=torch.int64, device=device), []
         for number, (step, row, amax) in enumerate(steps, 2**62):
             logged = (torch.tensor(number, device=device), log) if step == "delayed" else ()
             update = AmaxUpdate(

@@ -13,13 +13,13 @@ _DECAY = np.float32(AMAX_DECAY)
 
 def update_amax(update: AmaxUpdate) -> Tensor:
     """Carry out `update`, and return the amax that was stored before it."""
-    current, stored, row, length, rule, token, log = update
+    current, stored, row, length, rule, pass_id, replay = update
     amax, values = current.item(), stored.numpy().reshape(-1, length)[row]
     before = np.array((values[0] if length == 1 else values.max()) or amax, np.float32)
-    if token is not None and log is not None:
-        pairs = log.numpy()
+    if pass_id is not None and replay is not None:
+        pairs = replay.numpy()
         pairs[1:] = pairs[:-1]
-        pairs[0] = token.item(), before.view(np.int32)
+        pairs[0] = pass_id.item(), before.view(np.int32)
     if 0 < amax < math.inf:
         if rule == "running":
             values[0] = max(values[0] * _DECAY, amax)

@@ -9,7 +9,8 @@ from qat_kernels.lowering.plan import Plan
 
 # What a running amax is multiplied by at each update.
 AMAX_DECAY = 0.99
-LOG_LENGTH = 256
+# How many past forward passes of a layer activation checkpointing can repeat, for a delayed amax.
+REPLAYABLE_PASSES = 256
 
 
 class Call(NamedTuple):
@@ -62,8 +63,8 @@ class AmaxUpdate(NamedTuple):
         length: The values in a row.
         rule: "read" changes nothing; "calibrate" raises each value to `current`; "running"
             decays the value first; "delayed" pushes `current` on the front of the history.
-        token: If given, it and the bits of the result are pushed on the front of `log`.
-        log: int64, `LOG_LENGTH` such pairs.
+        pass_id: If given, it and the bits of the result are pushed on the front of `replay`.
+        replay: int64, `REPLAYABLE_PASSES` such pairs.
     """
 
     current: Tensor
@@ -71,5 +72,5 @@ class AmaxUpdate(NamedTuple):
     row: int
     length: int
     rule: str
-    token: Tensor | None = None
-    log: Tensor | None = None
+    pass_id: Tensor | None = None
+    replay: Tensor | None = None

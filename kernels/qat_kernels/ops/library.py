@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from qat_kernels.compat import dispatcher_is_watched
+from qat_kernels.compat import dispatcher_is_watched, is_plain_memory
 
 _library = torch.library.Library("qat", "DEF")
 _PLAIN = (Tensor, nn.Parameter)
@@ -31,11 +31,7 @@ def needs_dispatcher(x: Tensor) -> bool:
     watches it adds nothing, so the operators that a layer calls at each step then skip it.
     """
     return (
-        is_compiling()
-        or type(x) not in _PLAIN
-        or x.is_meta
-        or x.is_neg()
-        or dispatcher_is_watched()
+        is_compiling() or type(x) not in _PLAIN or not is_plain_memory(x) or dispatcher_is_watched()
     )
 
 

@@ -8,11 +8,11 @@ from qat_kernels.lowering.call import AMAX_DECAY, AmaxUpdate
 
 def update_amax(update: AmaxUpdate) -> Tensor:
     """Carry out `update`, and return the amax that was stored before it."""
-    current, stored, row, length, rule, token, log = update
+    current, stored, row, length, rule, pass_id, replay = update
     values = stored.view(-1, length)[row]
-    before = torch.where(values.max() > 0, values.max(), current)
-    if token is not None and log is not None:
-        log.copy_(_pushed(log, torch.stack([token, before.view(torch.int32).long()])))
+    before = torch.where(values.max() > 0, values.max().float(), current)
+    if pass_id is not None and replay is not None:
+        replay.copy_(_pushed(replay, torch.stack([pass_id, before.view(torch.int32).long()])))
     if rule == "read":
         return before
     if rule == "delayed":

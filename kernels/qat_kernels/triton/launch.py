@@ -96,9 +96,9 @@ def amax(x: Tensor) -> Tensor:
 
 def update_amax(update: AmaxUpdate) -> Tensor:
     """Carry out `update`, and return the amax that was stored before it."""
-    current, stored, row, length, rule, token, log = update
+    current, stored, row, length, rule, pass_id, replay = update
     result = torch.empty_like(current)
-    _update_launcher(row, length, rule)(current, stored, result, token, log)
+    _update_launcher(row, length, rule)(current, stored, result, pass_id, replay)
     return result
 
 

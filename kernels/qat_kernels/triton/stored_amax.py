@@ -7,7 +7,7 @@ from qat_kernels.lowering import call
 from qat_kernels.triton.numbers import INF, bits_of, constant
 
 _DECAY = tl.constexpr(call.AMAX_DECAY)
-_LOG_WORDS = tl.constexpr(2 * call.LOG_LENGTH)
+_REPLAY_WORDS = tl.constexpr(2 * call.REPLAYABLE_PASSES)
 
 
 # One compiled kernel serves every expert of a layer.
@@ -16,8 +16,8 @@ def update_row(
     current: tl.tensor,
     stored: tl.tensor,
     result: tl.tensor,
-    token: tl.tensor,
-    log: tl.tensor,
+    pass_id: tl.tensor,
+    replay: tl.tensor,
     row: tl.tensor,
     LENGTH: tl.constexpr,
     RULE: tl.constexpr,
@@ -30,10 +30,10 @@ def update_row(
     before = tl.where(largest > 0, largest, amax)
     tl.store(result, before)
 
-    if token is not None:
-        word = tl.arange(0, _LOG_WORDS)
-        words = log + word
-        newest = tl.where(word == 0, tl.load(token), bits_of(before).to(tl.int64))
+    if pass_id is not None:
+        word = tl.arange(0, _REPLAY_WORDS)
+        words = replay + word
+        newest = tl.where(word == 0, tl.load(pass_id), bits_of(before).to(tl.int64))
         pairs = tl.where(word < 2, newest, tl.load(words - 2, word >= 2, other=0))
         tl.debug_barrier()  # every thread has read before any overwrites its neighbour's value
         tl.store(words, pairs)

@@ -9,20 +9,22 @@ from qat._utils import compat
 from qat_kernels.functional import is_dtensor
 
 
-class Adapters:
-    """A quantized layer's way to the LoRA layer that wraps it.
+class LoraLink:
+    """Links a quantized layer to the LoRA layer that wraps it, so that it can cast W + BA.
 
     PEFT's `unload` takes the wrapper out of the model and tells the wrapped layer nothing. So
-    the adapters count only while `parent`, if there is one, still holds the wrapper.
+    the adapters count only while `parent` still holds the wrapper.
     """
 
-    def __init__(self, wrapper: Any, parent: nn.Module | None) -> None:
+    def __init__(self, wrapper: Any, parent: nn.Module) -> None:
         self.wrapper, self.parent = wrapper, parent
 
     def active(self) -> list[str]:
         """The names of the adapters whose update is not in the stored weight, and should be."""
-        in_model = self.parent is None or any(m is self.wrapper for m in self.parent.modules())
-        return self.wrapper.unmerged_adapters() if in_model else []
+        names = self.wrapper.unmerged_adapters()
+        # It is a child, unless something has since wrapped it in turn.
+        held = (self.parent.children(), self.parent.modules())
+        return names if names and any(m is self.wrapper for ms in held for m in ms) else []
 
     def merged(self, weight: Tensor) -> Tensor:
         """W + BA, for the values `weight` of W."""
@@ -34,7 +36,7 @@ class Adapters:
         delta = sum(deltas[1:], deltas[0])
         if is_dtensor(delta):  # read from outside the forward pass, while FSDP2 has it sharded
             delta = delta.full_tensor()
-        return (weight + delta).to(weight.dtype)
+        return (weight + delta.to(weight.device)).to(weight.dtype)
 
 
 class MergedLora(nn.Module):
@@ -63,8 +65,7 @@ class MergedLora(nn.Module):
                 "adapter_names mixes adapters in a batch, so no one weight can be cast"
             )
         MergedLora.check(self)
-        adapters = self.base_layer.adapters
-        if adapters is None or adapters.wrapper is not self or not adapters.active():
+        if self.base_layer.lora_link is not self.lora_link or not self.lora_link.active():
             raise RuntimeError(
                 "this LoRA layer or its base layer has been replaced or moved since qat.prepare, "
                 "so its adapters would be left out; prepare the whole PEFT model again"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 _EXTRA = ("jsonargparse", "transformers", "rich", "filelock", "matplotlib", "jinja2")
+_LOADED_LATER = ("docstring_parser", "peft", "datasets", "PIL", "timm")
 _INSTALL = "Install qat-layers with its recipes extra: pip install '.[recipes]' in a clone"
 
 
@@ -20,7 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (ValueError, TypeError, OSError) as error:
         sys.exit(f"qat: error: {_one_line(error)}")
     except ModuleNotFoundError as error:
-        sys.exit(f"qat: error: this needs {error.name}. {_INSTALL}")
+        advice = f". {_INSTALL}" if error.name in _LOADED_LATER else ", which is not installed"
+        sys.exit(f"qat: error: this needs {error.name}{advice}")
     except KeyboardInterrupt:
         print("qat: interrupted; the same command resumes", file=sys.stderr)
         sys.exit(130)

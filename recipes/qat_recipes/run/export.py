@@ -1,5 +1,6 @@
 """`qat export`: write a run's trained model, or a direct cast, in a format that ships."""
 
+import math
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from qat.exporting import check_destination
 from qat_recipes.run.checkpoints import newest_checkpoint
 from qat_recipes.run.config import resolve
 from qat_recipes.run.folder import differences, read_json
-from qat_recipes.run.identity import fingerprint_of
+from qat_recipes.run.identity import code_of, fingerprint_of
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.runner import Runner
 from qat_recipes.run.trainer import without_display
@@ -51,6 +52,8 @@ def export_run(run: Path, out: Path, format: str) -> None:
         raise ValueError(
             f"{checkpoint} does not fit the model that is built now: {error}"
         ) from None
+    if stored["identity"].get("task code") != code_of(runner.task):
+        _check_score(runner, module, run)
     _export(module, out, format)
 
 
@@ -58,6 +61,16 @@ def export_direct_cast(settings: Settings, out: Path, format: str) -> None:
     """Export the model that the settings name, cast with no training."""
     check_destination(out, format)
     _export(_direct_cast(Runner(task_for(settings)), None), out, format)
+
+
+def _check_score(runner: Runner, module: TaskModule, run: Path) -> None:
+    """Edited code may build another model from the same weights, which its loss then shows."""
+    then, now = (read_json(run / "result.json") or {})["loss"]["qat"], runner.score(module).loss
+    if not math.isclose(now, then, rel_tol=0.01):  # other hardware rounds a little differently
+        raise ValueError(
+            f"the task's code has changed since {run} was trained, and the model's held-out loss "
+            f"is now {now:.4f} where it was {then:.4f}; export with the code that it trained with"
+        )
 
 
 def _direct_cast(runner: Runner, run: Path | None) -> TaskModule:

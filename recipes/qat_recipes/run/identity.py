@@ -22,12 +22,17 @@ _STORED_ORDER = (
 )
 
 
-def fingerprint_of(task: Task) -> dict[str, Any]:
-    """Digests of the task's inputs and, for a user's own task, of its code."""
+def code_of(task: Task) -> str | None:
+    """A digest of the code of a user's own task, or None for a built-in one."""
     classes = [cls for cls in type(task).__mro__ if issubclass(cls, Task)]
     classes += type(task.settings).__mro__[:-1]
     own = [cls for cls in classes if not cls.__module__.startswith("qat_recipes.")]
-    return task.input_digests() | ({"task code": code_digest(own)} if own else {})
+    return code_digest(own) if own else None
+
+
+def fingerprint_of(task: Task) -> dict[str, Any]:
+    """Digests of the task's inputs and, for a user's own task, of its code."""
+    return task.input_digests() | ({"task code": code} if (code := code_of(task)) else {})
 
 
 def identity_of(settings: Any, fingerprint: dict[str, Any], train: bool) -> dict[str, Any]:

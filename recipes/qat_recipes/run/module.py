@@ -113,7 +113,10 @@ class TaskModule(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         rows = sorted(self.batches.compute().view(-1, 3).tolist())[: held_out_batches(self.task)]
-        metrics = {name: float(value) for name, value in self.metrics.compute().items()}
+        computed = self.metrics.compute()
+        if several := [name for name, value in computed.items() if value.numel() != 1]:
+            raise ValueError(f"the metric {several[0]!r} must give one number, and gives several")
+        metrics = {name: float(value) for name, value in computed.items()}
         self.score = Score([row[1] for row in rows], [row[2] for row in rows], metrics)
         metrics |= self.task.derived_metrics(self.score.loss)
         self.batches.reset()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities import move_data_to_device
-from torch import Tensor
+from torch import Tensor, nn
 
 import qat
 from qat.rules import Rules
@@ -103,7 +103,7 @@ class Runner:
         """Train the module, from the newest checkpoint in `folder` if there is one."""
         settings, callbacks = self.settings, list[Callback]()
         if quantized:
-            self.task.before_qat(module.model, self.device, self.calibration_batches)
+            self._before_qat(module.model)
             spec, rules = settings.quantization()
             callbacks.append(qat.lightning.QATCallback(spec, rules, settings.start_step, "model"))
             if settings.diagnostics:
@@ -119,3 +119,10 @@ class Runner:
         # The callback seeds each batch's stochastic casts from the seed that torch has now.
         with seeded(torch.device("cpu"), settings.seed):
             trainer.fit(module, TaskData(self.task), ckpt_path=resumed, weights_only=True)
+
+    def _before_qat(self, model: nn.Module) -> None:
+        layout = [(name, type(layer)) for name, layer in model.named_modules()]
+        self.task.before_qat(model, self.device, self.calibration_batches)
+        # An export loads the checkpoint into a new model, which must be the same but for weights.
+        if layout != [(name, type(layer)) for name, layer in model.named_modules()]:
+            raise ValueError("before_qat may change weights only; change layers in build_model")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 from torchmetrics import Metric
 
-from qat.utils import read_values
+from qat.utils import read_values, seeded
 from qat_recipes.tasks.fingerprints import data_digest, file_stamps
 from qat_recipes.tasks.settings import Settings
 
@@ -65,6 +65,9 @@ class Task(ABC):
     @abstractmethod
     def load_data(self, source: str, for_training: bool) -> Any:
         """Read one set of examples.
+
+        Torch's generator has the same seed at every call, whatever `--seed` is, so that a random
+        split gives the same two parts each time.
 
         Args:
             source: The value of `--train` or of `--eval`.
@@ -120,7 +123,7 @@ class Task(ABC):
         return torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=fused)
 
     def before_qat(self, model: Any, device: torch.device, batches: Callable[[], list]) -> None:
-        """Change the float model before it is prepared and trained, as smoothing does.
+        """Change the float model's weights, but not its layers, before QAT, as smoothing does.
 
         Args:
             model: The model, which may still be on the CPU.
@@ -180,7 +183,8 @@ class Task(ABC):
 
     def _loaded(self, flag: str) -> Any:
         source = self.settings.required(flag)
-        examples = self.load_data(source, for_training=flag == "train")
+        with seeded(torch.device("cpu"), 0):
+            examples = self.load_data(source, for_training=flag == "train")
         if not hasattr(examples, "__len__"):
             raise TypeError(
                 f"{type(self).__name__}.load_data must return a data set with a length, such as "

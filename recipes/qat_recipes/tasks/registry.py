@@ -18,6 +18,7 @@ BUILT_IN = {
     "image": "qat_recipes.tasks.image:ImageClassification",
     "recommender": "qat_recipes.tasks.recommender.task:Recommender",
 }
+_COMMAND_FLAGS = ("help", "debug", "config", "run", "format", "bits", "formats", "trials")
 
 
 def recipe_name(given: object) -> str:
@@ -52,6 +53,8 @@ def task_class(recipe: str) -> type[Task]:
             f"the settings_class of {recipe} must subclass qat_recipes.tasks.Settings, and be "
             "decorated with @dataclass(frozen=True)"
         )
+    if taken := [name for name in settings.declared_defaults() if name in _COMMAND_FLAGS]:
+        raise ValueError(f"{recipe} cannot have a setting called {taken[0]}: qat has that flag")
     return cls
 
 

@@ -233,6 +233,20 @@ def test_adapters_that_could_not_reach_the_weight_are_refused():
         model(torch.ones(32))
 
 
+def test_a_lora_layer_that_is_prepared_again_by_itself_can_still_be_unloaded():
+    import peft
+
+    base, x = nn.Linear(32, 8), torch.randn(4, 32)
+    expected, model = qat.prepare(copy.deepcopy(base), "mxfp8")(x), with_lora(base)
+    qat.prepare(model.base_model.model[0], "mxfp8")
+    assert torch.equal(model.unload()(x), expected)
+    fresh = peft.get_peft_model(
+        nn.Sequential(nn.Linear(8, 8)), peft.LoraConfig(target_modules=["0"])
+    )
+    with pytest.raises(ValueError, match="prepare a module that holds it"):
+        qat.prepare(fresh.base_model.model[0], "mxfp8")
+
+
 def test_lora_compiles():
     model, x = with_lora(nn.Linear(32, 8)), torch.randn(4, 32)
     compiled = torch.compile(model.base_model.model, fullgraph=True, backend="aot_eager")

@@ -1,5 +1,7 @@
 """Projections that runtimes fuse share one weight scale, however they came by their specs."""
 
+import copy
+
 import pytest
 import torch
 
@@ -92,3 +94,55 @@ def test_restoring_leaves_no_trace():
     qat.restore(model)
     assert {n: (set(vars(m)), len(m._forward_hooks)) for n, m in model.named_modules()} == before
     assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def replica(module):
+    """As `nn.DataParallel` makes one, but on the same device."""
+    twin = copy.copy(module)
+    twin._modules = {name: replica(child) for name, child in module.named_children()}
+    return twin
+
+
+def checkpointed(model):
+    from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
+
+    linear = {"check_fn": lambda module: isinstance(module, torch.nn.Linear)}
+    checkpoint_wrapper.apply_activation_checkpointing(model, **linear)
+    return model
+
+
+@pytest.mark.parametrize("change", [replica, checkpointed])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_wrapped_or_replicated_sibling_keeps_the_shared_scale(change, adapted):
+    import peft
+
+    model, batch = llama().eval(), tokens()
+    if adapted:
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(init_lora_weights=False)
+        ).base_model.model
+    expected = qat.prepare(model, "nvfp4")(**batch).logits
+    assert torch.equal(change(model)(**batch).logits, expected)
+
+
+def test_a_weight_that_a_hook_changes_is_measured_after_that():
+    mlp, x = qat.prepare(llama(), Spec(weight="fp8")).model.layers[0].mlp, torch.eye(32)
+    seen = []
+
+    def grow(layer, _):
+        layer.weight.data *= 9
+
+    mlp.up_proj.register_forward_pre_hook(grow)
+    mlp.up_proj.register_forward_hook(lambda _, __, y: seen.append(y.T))
+    mlp(x)
+    assert torch.equal(seen[0], fake_quant(mlp.up_proj.weight, "fp8"))
+
+
+def test_a_sibling_that_outlives_its_model_keeps_its_scale():
+    model, x = llama(), torch.eye(32)
+    model.model.layers[0].mlp.gate_proj.weight.data *= 7
+    spec_assigned_later(model)
+    up, expected = model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.up_proj(x)
+    del model
+    assert torch.equal(up(x), expected)
+    assert torch.equal(copy.deepcopy(up)(x), expected)

@@ -94,15 +94,13 @@ def test_the_stored_amax_operators_declare_what_they_change(rule, length):
     torch.library.opcheck(torch.ops.qat.read_amax.default, (current, stored, 1, length, "cpu"))
 
 
-@pytest.mark.parametrize(
-    ("buffer", "error"),
-    [(torch.zeros(1024).half(), TypeError), (torch.zeros(8), ValueError)],
-    ids=["dtype", "size"],
-)
-def test_a_buffer_that_was_replaced_never_reaches_the_kernel(buffer, error):
+def test_a_buffer_of_another_dtype_still_works_and_one_too_small_is_refused():
     layer = layers.QuantLinear(8, 8, spec=Spec.preset("fp8", amax="delayed"))
-    layer.input_amax = buffer
-    with pytest.raises(error, match="a stored amax"):
+    layer.input_amax = torch.zeros(1024).bfloat16()
+    layer(torch.full((8,), 3.0))
+    assert layer.input_amax[:2].tolist() == [3, 0]
+    layer.input_amax = torch.zeros(8)
+    with pytest.raises(ValueError, match="a stored amax of shape"):
         layer(torch.ones(8))
 
 
@@ -112,10 +110,13 @@ def test_a_functional_call_stores_its_amax_in_the_buffers_that_it_is_given():
     assert (given, layer.input_amax) == (3, 0)
 
 
-def test_a_deleted_model_is_freed_without_the_cycle_collector():
-    model = qat.prepare(mlp(), "fp8")
+@pytest.mark.parametrize(
+    ("build", "spec"), [(mlp, "fp8"), (lambda: llama().model.layers[0].mlp, "mxfp4")]
+)
+def test_a_deleted_model_is_freed_without_the_cycle_collector(build, spec):
+    model = qat.prepare(build(), spec)
     model(torch.ones(32)).sum().backward()
-    weight = weakref.ref(model[0].weight)
+    weight = weakref.ref(next(model.parameters()))
     gc.disable()
     try:
         del model

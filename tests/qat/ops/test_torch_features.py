@@ -243,6 +243,20 @@ def test_nor_is_one_saved_under_the_compiler():
     )
 
 
+def test_a_vectorized_jacobian_casts_each_gradient():
+    layer, x = layers.QuantLinear(32, 4, spec="mxfp8_pretrain"), torch.randn(2, 32)
+    jacobian = torch.autograd.functional.jacobian
+    assert_close(jacobian(layer, x, vectorize=True), jacobian(layer, x))
+
+
+def test_the_guard_also_sees_a_checkpoint_of_forward_itself():
+    layer, x = layers.QuantLinear(32, 8, spec="mxfp4"), torch.randn(4, 32, requires_grad=True)
+    with qat.disabled(layer):
+        y = checkpoint(layer.forward, x, use_reentrant=True)
+    with pytest.raises(RuntimeError, match=r"other side of qat\.disabled"):
+        y.sum().backward()
+
+
 def test_second_derivatives():
     layer, x = layers.QuantLinear(32, 8, spec="mxfp4"), torch.randn(4, 32, requires_grad=True)
     definition = nn.functional.linear(

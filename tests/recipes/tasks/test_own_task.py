@@ -13,7 +13,9 @@ import transformers
 
 import qat
 from qat_recipes.cli import main
+from qat_recipes.run.config import resolve
 from qat_recipes.run.module import TaskModule
+from qat_recipes.tasks.registry import task_for
 from support import ROOT
 from support.models import SIZES
 
@@ -51,6 +53,10 @@ class Regression(Task):
     def build_optimizer(self, groups, fused):
         return torch.optim.SGD(groups, self.settings.learning_rate, self.settings.momentum)
 """
+RESHAPING = """
+    def before_qat(self, model, device, batches):
+        model.extra = torch.nn.ReLU()
+    def build_model"""
 
 
 @pytest.fixture(autouse=True)
@@ -171,6 +177,24 @@ def test_a_result_is_not_reused_once_the_tasks_code_or_data_has_changed():
         result_of(*command, out="run")
 
 
+def test_edited_code_exports_a_trained_run_only_if_it_gives_the_same_model():
+    result_of("train", "--recipe", "regression:Regression", out="run")
+    export = ["export", "--run", "run", "--format", "packed", "--out", "out"]
+    Path("regression.py").write_text(REGRESSION + "UNUSED = 1\n")
+    main(export)
+    Path("regression.py").write_text(REGRESSION.replace("model(x)[", "model(x).relu()["))
+    del sys.modules["regression"]
+    with pytest.raises(SystemExit, match=r"code has changed since run was trained.*is now"):
+        main(export)
+
+
+def test_a_random_split_gives_training_and_held_out_data_that_do_not_overlap():
+    split = "torch.utils.data.random_split(range(100), [80, 20])[not for_training]"
+    Path("regression.py").write_text(REGRESSION.replace("Noise()", split))
+    task = task_for(resolve({"recipe": "regression:Regression"}))
+    assert sorted([*task.training_data, *task.held_out_data]) == list(range(100))
+
+
 def test_help_shows_its_flags(capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["train", "--recipe", "sentiment:Sentiment", "--help"])
@@ -193,6 +217,9 @@ def test_help_shows_its_flags(capsys):
         ("regression:Regression", ("Noise()", "[]"), "noise has no examples"),
         ("regression:Regression", ("return Prediction", "return "), "must return a .*Prediction"),
         ("regression:Regression", (".sum()", ""), "loss must be one sum"),
+        ("regression:Regression", ("notes:", "bits:"), "a setting called bits"),
+        ("regression:Regression", ("Noise()", "__import__('absent')"), "absent, which is not"),
+        ("regression:Regression", ("    def build_model", RESHAPING), "change weights only"),
     ],
 )
 def test_a_mistake_in_a_task_is_named(recipe, edit, message):
