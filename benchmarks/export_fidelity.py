@@ -1,8 +1,6 @@
-"""A model's perplexity as prepared, and once exported and loaded by transformers alone.
+"""A model's perplexity as prepared, and once exported and loaded by transformers alone."""
 
-python benchmarks/export_fidelity.py MODEL CALIBRATION_TEXT HELD_OUT_TEXT [CASE...]
-"""
-
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -12,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-WINDOWS, LENGTH = 16, 256
+LENGTH = 256
 
 
 class WideSums(torch.overrides.TorchFunctionMode):
@@ -24,11 +22,11 @@ class WideSums(torch.overrides.TorchFunctionMode):
         return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
 
 
-def windows(model: str, text: str) -> torch.Tensor:
+def windows(model: str, text: str, tokens: int) -> torch.Tensor:
     ids = AutoTokenizer.from_pretrained(model)(Path(text).read_text()[:100_000], verbose=False)[
         "input_ids"
     ]
-    return torch.tensor(ids[: WINDOWS * LENGTH]).view(WINDOWS, LENGTH)
+    return torch.tensor(ids[: tokens - tokens % LENGTH]).view(-1, LENGTH)
 
 
 def perplexity(model: Any, ids: torch.Tensor) -> float:
@@ -38,7 +36,7 @@ def perplexity(model: Any, ids: torch.Tensor) -> float:
         )
 
 
-def compare(name: str, calibration: str, held_out: str, *only: str) -> None:
+def compare(name: str, calibration: str, held_out: str, only: list[str], tokens: int) -> None:
     import qat
 
     # Transformers runs MX and NVFP4 in bf16, whatever dtype the model was prepared in.
@@ -53,11 +51,12 @@ def compare(name: str, calibration: str, held_out: str, *only: str) -> None:
         dtype = torch.float32 if label.endswith("fp32") else torch.bfloat16
         model = qat.prepare(AutoModelForCausalLM.from_pretrained(name, dtype=dtype), *cases[label])
         with WideSums():
-            qat.calibrate(model, windows(name, calibration).split(2)[:4])
-        prepared = perplexity(model, windows(name, held_out))
+            qat.calibrate(model, windows(name, calibration, tokens).split(2)[:4])
+        prepared = perplexity(model, windows(name, held_out, tokens))
         with tempfile.TemporaryDirectory() as folder:
             qat.export(model, folder)
-            exported = float(subprocess.check_output([sys.executable, __file__, folder, held_out]))
+            child = [__file__, folder, calibration, held_out, f"--tokens={tokens}", "--exported"]
+            exported = float(subprocess.check_output([sys.executable, *child]))
         print(
             f"| {label} | {prepared:.2f} | {exported:.2f} | {exported / prepared - 1:+.2%} |",
             flush=True,
@@ -65,7 +64,15 @@ def compare(name: str, calibration: str, held_out: str, *only: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:  # the child process, which never imports qat
-        print(perplexity(AutoModelForCausalLM.from_pretrained(sys.argv[1]), windows(*sys.argv[1:])))
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "calibration_text", "held_out_text"):
+        parser.add_argument(name)
+    parser.add_argument("cases", nargs="*", help="Labels of rows. By default, all.")
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--exported", action="store_true", help="Only score MODEL, without qat.")
+    given = parser.parse_args()
+    if given.exported:
+        ids = windows(given.model, given.held_out_text, given.tokens)
+        print(perplexity(AutoModelForCausalLM.from_pretrained(given.model), ids))
     else:
-        compare(*sys.argv[1:])
+        compare(given.model, given.calibration_text, given.held_out_text, given.cases, given.tokens)

@@ -10,11 +10,8 @@ results = json.loads(Path(sys.argv[1]).read_text())
 rows = results["casts"][::-1]
 figure = Figure(figsize=(7.5, 5.5), layout="constrained")
 axes = figure.subplots()
-axes.barh([row["case"] for row in rows], [row["value"] for row in rows], label="measured")
-targets = [(row["target"], place) for place, row in enumerate(rows) if row["target"]]
-axes.scatter(*zip(*targets, strict=True), marker="|", s=150, color="black", label="target")
+axes.barh([row["case"] for row in rows], [row["value"] for row in rows])
 axes.axvline(1, color="gray", linewidth=1)
 size = f"{results['size']}×{results['size']}"
 axes.set_xlabel(f"time over x.clone(), {size} ({results['hardware']})")
-axes.legend(loc="upper right")
 figure.savefig(sys.argv[2])

@@ -13,10 +13,12 @@ class StageBar(TQDMProgressBar):
     def __init__(self, label: str, batches: int) -> None:
         # In a log file every refresh stays, so there are only twenty or so.
         super().__init__(refresh_rate=1 if sys.stderr.isatty() else max(1, batches // 20))
-        self.label = label
+        self.label, self.batches = label, batches
 
     def init_train_tqdm(self) -> Any:
         layout = self.label + ": {percentage:3.0f}%|{bar}{r_bar}"
-        return tqdm(bar_format=layout, disable=self.is_disabled, dynamic_ncols=True)
+        return tqdm(
+            total=self.batches, bar_format=layout, disable=self.is_disabled, dynamic_ncols=True
+        )
 
     init_validation_tqdm = init_train_tqdm
