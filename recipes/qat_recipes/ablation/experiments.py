@@ -57,7 +57,7 @@ class TaskExperiment:
     def prepared(self, variant: Variant) -> nn.Module:
         settings = self.study.settings_of(variant, 0)
         model = self.runner.task.with_settings(settings).skeleton()
-        return model if variant.spec is None else qat.prepare(model, *settings.quantization())
+        return model if variant.spec is None else settings.prepare(model)
 
     def identity(self, variant: Variant, seed: int) -> Any:
         settings = self.study.settings_of(variant, seed)

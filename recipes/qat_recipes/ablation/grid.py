@@ -140,7 +140,11 @@ class Study:
         own_rules = self.rules is not None or "rules" in self.axes() or variant.spec is None
         spec = None if variant.spec is None else variant.spec.to_dict()
         return dataclasses.replace(
-            config, spec=spec, rules=rules if own_rules or rules else config.rules, control=False
+            config,
+            spec=spec,
+            rules=rules if own_rules or rules else config.rules,
+            attention=None if spec is None else config.attention,
+            control=False,
         )
 
     def axes(self) -> dict[str, dict[str, Any]]:

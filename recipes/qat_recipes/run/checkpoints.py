@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from qat.utils import remove, replacing
+from qat_recipes.tasks import Settings
 
 
 class StepCheckpoint(ModelCheckpoint):
@@ -48,6 +49,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     ) -> None:
         with replacing(Path(path)) as draft, draft.open("wb") as file:
             torch.save(checkpoint, file)
+
+
+def safeguards(settings: Settings, folder: Path | None) -> list[Callback]:
+    """The callbacks that keep training's work safe, in `folder` if there is one."""
+    every = settings.checkpoint_every or min(max(settings.steps // 5, 10), 500)
+    return [] if folder is None else [StepCheckpoint(folder, every)]
 
 
 def newest_checkpoint(folder: Path) -> Path | None:

@@ -45,7 +45,7 @@ def export_run(run: Path, out: Path, format: str) -> None:
     if checkpoint is None:
         raise ValueError(f"{run} has no checkpoint left to export")
     module = runner.in_precision(runner.build())
-    qat.prepare(module.model, *settings.quantization())
+    settings.prepare(module.model)
     try:
         module.load_state_dict(_read_state(checkpoint))
     except RuntimeError as error:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import qat
 from qat.rules import Rules
 from qat.utils import seeded
-from qat_recipes.run.checkpoints import StepCheckpoint, newest_checkpoint
+from qat_recipes.run.checkpoints import newest_checkpoint, safeguards
 from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
@@ -55,7 +55,13 @@ class Runner:
         if settings.pretrain_steps:
             defaults = settings.declared_defaults()
             changes = {name: defaults[name] for name in settings.qat_only}
-            changes |= {"spec": None, "rules": None, "diagnostics": None, "pretrain_steps": 0}
+            changes |= {
+                "spec": None,
+                "rules": None,
+                "attention": None,
+                "diagnostics": None,
+                "pretrain_steps": 0,
+            }
             changes |= {
                 "steps": settings.pretrain_steps,
                 "learning_rate": settings.pretrain_learning_rate,
@@ -82,7 +88,10 @@ class Runner:
         self, module: TaskModule, quantization: tuple[Any, Rules] | None = None
     ) -> None:
         """Prepare the module's model, by default as the settings say, and calibrate it."""
-        qat.prepare(module.model, *(quantization or self.settings.quantization()))
+        if quantization is None:
+            self.settings.prepare(module.model)
+        else:
+            qat.prepare(module.model, *quantization)
         if any(layer.amax_buffers for layer in qat.quantized_layers(module.model).values()):
             batches = self.calibration_batches()
             module.to(self.device)
@@ -105,12 +114,14 @@ class Runner:
         if quantized:
             self._before_qat(module.model)
             spec, rules = settings.quantization()
-            callbacks.append(qat.lightning.QATCallback(spec, rules, settings.start_step, "model"))
+            callbacks.append(
+                qat.lightning.QATCallback(
+                    spec, rules, settings.start_step, "model", attention=settings.attention_spec()
+                )
+            )
             if settings.diagnostics:
                 callbacks.append(qat.lightning.CastDiagnostics(settings.diagnostics))
-        if folder is not None:
-            every = settings.checkpoint_every or min(max(settings.steps // 5, 10), 500)
-            callbacks.append(StepCheckpoint(folder, every))
+        callbacks += safeguards(settings, folder)
         bar = StageBar(label, settings.steps * self._accumulation) if label else None
         trainer = make_trainer(
             settings.trainer, *callbacks, bar=bar, max_steps=settings.steps, limit_val_batches=0

@@ -1,7 +1,6 @@
 """`qat train` and `qat eval`: score the float model and its direct cast, train, and score again."""
 
 import dataclasses
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from qat.model import pretrained_models
 from qat_recipes.run.folder import claimed, is_main_process, read_json, write_json
 from qat_recipes.run.identity import fingerprint_of, folder_for, identity_of, versions
 from qat_recipes.run.module import Score
+from qat_recipes.run.recovery import summarise
 from qat_recipes.run.runner import Runner
 from qat_recipes.tasks import Settings, Task
 from qat_recipes.tasks.registry import task_for
@@ -62,32 +62,11 @@ def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
 def loaded_runner(settings: Settings) -> Runner:
     """A runner whose task has read its data, so that bad input is found before any work."""
     runner = Runner(task_for(settings))
-    len(runner.task.held_out_data)
+    task = runner.task
+    _say(f"--eval: {task.describe_data(task.held_out_data)}")
     if settings.train:
-        len(runner.task.training_data)
+        _say(f"--train: {task.describe_data(task.training_data)}")
     return runner
-
-
-def summarise(scores: dict[str, Score], is_own_control: bool) -> dict[str, Any]:
-    """Each figure by stage, and the share of the direct cast's loss that training won back."""
-    names = list(scores["float"].metrics)
-    figures: dict[str, Any] = {
-        name: {stage: s.metrics[name] for stage, s in scores.items()} for name in names
-    }
-    loss = figures["loss"] = {stage: score.loss for stage, score in scores.items()}
-    if "control" in scores:
-        figures["recovery"] = recovery(loss["control"], loss["control_cast"], loss["qat"])
-    elif "qat" in scores and is_own_control:
-        figures["recovery"] = recovery(loss["float"], loss["direct_cast"], loss["qat"])
-    return {"metric": names[0] if names else "loss", **figures}
-
-
-def recovery(in_float: float, direct_cast: float, trained: float) -> float | None:
-    """None where the cast lost nothing to win back."""
-    share = (
-        (direct_cast - trained) / (direct_cast - in_float) if direct_cast > in_float else math.nan
-    )
-    return share if math.isfinite(share) else None
 
 
 class _Scores:
@@ -111,7 +90,7 @@ class _Scores:
 
 def _check_conversion(task: Task) -> None:
     """Fail on a bad rule or layer before anything is written, and say what will be cast."""
-    model = qat.prepare(task.skeleton(), *task.settings.quantization())
+    model = task.settings.prepare(task.skeleton())
     summary = qat.summary(model)
     if all(row.reason for row in summary.rows):
         raise ValueError("the spec and the rules cast nothing, so every layer would stay in float")

@@ -77,6 +77,10 @@ def _stored_or_measured(
     *outputs: str,
 ) -> tuple[dict[str, Any], Path]:
     runner = loaded_runner(settings)
+    if settings.attention is not None:
+        raise ValueError(
+            f"attention has no effect in qat {command['command']}, which ranks weights"
+        )
     if runner.processes > 1 or runner.task.has_adapters:
         raise ValueError(
             f"qat {command['command']} runs on one device, and on a model without adapters"

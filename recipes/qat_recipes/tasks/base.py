@@ -97,6 +97,10 @@ class Task(ABC):
         """A batch from a list of examples. By default, as `DataLoader` makes it."""
         return default_collate(examples)
 
+    def describe_data(self, examples: Any) -> str:
+        """One line on the `examples` that `load_data` read, which every command prints."""
+        return f"{len(examples):,} examples"
+
     def metrics(self) -> dict[str, Metric]:
         """New torchmetrics to report beside the loss, by name. Tables show the first."""
         return {}

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from torch import nn
+
 import qat
 from qat.rules import Rules, as_rules, rules_to_dict
 from qat.spec import SPEC_PRESETS, as_spec
@@ -31,6 +33,8 @@ class Settings:
         eval: The held-out data, in the same forms.
         spec: A preset's name, a YAML or JSON file, or a mapping.
         rules: Patterns over layer names, each with a spec or null: a file or a mapping.
+        attention: A spec, in the same forms as --spec, for the two products inside a Hugging Face
+            model's attention. By default they stay in float.
         steps: Optimizer steps.
         batch_size: Examples in each step, on each device.
         learning_rate: The optimizer's peak rate.
@@ -64,6 +68,7 @@ class Settings:
     eval: str | None = None
     spec: str | dict[str, Any] | None = "mxfp4"
     rules: str | dict[str, Any] | None = None
+    attention: str | dict[str, Any] | None = None
     steps: int = 100
     batch_size: int = 2
     learning_rate: float = 1e-4
@@ -119,13 +124,15 @@ class Settings:
     def quantization(self) -> tuple[qat.Spec | None, Rules]:
         """The spec and the rules, with any files read."""
         rules = qat.load_rules(self.rules) if isinstance(self.rules, str) else as_rules(self.rules)
-        if self.spec is None:
-            return None, rules
-        if isinstance(self.spec, str) and self.spec.strip().lower() not in SPEC_PRESETS:
-            path = Path(self.spec)
-            if path.suffix or path.is_file():
-                return qat.Spec.load(path), rules
-        return as_spec(self.spec), rules
+        return _read_spec(self.spec, "spec"), rules
+
+    def attention_spec(self) -> qat.Spec | None:
+        """The spec of attention's products, with any file read."""
+        return _read_spec(self.attention, "attention")
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        """Convert `model` as these settings say, and return it."""
+        return qat.prepare(model, *self.quantization(), attention=self.attention_spec())
 
     def locations(self) -> dict[str, str]:
         """The settings that name a local file or folder, as paths that hold from anywhere."""
@@ -141,7 +148,18 @@ class Settings:
         """Plain values, with the spec and the rules spelled out."""
         spec, rules = self.quantization()
         spelled = {"spec": None if spec is None else spec.to_dict(), "rules": rules_to_dict(rules)}
+        spelled["attention"] = (
+            None if (attention := self.attention_spec()) is None else attention.to_dict()
+        )
         return _plain(dataclasses.asdict(self) | spelled)
+
+
+def _read_spec(value: str | dict[str, Any] | None, name: str) -> qat.Spec | None:
+    if isinstance(value, str) and value.strip().lower() not in SPEC_PRESETS:
+        path = Path(value)
+        if path.suffix or path.is_file():
+            return qat.Spec.load(path)
+    return None if value is None else as_spec(value, name)
 
 
 def _plain(values: dict[str, Any]) -> dict[str, Any]:

@@ -291,3 +291,20 @@ def test_the_demo_compares_qat_with_a_float_model_trained_as_long(capsys, tmp_pa
     # Pretraining took it below a uniform guess, and both trainings went on from there.
     assert max(loss["control"], loss["qat"]) < loss["float"] < math.log(259) - 0.5
     assert len(list(folder.glob("study/cells/*.json"))) == 1 + 4 * 3
+
+
+def test_attention_is_cast_in_training_and_in_the_export(command, tmp_path):
+    plain = command("eval", out=tmp_path / "plain")["loss"]
+    loss = command("train", attention="mxfp4", steps=1)["loss"]
+    assert (loss["float"], loss["direct_cast"] != plain["direct_cast"]) == (plain["float"], True)
+    cli.main(
+        [
+            "export",
+            "--run",
+            str(tmp_path / "run"),
+            "--out",
+            str(tmp_path / "out"),
+            "--format=packed",
+        ]
+    )
+    assert b"self_attn.qat_attention" in (tmp_path / "out/packed.safetensors").read_bytes()

@@ -19,7 +19,7 @@ from qat.utils import seeded
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 from qat_recipes.run.module import Score, TaskModule
-from qat_recipes.run.stages import summarise
+from qat_recipes.run.recovery import summarise
 from qat_recipes.tasks.language import divergence
 from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.language.sources import tokens_of
