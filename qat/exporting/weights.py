@@ -103,7 +103,7 @@ def whole(x: Any) -> Tensor:
 @torch.no_grad()
 def _effective(layer: QuantLayer, name: str, dtype: torch.dtype | None) -> Tensor:
     stored = whole(getattr(layer, name))
-    return layer.effective_weight(stored.to(dtype or stored.dtype))
+    return layer.effective_weight(stored.to(dtype or stored.dtype), name)
 
 
 def _training_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[nn.Module, Any]:

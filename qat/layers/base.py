@@ -16,8 +16,8 @@ from qat.spec import Spec, SpecLike, as_spec
 from qat_kernels.functional import check_dense
 
 _INSTANCE_STATE = (
-    *("quantizers", "enabled", "calibrating", "recompute_guard", "lora_link"),
-    *("_spec", "_casts_something"),
+    *("quantizers", "enabled", "calibrating", "recompute_guard"),
+    *("lora_link", "lora_links", "_spec", "_casts_something"),
 )
 
 
@@ -176,8 +176,8 @@ class QuantLayer(compat.ModuleEvents):
         """How the weights are cast. With no parts, an export stores them in float."""
         return []
 
-    def effective_weight(self, stored: Tensor) -> Tensor:
-        """The tensor that is cast, from a parameter's `stored` values. Under LoRA it is W + BA."""
+    def effective_weight(self, stored: Tensor, name: str = "weight") -> Tensor:
+        """What is cast, from the `stored` values of the parameter `name`. Under LoRA, W + BA."""
         return stored
 
     def scale_group(self) -> list[tuple["QuantLayer", WeightPart]]:

@@ -63,7 +63,7 @@ class LinearLayer(QuantLayer):
     def weight_parts(self) -> list[WeightPart]:
         return [WeightPart(view=self.as_matrix)]
 
-    def effective_weight(self, stored: Tensor) -> Tensor:
+    def effective_weight(self, stored: Tensor, name: str = "weight") -> Tensor:
         return stored if self.lora_link is None else self.lora_link.merged(stored)
 
     def scale_group(self) -> list[tuple[QuantLayer, WeightPart]]:
