@@ -72,6 +72,7 @@ def test_autograd():
     assert checkpoint(lambda _: compat.in_nonreentrant_checkpoint(), y, use_reentrant=False)
     with torch.autograd.graph.save_on_cpu():
         assert not compat.in_nonreentrant_checkpoint()
+    assert (compat.view_base(y[1:]) is y, compat.view_base(y)) == (True, None)
     assert compat.write_count(y) + 1 == compat.write_count(y.add_(1))
 
 
@@ -225,7 +226,11 @@ def test_transformers_attention_and_saving(tmp_path, monkeypatch):
 def test_class_paths():
     import pkgutil
 
-    for path in (*families.LAYERS_BY_CLASS_PATH, families.LORA_CLASS_PATH):
+    for path in (
+        *families.LAYERS_BY_CLASS_PATH,
+        families.LORA_CLASS_PATH,
+        families.PARAMETER_LORA_CLASS_PATH,
+    ):
         cls = pkgutil.resolve_name(path)
         assert f"{cls.__module__}.{cls.__qualname__}" == path
 

@@ -1,4 +1,4 @@
-"""Files that release 0.1 wrote still open. The samples are never written again."""
+"""Files that earlier releases wrote still open. The samples are never written again."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import LightningModule
+from transformers import AutoModelForCausalLM
 
 import qat
 from qat import Cast, Spec
@@ -33,6 +34,13 @@ def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAMPLES, tmp_path / "samples"))
     Path("text.txt").write_text("the quick brown fox jumps over the lazy dog " * 2)
     monkeypatch.delattr(Runner, "score")
+
+
+def test_a_hugging_face_checkpoint():
+    model = qat.prepare(AutoModelForCausalLM.from_pretrained(SAMPLES / "pretrained-v1"))
+    specs = {name.split(".")[-1]: x.spec for name, x in qat.quantized_layers(model).items()}
+    assert specs == {"o_proj": Spec.preset("mxfp8"), "up_proj": Spec.preset("nvfp4")}
+    assert model.model.layers[0].mlp.up_proj.input_amax == 2.5
 
 
 def test_a_spec_file():

@@ -60,6 +60,12 @@ def write_count(x: Tensor) -> int:
 
 # ---- torch: operators
 
+
+def view_base(x: Tensor) -> Tensor | None:
+    """The tensor that `x` is a view of, or None."""
+    return x._base
+
+
 # The operators that multiply matrices, besides those with "scaled_dot_product" in their name.
 PRODUCT_OPERATORS = frozenset(
     (
@@ -85,6 +91,8 @@ def bilinear_weight_gradient(x1: Tensor, x2: Tensor, grad: Tensor) -> Tensor:
 OutProjection = NonDynamicallyQuantizableLinear
 # Torch wraps a module by making a subclass of its class, named with one of these prefixes.
 WRAPPER_PREFIXES = ("FSDP", "DDP", "Replicate", "Parametrized")
+# Other wrappers are modules, which hold the wrapped one under one of these names.
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class ModuleEvents(nn.Module):

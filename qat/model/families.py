@@ -20,6 +20,7 @@ LAYERS_BY_CLASS_PATH: dict[str, type[QuantLayer]] = {
     "transformers.models.falcon.modeling_falcon.FalconLinear": LinearLayer,
 }
 LORA_CLASS_PATH = "peft.tuners.lora.layer.Linear"
+PARAMETER_LORA_CLASS_PATH = "peft.tuners.lora.layer.ParamWrapper"
 # Sibling projections that inference runtimes fuse into one matrix.
 FUSED_SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -59,6 +60,26 @@ def is_lora(module: nn.Module) -> bool:
     return _class_path(float_class(module)) == LORA_CLASS_PATH
 
 
+def is_parameter_lora(module: nn.Module) -> bool:
+    """Whether `module` is PEFT's LoRA on one parameter of a layer, as stacked experts take it."""
+    return _class_path(float_class(module)) == PARAMETER_LORA_CLASS_PATH
+
+
+def active_adapter_configs(model: nn.Module) -> list[Any]:
+    """The config of each adapter that is on in a PEFT model, or in the model that one holds."""
+    configs = getattr(model, "peft_config", {})
+    wrapper: Any = next(filter(is_adapter, model.modules()), None) if configs else None
+    names = configs if wrapper is None else wrapper.active_adapters  # prompts wrap no layer
+    return [configs[name] for name in names if name in configs]
+
+
+def outermost_pretrained(model: nn.Module) -> list[Any]:
+    """The transformers models within a module that are not part of another one."""
+    found = pretrained_models(model)
+    inner = {part for outer in found for part in pretrained_models(outer)[1:]}
+    return [pretrained for pretrained in found if pretrained not in inner]
+
+
 def pretrained_models(model: nn.Module) -> list[Any]:
     """Find the transformers models within a module.
 
@@ -81,6 +102,12 @@ def float_by_default(model: nn.Module) -> dict[nn.Module, str]:
         for name, child in module.named_children()
         if name in _ROUTER_NAMES
     ]
+    # State-space and linear-attention blocks hand these weights to kernels of their own.
+    for module in _transformers_modules(model):
+        if isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1:
+            parts.append(("depthwise convolution", module))
+        if isinstance(projection := getattr(module, "dt_proj", None), nn.Module):
+            parts.append(("time-step projection", projection))
     for pretrained in pretrained_models(model):
         parts += _embeddings_and_heads(pretrained)
     return {module: what for what, part in parts for module in part.modules()}

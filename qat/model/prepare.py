@@ -13,18 +13,16 @@ from qat.distributed.amax import sync_after_forward
 from qat.layers.base import QuantLayer, check_model, clear_quantization, quantized_layers
 from qat.layers.huggingface import attention as hf_attention
 from qat.layers.huggingface.attention import ATTENTION, QuantAttentionProducts
-from qat.layers.huggingface.lora import LoraLink, MergedLora
-from qat.layers.linear import LinearLayer
+from qat.layers.huggingface.lora import MergedLora
 from qat.layers.siblings import FusedSiblings
-from qat.model import families
+from qat.model import adapters, bypass_guard, families, saved
 from qat.model.modes import Model
-from qat.model.registry import is_registered, replacement_for, why_unsupported
-from qat.model.swap import check_swappable, combined, float_class, swap, unwrapped
+from qat.model.registry import FLOAT_REASON, is_registered, replacement_for, why_unsupported
+from qat.model.saving import wrap_checkpoint_methods
+from qat.model.swap import check_swappable, float_class, swap, unwrapped
 from qat.rules import Rules, RulesLike, as_rules, covered_modules
 from qat.spec import Spec, SpecLike, as_spec
 
-# On a module that `prepare` chose to leave in float: why.
-FLOAT_REASON = "_qat_float_reason"
 # On an encoder whose nested tensors, which cannot be cast, have been turned off.
 _WAS_NESTED = "_qat_was_nested"
 # On a module with children that runtimes fuse: each group of them.
@@ -42,12 +40,15 @@ class _Plan:
 
 
 def prepare(
-    model: Model, spec: SpecLike, rules: RulesLike = None, *, attention: SpecLike = None
+    model: Model, spec: SpecLike = None, rules: RulesLike = None, *, attention: SpecLike = None
 ) -> Model:
     """Convert every supported layer of `model` in place, and return the model.
 
     Parameters, ties, hooks and optimizers all survive. Calling it again replaces the specs.
     After an error, the model is as it was.
+
+    `save_pretrained` keeps a prepared model's specs and stored amax. A model that is loaded from
+    such a checkpoint gets its amax back here, and with no other argument, its specs too.
 
     Args:
         model: Any module.
@@ -61,7 +62,7 @@ def prepare(
 
     Raises:
         ValueError: A pattern matches nothing, a layer cannot follow its spec, or there is
-            nothing to convert.
+            nothing to convert; or no spec is given, and the model's checkpoint has none.
         TypeError: An argument has the wrong type.
 
     Example:
@@ -73,23 +74,23 @@ def prepare(
     check_model(model)
     default = None if spec is None else as_spec(spec)
     for_attention = None if attention is None else as_spec(attention, "attention")
-    return _carry_out(_plan(model, default, as_rules(rules), for_attention), model)
+    rules, records = as_rules(rules), saved.records(model)
+    if default is None and for_attention is None and not rules:
+        plan = _plan_as_saved(model, records)
+    else:
+        plan = _plan(model, default, rules, for_attention)
+    _carry_out(plan, model)
+    for pretrained, record in records.items():
+        record.fill(pretrained)
+    return model
 
 
 def convert_exactly(model: Model, specs: Mapping[str, Spec]) -> Model:
     """Convert the layers with these names, and no others."""
     plan = _Plan()
     for name, spec in specs.items():
-        parent, _, last = name.rpartition(".")
-        if last == ATTENTION:
-            plan.attention[model.get_submodule(parent)] = spec
-            continue
-        module = model.get_submodule(name)
-        _plan_layer(plan, module, spec)
-        if module not in plan.layers:
-            raise ValueError(
-                f"{name or 'the model'} cannot be converted: {why_unsupported(module)}"
-            )
+        module = model.get_submodule(name.removesuffix(ATTENTION).removesuffix("."))
+        _plan_exactly(plan, module, name, spec)
     plan.reasons = {m: "in float when exported" for m in model.modules() if m not in plan.layers}
     return _carry_out(plan, model)
 
@@ -99,7 +100,8 @@ def _carry_out(plan: _Plan, model: Model) -> Model:
     for module, (cls, layer_spec) in plan.layers.items():
         swap(module, cls)
         module.spec = layer_spec  # type: ignore[assignment]
-    _link_adapters(plan.adapters)
+    for wrapper, parent in plan.adapters.items():
+        adapters.link(wrapper, parent)
     for module, layer_spec in plan.attention.items():
         hf_attention.quantize_attention(module, layer_spec)
     for module, reason in plan.reasons.items():
@@ -108,6 +110,9 @@ def _carry_out(plan: _Plan, model: Model) -> Model:
     _avoid_nested_tensors(model)
     if any(layer.amax_buffers for layer in quantized_layers(model).values()):
         unwrapped(model).register_forward_hook(sync_after_forward)
+    bypass_guard.arm(unwrapped(model))
+    saved.forget(model)
+    wrap_checkpoint_methods()
     return model
 
 
@@ -155,9 +160,7 @@ def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | N
         else:
             with _blaming(name):
                 _plan_layer(plan, module, chosen)
-        if families.is_lora(module):
-            adapters = [m for child in (module.lora_A, module.lora_B) for m in child.modules()]
-            plan.reasons |= dict.fromkeys(adapters, "LoRA adapter, merged into its base layer")
+        plan.reasons |= dict.fromkeys(adapters.adapter_layers(module), adapters.ADAPTER_REASON)
     _plan_parents(plan, model)
 
     if attention is not None:
@@ -178,6 +181,31 @@ def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | N
     return plan
 
 
+def _plan_as_saved(model: nn.Module, records: dict[Any, saved.Record]) -> _Plan:
+    if not records:
+        raise ValueError(
+            f"this {type(model).__name__} is prepared already, or was not loaded from a checkpoint "
+            "of a prepared model, so qat.prepare needs a spec or rules"
+        )
+    plan = _Plan()
+    for pretrained, record in records.items():
+        for module, name, spec in record.specs_in(pretrained):
+            _plan_exactly(plan, module, name, spec)
+    plan.reasons = {m: "in float when saved" for m in model.modules() if m not in plan.layers}
+    _plan_parents(plan, model)
+    return plan
+
+
+def _plan_exactly(plan: _Plan, module: nn.Module, name: str, spec: Spec) -> None:
+    """Convert `module`, or its attention products if `name` ends in theirs."""
+    if name.rpartition(".")[2] == ATTENTION:
+        plan.attention[module] = spec
+        return
+    _plan_layer(plan, module, spec)
+    if module not in plan.layers:
+        raise ValueError(f"{name or 'the model'} cannot be converted: {why_unsupported(module)}")
+
+
 def _plan_layer(plan: _Plan, module: nn.Module, spec: Spec) -> None:
     if isinstance(module, LazyModuleMixin):
         raise ValueError(
@@ -192,12 +220,8 @@ def _plan_parents(plan: _Plan, model: nn.Module) -> None:
     """Convert the modules that would otherwise go round a converted child."""
     for name, module in model.named_modules():
         with _blaming(name):
-            if families.is_adapter(module) and module.base_layer in plan.layers:
-                is_linear = issubclass(plan.layers[module.base_layer][0], LinearLayer)
-                if not (families.is_lora(module) and is_linear):
-                    raise ValueError("only LoRA on a linear layer can be merged before the cast")
-                MergedLora.check(module)
-                check_swappable(module)
+            if families.is_adapter(module) and (layer := module.get_base_layer()) in plan.layers:
+                adapters.check_mergeable(module, plan.layers[layer][0])
                 plan.adapters[module] = _parent_of_adapter(model, name)
             elif isinstance(module, nn.MultiheadAttention) and module not in plan.layers:
                 if module.out_proj in plan.layers:
@@ -208,7 +232,9 @@ def _plan_parents(plan: _Plan, model: nn.Module) -> None:
 
 def _parent_of_adapter(model: nn.Module, name: str) -> nn.Module:
     if name:
-        return model.get_submodule(name.rpartition(".")[0])
+        above = name.rpartition(".")[0]
+        parent = model.get_submodule(above)
+        return _parent_of_adapter(model, above) if families.is_adapter(parent) else parent
     if (link := vars(model).get("lora_link")) is None:
         raise ValueError("it is a LoRA layer, so prepare a module that holds it")
     return link.parent
@@ -233,6 +259,7 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
         if state.pop(_WAS_NESTED, False):
             state["use_nested_tensor"] = True
         compat.remove_hook(module, sync_after_forward)
+        bypass_guard.disarm(module)
         if hasattr(module, ATTENTION):
             hf_attention.release_attention(module)
         if module in keep or isinstance(module, QuantAttentionProducts):
@@ -246,12 +273,6 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
             clear_quantization(module)
             if is_registered(module):
                 swap(module, float_class(module))
-
-
-def _link_adapters(wrappers: dict[Any, nn.Module]) -> None:
-    for wrapper, parent in wrappers.items():
-        swap(wrapper, combined(MergedLora, float_class(wrapper)))
-        wrapper.lora_link = wrapper.base_layer.lora_link = LoraLink(wrapper, parent)
 
 
 def _link_siblings(model: nn.Module) -> None:

@@ -12,6 +12,9 @@ from qat.layers.contraction import Contraction
 from qat.model import families
 from qat.model.swap import combined, float_class, own_class
 
+# On a module that `prepare` chose to leave in float: why.
+FLOAT_REASON = "_qat_float_reason"
+
 _REPLACEMENTS: dict[type[nn.Module], type[QuantLayer]] = {
     nn.Linear: layers.QuantLinear,
     nn.Bilinear: layers.QuantBilinear,

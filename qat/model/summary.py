@@ -6,8 +6,7 @@ from typing import NamedTuple, Self
 from torch import nn
 
 from qat.layers.base import QuantLayer, check_model
-from qat.model.prepare import FLOAT_REASON
-from qat.model.registry import replacement_for, why_unsupported
+from qat.model.registry import FLOAT_REASON, replacement_for, why_unsupported
 from qat.spec import Spec
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from qat._utils import compat
-from qat.layers.huggingface.lora import MergedLora
+from qat.layers.huggingface.lora import MergedLora, MergedParameterLora
 
 _OURS = (compat.ModuleEvents, MergedLora)
 # Where an instance may hold its class's `forward`, bound, which must follow the new class.
@@ -50,7 +50,9 @@ def combined(behaviour: type[nn.Module], original: type[nn.Module]) -> type[nn.M
     namespace = {"__reduce_ex__": reduce, "__module__": __name__}
     bases = behaviour, original
     if bases not in _COMBINED:
-        _COMBINED[bases] = type(f"Quant{original.__name__}", bases, namespace)
+        # PEFT knows its wrapper of a parameter by the class's name.
+        prefix = "" if behaviour is MergedParameterLora else "Quant"
+        _COMBINED[bases] = type(prefix + original.__name__, bases, namespace)
     return _COMBINED[bases]
 
 

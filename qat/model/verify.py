@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from qat._utils import compat
 from qat.layers.base import QuantLayer, quantized_layers
 from qat.model.modes import evaluating
-from qat.model.prepare import FLOAT_REASON
+from qat.model.registry import FLOAT_REASON
 from qat.model.summary import float_reason, own_weights
 
 

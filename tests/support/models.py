@@ -37,6 +37,7 @@ def family(name):
     text = SIZES | {"vocab_size": VOCABULARY}
     grouped = text | {"num_key_value_heads": 2}
     experts = grouped | {"num_local_experts": 4, "num_experts_per_tok": 2}
+    state_space = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 1}
     images = {"pixel_values": torch.randn(4, 3, 16, 16), "labels": torch.tensor([0, 1, 1, 0])}
     t5 = {
         "d_model": 32,
@@ -59,6 +60,18 @@ def family(name):
         "t5": lambda: hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=VOCABULARY, **t5)),
         "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**experts)),
         "gpt_oss": lambda: hf.GptOssForCausalLM(hf.GptOssConfig(**experts, head_dim=8)),
+        "mamba2": lambda: hf.Mamba2ForCausalLM(
+            hf.Mamba2Config(**state_space, num_heads=4, head_dim=16, n_groups=1, chunk_size=4)
+        ),
+        "mamba": lambda: hf.MambaForCausalLM(hf.MambaConfig(**state_space)),
+        "qwen3_5": lambda: hf.Qwen3_5ForCausalLM(
+            hf.Qwen3_5TextConfig(
+                **grouped,
+                layer_types=["linear_attention", "full_attention"],
+                **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 16),
+                **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+            )
+        ),
         "vit": lambda: hf.ViTForImageClassification(
             hf.ViTConfig(**SIZES, image_size=16, patch_size=4)
         ),

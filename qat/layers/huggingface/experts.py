@@ -1,6 +1,8 @@
 """Hugging Face's fused mixture-of-experts modules, whose experts are stacked in 3-D weights."""
 
+from collections.abc import Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ class ExpertsLayer(QuantLayer):
     """Each expert as a `QuantLinear`, for any class that takes transformers' experts interface."""
 
     product_names = ("up", "down")
+    lora_links: Mapping[str, Any] = MappingProxyType({})  # by the name of the adapted parameter
 
     @classmethod
     def usable_spec(cls, layer: Any, spec: Spec) -> Spec:
@@ -35,6 +38,9 @@ class ExpertsLayer(QuantLayer):
             for name, product in zip(self._names(), self.product_names, strict=True)
             for expert in range(len(self.down_proj))
         ]
+
+    def effective_weight(self, stored: Tensor, name: str = "weight") -> Tensor:
+        return self.lora_links[name].merged(stored) if name in self.lora_links else stored
 
     def forward(
         self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
@@ -64,9 +70,14 @@ class ExpertsLayer(QuantLayer):
     def _names(self) -> tuple[str, str]:
         return "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
 
+    def _effective(self, name: str) -> Tensor:
+        return self.effective_weight(getattr(self, name), name)
+
     def _projections(self: Any, name: str) -> list[tuple[Tensor, Tensor | None]]:
         # One unbind has one gradient, where indexing would make a full-size one for each expert.
-        stacked = getattr(self, name)
+        stacked = self._effective(name)
         weights = (stacked.mT if self.is_transposed else stacked).unbind()
-        biases = getattr(self, f"{name}_bias").unbind() if self.has_bias else [None] * len(weights)
+        biases = (
+            self._effective(f"{name}_bias").unbind() if self.has_bias else [None] * len(weights)
+        )
         return list(zip(weights, biases, strict=True))

@@ -56,6 +56,14 @@ class MergedLora(nn.Module):
             return []
         return [name for name in self.active_adapters if name in self.lora_A]
 
+    def check_link(self: Any, link: LoraLink | None) -> None:
+        """Raise RuntimeError unless the base layer, which has `link`, will add the update."""
+        if link is not self.lora_link or not self.lora_link.active():  # type: ignore[union-attr]
+            raise RuntimeError(
+                "this LoRA layer or its base layer has been replaced or moved since qat.prepare, "
+                "so its adapters would be left out; prepare the whole PEFT model again"
+            )
+
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         names = self.unmerged_adapters()
         if not (names and getattr(self.base_layer, "quantizing", False)):
@@ -65,11 +73,7 @@ class MergedLora(nn.Module):
                 "adapter_names mixes adapters in a batch, so no one weight can be cast"
             )
         MergedLora.check(self)
-        if self.base_layer.lora_link is not self.lora_link or not self.lora_link.active():
-            raise RuntimeError(
-                "this LoRA layer or its base layer has been replaced or moved since qat.prepare, "
-                "so its adapters would be left out; prepare the whole PEFT model again"
-            )
+        self.check_link(self.base_layer.lora_link)
         result = self.base_layer(x)
         for name in names:
             dropout = self.lora_dropout[name]
@@ -79,3 +83,15 @@ class MergedLora(nn.Module):
                 noise = up(down((dropout(x) - x).to(down.weight.dtype))) * self.scaling[name]
                 result = result + noise.to(result.dtype)
         return result
+
+
+class MergedParameterLora(MergedLora):
+    """The same for LoRA on one parameter of stacked experts. PEFT nests one for each parameter."""
+
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        layer = self.get_base_layer()
+        is_merging = self.unmerged_adapters() and getattr(layer, "quantizing", False)
+        if not is_merging or "adapter_names" in kwargs:  # PEFT refuses that itself
+            return super(MergedLora, self).forward(x, *args, **kwargs)
+        self.check_link(layer.lora_links.get(self.parameter_name))
+        return self.base_layer(x, *args, **kwargs)

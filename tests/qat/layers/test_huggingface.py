@@ -157,7 +157,7 @@ def test_the_merged_lora_model_is_the_one_that_was_trained(name, targets, spec):
     assert torch.equal(qat.prepare(merged, spec)(**batch).logits, trained.logits)
 
 
-def test_lora_that_cannot_be_merged_first_is_refused_or_reported():
+def test_lora_that_cannot_be_merged_first_is_refused():
     import peft
 
     with pytest.raises(ValueError, match="plain LoRA"):
@@ -167,8 +167,8 @@ def test_lora_that_cannot_be_merged_first_is_refused_or_reported():
     )
     with pytest.raises(ValueError, match="LoRA on a linear layer"):
         qat.prepare(convolution, "mxfp4")
-    added_later = peft.get_peft_model(qat.prepare(llama(), "mxfp4"), peft.LoraConfig())
-    assert not qat.verify(added_later, **tokens()).ok
+    with pytest.raises(ValueError, match=r"q_proj, which is quantized.*plain LoRA"):
+        peft.get_peft_model(qat.prepare(llama(), "mxfp4"), peft.LoraConfig(use_dora=True))
 
 
 def test_attention_needs_a_model_that_has_the_interface():
