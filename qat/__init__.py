@@ -21,6 +21,7 @@ from qat_kernels import Cast, Format, Packed, fake_quant, pack
 if TYPE_CHECKING:
     from qat import lightning as lightning
     from qat import metrics as metrics
+    from qat import transformers as transformers
 
 __version__ = "0.1.0"
 __all__ = [
@@ -51,7 +52,7 @@ __all__ = [
 ]
 
 # These import slow libraries, so each loads when it is first used.
-_LAZY = ("lightning", "metrics")
+_LAZY = ("lightning", "metrics", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:
