@@ -1,6 +1,7 @@
 """Image classification, from a folder of images or from Fashion-MNIST's files."""
 
 import gzip
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
 from qat.utils import integer
 from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
-from qat_recipes.tasks.fingerprints import digest, file_stamps
+from qat_recipes.tasks.fingerprints import file_stamps
+from qat_recipes.tasks.folders import counted, default_splits
+from qat_recipes.tasks.image_folders import ImageFolder, split_folder
 from qat_recipes.tasks.settings import Settings
 
 Batch: TypeAlias = dict[str, Tensor]
@@ -23,55 +25,6 @@ Batch: TypeAlias = dict[str, Tensor]
 BUILT_IN = "cnn"
 # Where Debian's dataset-fashion-mnist puts its files.
 _FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
-
-
-class ImageFolder:
-    """A folder with one folder of images for each class. Images are read as they are needed."""
-
-    def __init__(self, folder: Path, size: int, classes: list[str] | None) -> None:
-        found = sorted(
-            path.name for path in folder.iterdir() if path.is_dir() and not _hidden(path)
-        )
-        self.classes, self.size = classes or found, size
-        if unknown := sorted(set(found) - set(self.classes)):
-            raise ValueError(
-                f"{folder} has the class {unknown[0]!r}, which the training folder lacks"
-            )
-        suffixes = Image.registered_extensions().keys() - {".pdf", ".eps", ".ps"}
-        self.files = [
-            (path, self.classes.index(name))
-            for name in found
-            for path in sorted((folder / name).rglob("*"))
-            if path.suffix.lower() in suffixes and not _hidden(path)
-        ]
-        if not self.files or len(self.classes) < 2:
-            raise ValueError(
-                f"{folder} must hold a folder of images for each of two or more classes"
-            )
-        for path, _ in self.files:
-            Image.open(path).close()  # reads the header only, and names a file that is no image
-        self.digest = file_stamps(*(str(path) for path, _ in self.files)) + digest(
-            [found, [label for _, label in self.files]]
-        )
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitems__(self, indices: Sequence[int]) -> Batch:
-        images = []
-        for index in indices:
-            with Image.open(self.files[index][0]) as image:
-                upright = ImageOps.exif_transpose(image)
-                if upright.mode.startswith("I;16"):  # converting would clip these, not scale them
-                    upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-                images.append(
-                    np.asarray(ImageOps.fit(upright.convert("RGB"), (self.size, self.size)))
-                )
-        labels = torch.tensor([self.files[index][1] for index in indices])
-        return {
-            "images": torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 255,
-            "labels": labels,
-        }
 
 
 class IdxImages:
@@ -94,6 +47,10 @@ class IdxImages:
         images = torch.from_numpy(self.images[list(indices)])[:, None] / 255
         images = nn.functional.interpolate(images, self.size, mode="bilinear").expand(-1, 3, -1, -1)
         return {"images": images, "labels": torch.from_numpy(self.labels[list(indices)]).long()}
+
+    def describe(self) -> str:
+        """The images and their classes."""
+        return f"{counted(len(self), 'image')} in IDX files, of {len(self.classes):,} classes"
 
 
 @dataclass(frozen=True)
@@ -121,6 +78,10 @@ class ImageClassification(Task):
         if for_training:
             return _images(source, "train", self.settings.image_size, None)
         return _images(source, "t10k", self.settings.image_size, self.training_data.classes)
+
+    def describe_data(self, examples: Any) -> str:
+        is_own = isinstance(examples, ImageFolder | IdxImages)  # a subclass may load others
+        return examples.describe() if is_own else super().describe_data(examples)
 
     def collate(self, examples: Batch) -> Batch:
         return examples  # `__getitems__` has made the batch
@@ -167,8 +128,13 @@ def _images(
             )
         folder = _FASHION_MNIST
     if (folder / f"{split}-images-idx3-ubyte.gz").exists():
-        return IdxImages(folder, split, size)
-    return ImageFolder(folder, size, classes)
+        images = IdxImages(folder, split, size)
+        if classes and (unknown := [name for name in images.classes if name not in classes]):
+            raise ValueError(
+                f"{folder} has the class {unknown[0]!r}, which the training data lacks"
+            )
+        return images
+    return ImageFolder(split_folder(folder, default_splits(split == "train")), size, classes)
 
 
 def _model(name: str, classes: int, pretrained: bool) -> nn.Module:
@@ -204,9 +170,5 @@ def _read_idx(path: Path) -> np.ndarray:
         return np.frombuffer(data, np.uint8, offset=4 + 4 * data[3]).reshape(
             np.frombuffer(data, ">u4", data[3], 4)
         )
-    except (gzip.BadGzipFile, EOFError, IndexError, ValueError) as error:
+    except (gzip.BadGzipFile, EOFError, zlib.error, IndexError, ValueError) as error:
         raise ValueError(f"{path} is cut short, or is not a gzipped IDX file: {error}") from None
-
-
-def _hidden(path: Path) -> bool:
-    return path.name.startswith((".", "__"))

@@ -1,34 +1,25 @@
-"""Each recipe, and each form of data."""
+"""Each language recipe, and what all recipes share."""
 
 import csv
-import gzip
 import json
 import shutil
-import struct
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 from transformers import ByT5Tokenizer
 
 import qat
-from qat.utils import seeded
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.recovery import summarise
 from qat_recipes.tasks.language import divergence
 from qat_recipes.tasks.language.smoothing import smooth
-from qat_recipes.tasks.language.sources import tokens_of
-from qat_recipes.tasks.recommender.interactions import Interactions
 from qat_recipes.tasks.registry import task_for
 from qat_recipes.tasks.schedules import share_of_peak
 from support.models import family, llama, tokens
-
-NOT_TEXT = {"seq_len": None, "model": None, "learning_rate": None}
 
 
 def distillation(inputs, teacher, **settings):
@@ -197,208 +188,6 @@ def test_pretraining_quantizes_gradients_and_logs_diagnostics(command, tmp_path)
     )
 
 
-def stream(source, template=None):
-    tokenizer = ByT5Tokenizer(extra_ids=0, chat_template=template)
-    ids = [
-        token
-        for piece in tokens_of(str(source), tokenizer, ["validation", "test"])
-        for token in piece
-    ]
-    return "".join("$" if i == 1 else chr(i - 3) if i > 0 else chr(~i - 3).upper() for i in ids)
-
-
-CHAT = (
-    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
-    "{{ 'a:' if add_generation_prompt }}"
-)
-
-
-def test_json_lines_and_chat_with_the_loss_on_the_replies(tmp_path):
-    turns = [
-        {"role": role, "content": text}
-        for role, text in zip(["system", *["user", "assistant"] * 2], "vwxyz", strict=True)
-    ]
-    lines = [json.dumps({"text": "one"}), "", json.dumps({"messages": turns}), " "]
-    (tmp_path / "data.JSONL").write_text("\n".join(lines), "utf-8-sig", newline="\r\n")
-    assert (
-        stream(tmp_path / "data.JSONL", CHAT) == "one$S:V;U:W;A:x;U:Y;A:z;"
-    )  # capitals have no loss
-    with pytest.raises(ValueError, match=r"line 3: .*chat template"):
-        stream(tmp_path / "data.JSONL")
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ('{"text": "a"', "one JSON object"),
-        ('{"txt": "a"}', 'must have "text"'),
-        ('{"messages": [{"role": "user", "content": "a"}]}', "needs a reply"),
-    ],
-)
-def test_a_bad_record_is_named_by_its_line(tmp_path, line, message):
-    (tmp_path / "data.jsonl").write_text('{"text": "fine"}\n' + line)
-    with pytest.raises(ValueError, match=f"line 2: .*{message}"):
-        stream(tmp_path / "data.jsonl", CHAT)
-
-
-def test_a_data_set_and_its_splits(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
-    (tmp_path / "set").mkdir()
-    for split in ("train", "test"):
-        (tmp_path / f"set/{split}.jsonl").write_text(json.dumps({"text": split}))
-    assert (stream(tmp_path / "set"), stream(f"{tmp_path / 'set'}@train")) == ("test$", "train$")
-    with pytest.raises(ValueError, match="has the splits train, test"):
-        stream(f"{tmp_path / 'set'}@dev")
-    with pytest.raises(ValueError, match="neither a file nor a data set"):
-        stream("nobody/nothing")
-
-
-def stripes(label, random):
-    image = random.integers(0, 100, (20, 20), dtype=np.uint8)
-    (image if label else image.T)[::4] += 150
-    return image
-
-
-@pytest.fixture
-def pictures(tmp_path):
-    random = np.random.default_rng(0)
-    for number in range(24):
-        folder = tmp_path / "pictures" / ("across" if number % 2 else "down")
-        folder.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(stripes(number % 2, random)).convert("RGBA" if number % 3 else "L").save(
-            folder / f"{number}.PNG"
-        )
-        (folder / ".DS_Store").touch()
-        (folder / "._0.png").touch()
-    return tmp_path / "pictures"
-
-
-def test_images_from_a_folder(command, pictures, tmp_path):
-    result = command(
-        "train",
-        recipe="image",
-        train=pictures,
-        eval=pictures,
-        pretrain_steps=40,
-        batch_size=8,
-        **NOT_TEXT,
-    )
-    assert result["accuracy"]["float"] == result["accuracy"]["qat"] == 1
-    main(
-        [
-            "export",
-            "--run",
-            str(tmp_path / "run"),
-            "--out",
-            str(tmp_path / "out"),
-            "--format",
-            "packed",
-        ]
-    )
-    assert (tmp_path / "out/packed.safetensors").stat().st_size < 80_000
-    (pictures / "down/broken.jpg").write_text("no image")
-    with pytest.raises(SystemExit, match=r"broken\.jpg"):
-        command("eval", recipe="image", train=pictures, eval=pictures, **NOT_TEXT)
-
-
-def test_a_timm_model(command, pictures):
-    settings = NOT_TEXT | {"model": "test_vit", "image_size": 160, "pretrain_steps": 0, "steps": 2}
-    loss = command("train", recipe="image", train=pictures, eval=pictures, **settings)["loss"]
-
-    import timm
-
-    with seeded(torch.device("cpu"), 0):
-        model = timm.create_model("test_vit", num_classes=2).eval()
-    files = sorted(pictures.glob("*/[0-9]*.PNG"))
-    images = [ImageOps.fit(Image.open(file).convert("RGB"), (160, 160)) for file in files]
-    x = torch.tensor(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
-    labels = torch.tensor([file.parent.name == "down" for file in files]).long()
-    in_float = torch.nn.functional.cross_entropy(model(x), labels).item()
-    cast = torch.nn.functional.cross_entropy(qat.prepare(model, "mxfp4")(x), labels).item()
-    assert (loss["float"], loss["direct_cast"]) == pytest.approx((in_float, cast), abs=1e-3)
-    assert abs(cast - in_float) > 2e-3
-    assert loss["qat"] != loss["direct_cast"]
-
-
-def test_fashion_mnists_file_format(tmp_path):
-    images = np.stack([stripes(label, np.random.default_rng(0)) for label in (0, 1, 1)])
-    for split in ("train", "t10k"):
-        (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(
-            gzip.compress(struct.pack(">4I", 0x803, 3, 20, 20) + images.tobytes())
-        )
-        (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(
-            gzip.compress(struct.pack(">2I", 0x801, 3) + bytes([0, 1, 1]))
-        )
-    config = resolve(
-        {"recipe": "image", "train": str(tmp_path), "eval": str(tmp_path), "image_size": 20}
-    )
-    batch = task_for(config).held_out_data.__getitems__([2, 0])
-    assert batch["labels"].tolist() == [1, 0]
-    assert_close(batch["images"][:, 1] * 255, torch.tensor(images[[2, 0]]).float())
-
-
-@pytest.mark.parametrize(("label", "metric"), [("rating", "rmse"), ("click", "auroc")])
-def test_the_recommender_learns_an_interaction(command, tmp_path, label, metric):
-    pairs = [(user, item) for user in range(12) for item in range(12)]
-    scale = 4 if label == "rating" else 1
-    rows = [f"{user},{item},{(user + item) % 2 * scale},{item % 3}" for user, item in pairs]
-    (tmp_path / "data.csv").write_text("\n".join([f"user,item,{label},price", *rows]))
-    data = {
-        "train": tmp_path / "data.csv",
-        "eval": tmp_path / "data.csv",
-        "dense": "[price]",
-        "table_rows": 1024,
-    }
-    result = command(
-        "train", recipe="recommender", **data, pretrain_steps=80, batch_size=48, **NOT_TEXT
-    )
-    assert result[metric]["qat"] < 0.8 if label == "rating" else result[metric]["qat"] > 0.99
-    assert result["config"]["rules"]["tables"]["output"]["codec"] == "padded_fp8_rowwise"
-
-
-CSV = "user,tags,rating,timestamp\nann,a|b,4.5,1\nbo,,3,2\n"
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        "\ufeff" + CSV.replace("\n", "\r\n"),
-        "\n" + CSV.replace("\n", "\n\n") + ",,,\n",
-        CSV.replace(",", ";").replace("ann", "\uff41nn"),
-        CSV.replace(",", "\t"),
-        ' Rating , "User",TAGS\n4.50, ann ,"a | b"\n3,bo,',
-    ],
-)
-def test_csv_files_as_people_save_them(tmp_path, saved):
-    digests = []
-    for text in (CSV, saved):
-        (tmp_path / "data.csv").write_bytes(text.encode())
-        data = Interactions(str(tmp_path / "data.csv"), resolve({"recipe": "recommender"}))
-        digests.append(data.digest)
-    assert digests[0] == digests[1]
-    batch = data.__getitems__([1, 0, 0])
-    assert (batch["labels"].tolist(), batch["offsets 0"].tolist(), len(batch["ids 0"])) == (
-        [3, 4.5, 4.5],
-        [0, 0, 2],
-        4,
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (CSV.replace("4.5", '"4,5"'), "line 2: rating must be a number.*'4,5'"),
-        (CSV + "cy,a\n", "line 4: 2 cells under 4"),
-        (CSV.replace("rating", "stars"), "give --label"),
-        (CSV.splitlines()[0], "has no rows"),
-    ],
-)
-def test_a_bad_csv_names_its_cause(tmp_path, text, message):
-    (tmp_path / "data.csv").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        Interactions(str(tmp_path / "data.csv"), resolve({"recipe": "recommender"}))
-
-
 @pytest.mark.parametrize(
     ("schedule", "after_the_peak"),
     [("linear", [0.75, 0.5, 0.25]), ("Cosine", [0.85355, 0.5, 0.14645]), ("constant", [1, 1, 1])],
@@ -412,15 +201,6 @@ def test_the_rate_follows_the_schedule(command, schedule, after_the_peak):
     with register_optimizer_step_pre_hook(record):
         command("train", steps=5, warmup=0.4, learning_rate=1e-3, schedule=schedule)
     assert rates == pytest.approx([0.5, 1, *after_the_peak], abs=1e-5)
-
-
-def test_an_id_saved_with_a_point_is_the_same_id(tmp_path):
-    def ids(user):
-        (tmp_path / "rows.csv").write_text(f"user,item,rating\n{user},a,4\n")
-        config = resolve({"recipe": "recommender"})
-        return Interactions(str(tmp_path / "rows.csv"), config).ids.tolist()
-
-    assert ids("310.0") == ids("310.00") == ids("310") != ids("310.5")
 
 
 def test_the_trapezoid_falls_over_its_last_fifth():

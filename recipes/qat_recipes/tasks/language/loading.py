@@ -29,7 +29,15 @@ def check_context(architecture: Any, name: str, seq_len: int) -> None:
 
 def load_tokenizer(name: str) -> Any:
     """The model's tokenizer."""
-    return _load(transformers.AutoTokenizer, name)
+    advice = "save the model's own there, with tokenizer.save_pretrained"
+    try:
+        tokenizer = _load(transformers.AutoTokenizer, name)
+    except ValueError as error:
+        raise ValueError(f"{name} has no tokenizer that loads; {advice} ({error})") from None
+    # With no files, transformers makes one that has only special tokens, and perhaps a space.
+    if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) < 2:
+        raise ValueError(f"{name} has no tokenizer; {advice}")
+    return tokenizer
 
 
 def load_weights(name: str) -> nn.Module:

@@ -1,136 +1,112 @@
-"""Tokens from plain text, from JSON Lines, or from a Hugging Face data set."""
+"""The tokens of what --train or --eval names."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
-from qat_recipes.tasks.text_files import opened
+from qat_recipes.tasks.folders import counted
+from qat_recipes.tasks.language.chat import rows_of
+from qat_recipes.tasks.language.conversations import conversation_of
+from qat_recipes.tasks.language.encoding import Row, encode, opening_of
+from qat_recipes.tasks.language.files import files_of
+from qat_recipes.tasks.language.records import READERS, Records, data_set_records
+from qat_recipes.tasks.text_files import opened, uncompressed
 
 _CHUNK = 2**18
-_LONGEST_RECORD = 2**26
-_FILE_SUFFIXES = (".txt", ".text", ".md", ".raw", ".json", ".jsonl", ".ndjson", ".csv", ".gz")
 
 
-def is_data_set(source: str) -> bool:
-    """Whether `source` names a data set, as NAME[:CONFIG][@SPLIT], and not one file."""
-    path = Path(source).expanduser()
-    looks_local = path.suffix.lower() in _FILE_SUFFIXES or source.startswith(("/", ".", "~"))
-    return not path.is_file() and (
-        Path(source.partition("@")[0]).expanduser().is_dir() or not looks_local
-    )
+class Piece(NamedTuple):
+    """Text that may be cut anywhere, or one conversation's rows. A token with no loss is ~id."""
+
+    text: Sequence[int] = ()
+    rows: Sequence[Sequence[int]] = ()
 
 
-def tokens_of(source: str, tokenizer: Any, splits: Sequence[str]) -> Iterator[Sequence[int]]:
-    """The tokens, a piece at a time. A token that has no loss comes as ~id."""
-    path = Path(source).expanduser()
-    if is_data_set(source):
-        records = _data_set(source, splits)
-    elif path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        records = _json_lines(path)
-    else:
-        yield from _plain(path, tokenizer)
-        return
-    for where, record in records:
-        try:
-            yield _record(record, tokenizer)
-        except (ValueError, jinja2.TemplateError) as error:
-            raise ValueError(f"{source}, {where}: {error}") from None
+class Source:
+    """Files or a data set, read a piece at a time.
 
+    Attributes:
+        name: As the user gave it.
+        opening: The tokens with which the tokenizer starts a text, as ~id.
+    """
 
-def _plain(path: Path, tokenizer: Any) -> Iterator[Sequence[int]]:
-    blank = True
-    with opened(path) as file:
-        while piece := file.read(_CHUNK) + file.readline(_CHUNK):
-            blank = blank and piece.isspace()
-            yield _encode(piece, tokenizer)
-    if blank:
-        raise ValueError(f"{path} is empty")
+    def __init__(self, name: str, tokenizer: Any, splits: Sequence[str]) -> None:
+        self.name, self.tokenizer, self.splits = name, tokenizer, splits
+        self.files, self.records = files_of(name, splits), 0
+        self.opening = [~token for token in opening_of(tokenizer)]
+        self._ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
+    def __iter__(self) -> Iterator[Piece]:
+        self.records = 0
+        if self.files is None:
+            yield from self._pieces(data_set_records(self.name, self.splits))
+        for read, files in groupby(self.files or (), lambda f: READERS.get(uncompressed(f).suffix)):
+            if read:
+                for file in files:
+                    yield from self._pieces(read(file))
+            else:
+                yield from self._plain(files)
 
-def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    with opened(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_RECORD), ""), 1):
+    def describe(self) -> str:
+        """The files and the records that were read."""
+        files = self.name if self.files is None else counted(len(self.files), "file")
+        return f"{files}, {counted(self.records, 'record')}" if self.records else files
+
+    def _plain(self, files: Iterable[Path]) -> Iterator[Piece]:
+        for number, text in enumerate(_chunks(files)):
+            if len(text) < _CHUNK and not number and text.isspace():
+                return
+            tokens = encode(text, self.tokenizer)
+            yield Piece(tokens if number else self._opened(tokens))
+
+    def _pieces(self, records: Records) -> Iterator[Piece]:
+        for where, record in records:
             try:
-                if line.strip():
-                    yield f"line {number}", json.loads(line)
-            except (json.JSONDecodeError, RecursionError) as error:
-                raise ValueError(
-                    f"{path}, line {number}: each line must be one JSON object of at most 64 "
-                    f"MB ({error})"
-                ) from None
+                piece = self._piece(record)
+            except (ValueError, TypeError, jinja2.TemplateError) as error:
+                raise ValueError(f"{where}: {error}") from None
+            self.records += any(piece)
+            yield piece
+
+    def _piece(self, record: Any) -> Piece:
+        if not isinstance(record, dict):
+            raise ValueError(f'a record must have "text" or "messages"; got {record!r:.60}')
+        record = {key: value for key, value in record.items() if value is not None}
+        if "text" in record and not record.get("messages"):
+            if not isinstance(text := record["text"], str):
+                raise ValueError(f'"text" must be a string; got {text!r:.60}')
+            tokens = encode(text, self.tokenizer) + self._ending
+            return Piece(self._opened(tokens) if text.strip() else ())
+        prompt, completion = record.get("prompt"), record.get("completion")
+        if "messages" not in record and isinstance(prompt, str) and isinstance(completion, str):
+            row = Row(self.tokenizer)
+            row.extend_to(prompt, has_loss=False)
+            row.extend_to(prompt + completion, has_loss=True)
+            ending = [] if row.tokens[-1:] == self._ending else self._ending
+            return Piece(rows=[self._opened(row.tokens + ending)])
+        return Piece(rows=rows_of(conversation_of(record), self.tokenizer))
+
+    def _opened(self, tokens: list[int]) -> list[int]:
+        """The tokens after the opening, once, though the text may have spelled it out itself."""
+        size = len(self.opening)
+        has_it = [min(token, ~token) for token in tokens[:size]] == self.opening
+        return self.opening + tokens[size * has_it :]
 
 
-def _data_set(source: str, splits: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    import datasets
-
-    located, _, split = source.partition("@")
-    name, _, configuration = located.partition(":")
-    try:
-        parts = datasets.load_dataset(
-            str(Path(name).expanduser()), configuration or None, streaming=True
-        )
-    except Exception as error:  # the hub and each file format raise their own kinds
-        raise ValueError(
-            f"{source} is neither a file nor a data set that can be loaded: {error}"
-        ) from None
-    chosen = next((part for part in ([split] if split else splits) if part in parts), None)
-    if chosen is None:
-        raise ValueError(
-            f"{name} has the splits {', '.join(map(str, parts))}; name one, as in {located}@SPLIT"
-        )
-    for number, record in enumerate(parts[chosen], 1):
-        yield f"row {number}", record
-
-
-def _record(record: Any, tokenizer: Any) -> Sequence[int]:
-    if isinstance(record, dict) and record.get("messages") is not None:
-        return _conversation(record["messages"], tokenizer)
-    if not (isinstance(record, dict) and isinstance(record.get("text"), str)):
-        raise ValueError('a record must have "text", a string, or "messages", a list')
-    ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    return _encode(record["text"], tokenizer) + ending if record["text"].strip() else []
-
-
-def _conversation(messages: Any, tokenizer: Any) -> Sequence[int]:
-    """Only the replies have a loss. Each is tokenized apart from its prompt, as in generation."""
-    fields = ("role", "content")
-    if not isinstance(messages, list) or not all(
-        isinstance(m, dict) and all(isinstance(m.get(f), str) for f in fields) for m in messages
-    ):
-        raise ValueError(
-            '"messages" must be a list in which each has a "role" and a "content" string'
-        )
-    if not getattr(tokenizer, "chat_template", None):
-        raise ValueError("chat messages need a model whose tokenizer has a chat template")
-    tokens: list[int] = []
-    done = ""
-    for reply in (
-        number
-        for number, message in enumerate(messages)
-        if message["role"] == "assistant" and number
-    ):
-        prompt = tokenizer.apply_chat_template(
-            messages[:reply], tokenize=False, add_generation_prompt=True
-        )
-        whole = tokenizer.apply_chat_template(messages[: reply + 1], tokenize=False)
-        if not whole.startswith(prompt):
-            raise ValueError(
-                "the chat template does not put a reply after its own prompt, so replies "
-                "cannot be found"
-            )
-        # A template that rewrites earlier turns gets the conversation again from its start.
-        context = prompt.removeprefix(done)
-        tokens += [~token for token in _encode(context, tokenizer)] + _encode(
-            whole[len(prompt) :], tokenizer
-        )
-        done = whole
-    if not tokens:
-        raise ValueError('a conversation needs a reply with the role "assistant"')
-    return tokens
-
-
-def _encode(text: str, tokenizer: Any) -> list[int]:
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+def _chunks(files: Iterable[Path]) -> Iterator[str]:
+    """The files as one text, in which each starts a line, cut at the ends of lines."""
+    text, last = "", "\n"
+    for path in files:
+        gap = "" if last == "\n" else "\n"
+        with opened(path) as file:
+            while more := file.read(max(_CHUNK - len(text), 1)):
+                text, gap = text + gap + more, ""
+                if full := len(text) >= _CHUNK:
+                    text += file.readline(_CHUNK)
+                    yield text
+                text, last = "" if full else text, text[-1]
+    if text:
+        yield text

@@ -13,10 +13,12 @@ from torch.nn import functional
 from qat.utils import integer, number
 from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
 from qat_recipes.tasks.fingerprints import file_stamps
+from qat_recipes.tasks.folders import default_splits
 from qat_recipes.tasks.language import loading
+from qat_recipes.tasks.language.files import files_of
 from qat_recipes.tasks.language.smoothing import smooth
-from qat_recipes.tasks.language.sources import is_data_set, tokens_of
-from qat_recipes.tasks.language.windows import IGNORED, Windows
+from qat_recipes.tasks.language.sources import Source
+from qat_recipes.tasks.language.windows import IGNORED, Windows, batch_of
 from qat_recipes.tasks.settings import Settings
 
 # A byte-level Llama with random weights, small enough to train on a CPU in a minute.
@@ -34,7 +36,7 @@ class LanguageSettings(Settings):
     """The settings of every language task.
 
     Attributes:
-        seq_len: Tokens in each example.
+        seq_len: Tokens in each window of text, and the most in a conversation.
     """
 
     seq_len: int = 256
@@ -87,14 +89,27 @@ class LanguageTask(Task):
 
     def load_data(self, source: str, for_training: bool) -> Windows:
         # A missing file is reported now, and not after the other has been tokenized.
-        for given in (self.settings.eval, self.settings.train):
-            if given and not is_data_set(given):
-                Path(given).expanduser().open("rb").close()
+        for given, trains in ((self.settings.eval, False), (self.settings.train, True)):
+            if given and given != source:
+                files_of(given, default_splits(trains))
         if not self.is_tiny:
             loading.check_context(self.architecture, self.name, self.settings.seq_len)
-        splits = ("train",) if for_training else ("validation", "test")
-        tokens = tokens_of(source, self.tokenizer, splits)
-        return Windows(tokens, source, self.settings.seq_len, whole_only=for_training)
+        tokens = Source(source, self.tokenizer, default_splits(for_training))
+        windows = Windows(tokens, self.settings.seq_len, whole_only=for_training)
+        size = getattr(self.architecture.get_text_config(), "vocab_size", None)
+        if size and windows.largest >= size:
+            raise ValueError(
+                f"{source} has the token {windows.largest}, but {self.name} has only {size} "
+                "embeddings; its tokenizer is not the model's own"
+            )
+        return windows
+
+    def describe_data(self, examples: Any) -> str:
+        is_own = isinstance(examples, Windows)  # a subclass may load others
+        return examples.describe() if is_own else super().describe_data(examples)
+
+    def collate(self, examples: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        return batch_of(examples)
 
     def build_model(self) -> nn.Module:
         return self.random_model() if self.is_tiny else loading.load_weights(self.name)
@@ -109,7 +124,8 @@ class LanguageTask(Task):
         return transformers.AutoModelForCausalLM.from_config(self.architecture, **options)
 
     def predict(self, model: Any, batch: dict[str, Tensor]) -> Prediction:
-        logits = model(input_ids=batch["input_ids"], use_cache=False).logits
+        inputs = {name: batch[name] for name in ("input_ids", "attention_mask") if name in batch}
+        logits = model(**inputs, use_cache=False).logits
         # Shifting the labels, and not the logits, saves a copy of the largest tensor.
         targets = next_tokens(batch).flatten()
         loss = functional.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")

@@ -1,26 +1,31 @@
 """A CSV of ratings or clicks, as arrays."""
 
-import csv
 import hashlib
-import math
 import re
 import unicodedata
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from qat.utils import one_of
+from qat_recipes.tasks.csv_files import CsvFile
+from qat_recipes.tasks.folders import counted
+from qat_recipes.tasks.recommender.numbers import Numbers
 from qat_recipes.tasks.recommender.settings import RecommenderSettings
-from qat_recipes.tasks.text_files import opened
 
 _LABELS = ("rating", "click", "clicked", "label")
-_BOOLEANS = {"true": "1", "false": "0"}
+# The time, and the names under which pandas and R save the numbers of the rows.
+_NOT_FEATURES = re.compile(r"timestamp||index|level_0|unnamed: [\d.]+|__index_level_\d+__|\.\.\.1")
+_BLOCK = 2**15
+_DECIMAL_COMMA = re.compile(r"(-?\d+),(\d+)")
 _WHOLE_WITH_POINT = re.compile(r"(-?\d+)\.0+")
 
 
@@ -41,7 +46,7 @@ class Columns(NamedTuple):
             raise ValueError(f"give --label: {source} has the columns {', '.join(header)}")
         label = column("label", settings.label or likely[0])
         dense = [column("dense", name) for name in settings.dense or ()]
-        others = sorted(set(header) - {label, "timestamp", "", *dense})
+        others = sorted(n for n in set(header) - {label, *dense} if not _NOT_FEATURES.fullmatch(n))
         features = [column("features", name) for name in settings.features or others]
         if len(features) < 2 or label in features + dense:
             raise ValueError(
@@ -57,30 +62,26 @@ class Interactions:
         self, source: str, settings: RecommenderSettings, columns: Columns | None = None
     ) -> None:
         path = Path(source).expanduser()
-        rows = _rows(path)
-        header = [name.lower() for name in next(rows, (0, []))[1]]
-        if not header:
-            raise ValueError(f"{path} is empty")
-        if repeated := [name for name in header if name and header.count(name) > 1]:
-            raise ValueError(f"{path} has two columns called {repeated[0]!r}")
+        label = columns.label if columns else settings.label
+        table = CsvFile(path, [label.strip().lower()] if label else _LABELS, padded=True)
+        header = table.header
         self.columns = columns = columns or Columns.of(header, settings, path)
         if missing := {columns.label, *columns.dense, *columns.features} - set(header):
             raise ValueError(f"{path} lacks the column {min(missing)!r}")
 
         numbers, ids, ends = array("f"), array("i"), array("q", [0])
-        for line, cells in rows:
-            if len(cells) != len(header):
-                raise ValueError(
-                    f"{path}, line {line}: {len(cells)} cells under {len(header)} column names"
-                )
-            row = dict(zip(header, cells, strict=True))
-            numbers.append(_number(row[columns.label], f"{path}, line {line}: {columns.label}"))
-            numbers.extend(
-                _number(row[name] or "0", f"{path}, line {line}: {name}") for name in columns.dense
-            )
-            for name in columns.features:
-                ids.extend(zlib.crc32(v.encode()) % settings.table_rows for v in _values(row[name]))
+        reader, rows = Numbers(path, table.delimiter), iter(table)
+        while block := dict(islice(rows, _BLOCK)):
+            frame = pd.DataFrame(list(block.values()), list(block), header)
+            values = [frame[columns.label], *(frame[n].replace("", "0") for n in columns.dense)]
+            numbers.frombytes(np.stack([reader.read(cells) for cells in values], 1).tobytes())
+            # Each distinct cell is hashed once.
+            codes, cells = pd.factorize(frame[columns.features].to_numpy().ravel())
+            bags = [_bag(cell, settings.table_rows, table.delimiter == ";") for cell in cells]
+            for code in codes.tolist():
+                ids.extend(bags[code])
                 ends.append(len(ids))
+        reader.check()
         if not numbers:
             raise ValueError(f"{path} has no rows")
         self.numbers = np.frombuffer(numbers, np.float32).reshape(-1, 1 + len(columns.dense))
@@ -95,6 +96,14 @@ class Interactions:
 
     def __len__(self) -> int:
         return len(self.numbers)
+
+    def describe(self) -> str:
+        """The rows, and what each column is taken for."""
+        label, dense, features = self.columns
+        return (
+            f"{counted(len(self), 'row')}; label {label}, from {self.labels.min():g} to "
+            f"{self.labels.max():g}; features {', '.join(features)}"
+        ) + (f"; dense {', '.join(dense)}" if dense else "")
 
     def __getitems__(self, indices: Sequence[int]) -> dict[str, Tensor]:
         numbers, count = torch.from_numpy(self.numbers[list(indices)]), len(self.columns.features)
@@ -113,20 +122,10 @@ class Interactions:
         return batch
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold something, with their line numbers and without surrounding space."""
-    with opened(path, newline="") as file:
-        first = next((line for line in file if line.strip()), "")
-        file.seek(0)
-        reader = csv.reader(
-            file, delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True
-        )
-        try:
-            for cells in reader:
-                if any(stripped := [cell.strip() for cell in cells]):
-                    yield reader.line_num, stripped
-        except csv.Error as error:
-            raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+def _bag(cell: str, table_rows: int, has_decimal_commas: bool) -> list[int]:
+    if has_decimal_commas and (number := _DECIMAL_COMMA.fullmatch(cell)):
+        cell = f"{number[1]}.{number[2]}"
+    return [zlib.crc32(value.encode()) % table_rows for value in _values(cell)]
 
 
 def _values(cell: str) -> Iterator[str]:
@@ -134,13 +133,3 @@ def _values(cell: str) -> Iterator[str]:
     for value in map(str.strip, unicodedata.normalize("NFKC", cell).split("|")):
         if value:
             yield whole[1] if (whole := _WHOLE_WITH_POINT.fullmatch(value)) else value
-
-
-def _number(text: str, where: str) -> float:
-    try:
-        value = float(_BOOLEANS.get(text.lower(), text))
-    except ValueError:
-        value = math.nan
-    if not abs(value) < 1e38:
-        raise ValueError(f"{where} must be a number, with a point for decimals; got {text!r}")
-    return value

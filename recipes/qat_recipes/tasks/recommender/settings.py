@@ -13,7 +13,7 @@ class RecommenderSettings(Settings):
     Attributes:
         label: The CSV's column to predict. By default, the one called rating, click or label.
         dense: The CSV's numeric columns, as in [price,age].
-        features: The CSV's categorical columns. By default, all the others but timestamp.
+        features: The CSV's categorical columns. By default, all but timestamp and an index.
         table_rows: The rows of each embedding table, into which values are hashed.
     """
 

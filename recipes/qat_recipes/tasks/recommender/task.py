@@ -62,6 +62,10 @@ class Recommender(Task):
         columns = None if for_training else self.training_data.columns
         return Interactions(source, self.settings, columns)
 
+    def describe_data(self, examples: Any) -> str:
+        is_own = isinstance(examples, Interactions)  # a subclass may load others
+        return examples.describe() if is_own else super().describe_data(examples)
+
     def collate(self, examples: dict[str, Tensor]) -> dict[str, Tensor]:
         return examples  # `__getitems__` has made the batch
 
