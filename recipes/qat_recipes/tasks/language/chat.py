@@ -115,7 +115,8 @@ class _Template:
             except (TypeError, jinja2.UndefinedError):
                 continue  # it added a mapping or None to a string
             except jinja2.TemplateError as error:
-                refusal = refusal or f"the model's chat template refuses it: {error}"
+                if blank is not None:  # many refuse None, whatever the cause is
+                    refusal = f"the model's chat template refuses it: {error}"
         raise ValueError(
             refusal
             or 'the model\'s chat template leaves out "tool_calls"; write them in the content '
