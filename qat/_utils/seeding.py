@@ -1,7 +1,7 @@
 """Random numbers that follow from a position in training, whatever was drawn before."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -20,5 +20,8 @@ def seeded(device: torch.device, *position: int) -> Iterator[None]:
     with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
         torch.default_generator.manual_seed(seed)
         if devices:
-            torch.get_device_module(device).manual_seed(seed)
+            backend = torch.get_device_module(device)
+            # manual_seed acts on the current device. MPS has only one, and no way to choose it.
+            with backend.device(device) if hasattr(backend, "device") else nullcontext():
+                backend.manual_seed(seed)
         yield
