@@ -5,11 +5,13 @@ their neighbours. Dividing a channel where it is made and multiplying the weight
 leaves the float model's function as it was, and its layout too.
 """
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 
 from qat.model import evaluating
@@ -23,38 +25,56 @@ class Fold(NamedTuple):
         consumers: The linear layers that read those channels, and whose weights are multiplied.
         repeats: How many query heads share each value head, under grouped-query attention.
         head_dim: The channels in each of those heads.
+        first_row: Where those channels start, in a producer that is several projections fused.
     """
 
     producer: Any
     consumers: list[Any]
     repeats: int = 1
     head_dim: int = 1
+    first_row: int = 0
 
 
-def smooth(model: Any, batches: list[Tensor], strength: float) -> int:
-    """Smooth each fold that leaves its block's output unchanged, and return how many there were."""
+def smooth(model: Any, batches: Sequence[Tensor | Mapping[str, Tensor]], strength: float) -> int:
+    """Smooth each fold that leaves its block's output unchanged. Say and return how many did.
+
+    A batch is token ids, or a mapping with `input_ids` and perhaps an `attention_mask`.
+    """
     blocks = {block: list(_folds(block)) for block in model.modules() if any(_folds(block))}
+    mappings = [{"input_ids": batch} if isinstance(batch, Tensor) else batch for batch in batches]
     with evaluating(model):
-        power, calls = _measure(model, blocks, batches)
-        return sum(
+        power, calls = _measure(model, blocks, mappings)
+        kept = [
             _try_fold(block, calls[block], fold, _scales(fold, power[fold.consumers[0]], strength))
             for block, folds in blocks.items()
             for fold in folds
-        )
+            if fold.consumers[0] in power  # text does not reach a vision tower
+        ]
+    why = "" if kept else ", as the model has no Llama-shaped block"
+    rank_zero_only(print)(f"smoothing: kept {sum(kept)} of {len(kept)} folds{why}", file=sys.stderr)
+    return sum(kept)
 
 
 def _folds(block: nn.Module) -> Iterator[Fold]:
     """The folds of a Llama-shaped block, which most causal models follow."""
     attention, mlp = getattr(block, "self_attn", None), getattr(block, "mlp", None)
-    projections: list[Any] = [getattr(attention, f"{name}_proj", None) for name in "qkvo"]
-    q, k, v, o = projections
-    gate, up, down = (getattr(mlp, f"{name}_proj", None) for name in ("gate", "up", "down"))
-    if all(isinstance(layer, nn.Linear) for layer in (q, k, v, o)):
-        yield from _after_norm(block, "input_layernorm", [q, k, v])
-        yield Fold(v, [o], o.in_features // v.out_features, getattr(attention, "head_dim", 1))
-    if all(isinstance(layer, nn.Linear) for layer in (gate, up, down)):
-        yield from _after_norm(block, "post_attention_layernorm", [gate, up])
-        yield Fold(up, [down])
+    if layers := _linears(attention, "q", "k", "v", "o") or _linears(attention, "qkv", "o"):
+        *readers, o = layers
+        yield from _after_norm(block, "input_layernorm", readers)
+        rows = readers[-1].out_features
+        values = rows if readers[1:] else (rows - o.in_features) // 2
+        head_dim = getattr(attention, "head_dim", 1)
+        yield Fold(readers[-1], [o], o.in_features // values, head_dim, rows - values)
+    if layers := _linears(mlp, "gate", "up", "down") or _linears(mlp, "gate_up", "down"):
+        *readers, down = layers
+        yield from _after_norm(block, "post_attention_layernorm", readers)
+        yield Fold(readers[-1], [down], first_row=readers[-1].out_features - down.in_features)
+
+
+def _linears(parent: nn.Module | None, *names: str) -> list[Any]:
+    """These projections, or none unless they are all linear layers."""
+    layers = [getattr(parent, f"{name}_proj", None) for name in names]
+    return layers if all(isinstance(layer, nn.Linear) for layer in layers) else []
 
 
 def _after_norm(block: nn.Module, name: str, consumers: list[Any]) -> Iterator[Fold]:
@@ -64,18 +84,20 @@ def _after_norm(block: nn.Module, name: str, consumers: list[Any]) -> Iterator[F
 
 
 def _measure(
-    model: Any, blocks: dict[Any, list[Fold]], batches: list[Tensor]
+    model: Any, blocks: dict[Any, list[Fold]], batches: list[Mapping[str, Tensor]]
 ) -> tuple[dict[Any, Tensor], dict[Any, Any]]:
     """Each consumer's mean square by input channel, and the arguments of one call of each block."""
     power: dict[Any, Tensor] = {}
     calls: dict[Any, Any] = {}
+    masks = [batch.get("attention_mask", torch.ones_like(batch["input_ids"])) for batch in batches]
+    average = sum(int(mask.sum()) for mask in masks) / len(masks)
 
     def add_power(consumer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         # Each token counts alike, or the few with huge activations would set every scale.
         squares = inputs[0].flatten(0, -2).float().square()
-        power[consumer] = power.get(consumer, 0) + (
-            squares / squares.mean(1, keepdim=True).clamp(min=1e-30)
-        ).mean(0)
+        squares = squares[real] if len(squares) == len(real) else squares  # some add positions
+        shares = squares / squares.mean(1, keepdim=True).clamp(min=1e-30)
+        power[consumer] = power.get(consumer, 0) + shares.mean(0) * (len(shares) / average)
 
     def keep_call(block: nn.Module, args: Any, kwargs: Any) -> None:
         calls[block] = args, kwargs
@@ -85,8 +107,12 @@ def _measure(
             hooks.enter_context(block.register_forward_pre_hook(keep_call, with_kwargs=True))
             for fold in folds:
                 hooks.enter_context(fold.consumers[0].register_forward_pre_hook(add_power))
-        for input_ids in batches:
-            model(input_ids=input_ids, use_cache=False)
+        for batch, mask in zip(batches, masks, strict=True):
+            real = mask.flatten().bool()
+            inputs = {
+                name: batch[name] for name in ("input_ids", "attention_mask") if name in batch
+            }
+            model(**inputs, use_cache=False)
     return power, calls
 
 
@@ -108,18 +134,24 @@ def _try_fold(block: nn.Module, call: Any, fold: Fold, scales: Tensor) -> bool:
         result = block(*call[0], **call[1])
         return result[0] if isinstance(result, tuple) else result
 
-    changed = [*fold.producer.parameters(), *(consumer.weight for consumer in fold.consumers)]
-    if any(len(parameter) != len(scales) for parameter in fold.producer.parameters()):
+    rows = [parameter[fold.first_row :] for parameter in fold.producer.parameters()]
+    weights = [consumer.weight for consumer in fold.consumers]
+    if any(len(part) != len(scales) for part in rows):
         return False
-    before, saved = output(), [parameter.clone() for parameter in changed]
-    for parameter in fold.producer.parameters():
-        parameter.div_(scales.view(-1, *[1] * (parameter.dim() - 1)))
-    for consumer in fold.consumers:
-        consumer.weight.mul_(
-            scales.view(-1, 1, fold.head_dim).expand(-1, fold.repeats, -1).flatten()
-        )
-    if ((output() - before).norm(dim=-1) <= 1e-4 * before.norm(dim=-1)).all():
-        return True
-    for parameter, values in zip(changed, saved, strict=True):
-        parameter.copy_(values)
-    return False
+
+    def move(by: Tensor) -> None:
+        for part in rows:
+            part.div_(by.view(-1, *[1] * (part.dim() - 1)))
+        for weight in weights:
+            weight.mul_(by.view(-1, 1, fold.head_dim).expand(-1, fold.repeats, -1).flatten())
+
+    before, saved = output(), [part.clone() for part in (*rows, *weights)]
+    # Powers of two change no rounding, so the trial holds under TF32 as it does in fp32.
+    exponents = scales.log2()
+    move((exponents.sign() * exponents.abs().ceil()).exp2())
+    holds = bool(((output() - before).norm(dim=-1) <= 1e-4 * before.norm(dim=-1)).all())
+    for part, values in zip((*rows, *weights), saved, strict=True):
+        part.copy_(values)
+    if holds:
+        move(scales)
+    return holds
