@@ -10,6 +10,7 @@ from qat.utils import number
 from qat_recipes.tasks.base import shipped_defaults
 from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.divergence import chunked_divergence
+from qat_recipes.tasks.language.logits import outputs_of
 from qat_recipes.tasks.language.task import TINY, Finetune, FinetuneSettings, next_tokens
 from qat_recipes.tasks.language.windows import IGNORED, Windows
 
@@ -74,58 +75,40 @@ class Distill(Finetune):
     def on_fit_end(self) -> None:
         self.teacher = None
 
-    def training_loss(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
+    def training_loss(self, model: Any, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         counted, hidden_weight = next_tokens(batch) != IGNORED, self.settings.hidden_weight
         with torch.no_grad():
-            target = _Features(self.teacher, batch, bool(hidden_weight))
-        own = _Features(model, batch, bool(hidden_weight))
+            target = outputs_of(self.teacher, batch, bool(hidden_weight))
+        own = outputs_of(model, batch, bool(hidden_weight))
         loss = chunked_divergence(
-            own.final[counted], own.logits, target.final[counted], target.logits
+            own.features[counted], own.to_logits, target.features[counted], target.to_logits
         )
         loss = loss / counted.sum().clamp(min=1)
         if hidden_weight:
-            loss = loss + hidden_weight * _hidden_state_loss(own.states, target.states)
-        return loss
+            weights = _position_weights(counted, batch.get("attention_mask"))
+            loss = loss + hidden_weight * _hidden_state_loss(own.states, target.states, weights)
+        return loss, counted.sum()
 
 
-class _Features:
-    """What a model's output head takes in, without the logits of every position."""
+def _position_weights(counted: Tensor, mask: Tensor | None) -> Tensor:
+    """Weights that average 1: a row's share of the labels, spread over its unmasked positions.
 
-    def __init__(self, model: Any, batch: dict[str, Tensor], with_states: bool) -> None:
-        self.head = model.get_output_embeddings()
-        self.config = model.config.get_text_config()
-        seen = []
-
-        def keep_one_position(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            seen.append(inputs[0])
-            return inputs[0][:, -1:]
-
-        with self.head.register_forward_pre_hook(keep_one_position):
-            output = model(
-                input_ids=batch["input_ids"], use_cache=False, output_hidden_states=with_states
-            )
-        self.final, self.states = seen[0], output.hidden_states
-
-    def logits(self, final: Tensor) -> Tensor:
-        """The head, then what models do to its output: a scale, and a soft cap."""
-        logits = self.head(final)
-        scale = (getattr(self.config, "logit_scale", None) or 1) / (
-            getattr(self.config, "logits_scaling", None) or 1
-        )
-        logits = logits if scale == 1 else logits * scale
-        cap = getattr(self.config, "final_logit_softcapping", None)
-        return logits if cap is None else cap * torch.tanh(logits / cap)
+    Both losses are then means over the labels, so batches add up to one large batch.
+    """
+    real = torch.ones_like(counted) if mask is None else mask.bool()
+    labels, positions = counted.sum(1, keepdim=True), real.sum(1, keepdim=True)
+    return real * (labels * counted.numel()) / (positions * labels.sum()).clamp(min=1)
 
 
-def _hidden_state_loss(states: tuple[Tensor, ...], targets: tuple[Tensor, ...]) -> Tensor:
+def _hidden_state_loss(
+    states: tuple[Tensor, ...], targets: tuple[Tensor, ...], weights: Tensor
+) -> Tensor:
     """The squared error of each block's output over its size, token by token, on average."""
     errors = [
-        (
-            (x.float() - target).square().sum(-1) / target.float().square().sum(-1).clamp(min=1e-12)
-        ).mean()
+        (x.float() - target).square().sum(-1) / target.float().square().sum(-1).clamp(min=1e-12)
         for x, target in zip(states[1:], targets[1:], strict=True)
     ]
-    return torch.stack(errors).mean()
+    return torch.stack([(error * weights).mean() for error in errors]).mean()
 
 
 def _size(architecture: Any) -> tuple[int, int]:
