@@ -42,12 +42,18 @@ def print_result(result: dict[str, Any]) -> None:
     else:
         print_table(("held out", metric, "loss"), rows)
     against = "a float model with the same training" if "control" in loss else "the float model"
-    if result.get("recovery") is not None:
-        print(f"QAT recovered {result['recovery']:.0%} of the loss from casting {against}.")
+    if "recovery_interval" in result:
+        low, high = result["recovery_interval"]
+        print(
+            f"QAT recovered {result['recovery']:.0%} of the loss from casting {against} "
+            f"(95% interval: {low:.0%} to {high:.0%})."
+        )
+    elif "recovery_withheld" in result:
+        print(f"There is no recovery to report: {result['recovery_withheld']}.")
     elif "recovery" in result:
         print(
-            f"There is no recovery to report: casting {against} lost nothing, or a loss "
-            "is not finite."
+            "This result has no interval for its recovery. Delete result.json and run the command "
+            "again, which works it out from the stored scores."
         )
     elif "qat" in loss:
         print(
