@@ -57,14 +57,17 @@ def held_out_batches(task: Task) -> int:
     return min(batches, task.settings.eval_batches or batches)
 
 
-def calibration_batches(task: Task) -> list[Any]:
-    """From the training data where there is some, so that held-out data stays unseen."""
+def calibration_batches(task: Task, size: int, count: int) -> list[Any]:
+    """`count` batches of `size` examples, which follow one order whatever the size is.
+
+    They come from the training data where there is some, so that held-out data stays unseen.
+    """
     settings = task.settings
     if not (settings.train or settings.eval):
         raise ValueError("the spec stores an amax, so it needs data to calibrate on; give --train")
     examples = task.training_data if settings.train else task.held_out_data
-    order = _shuffled(len(examples), settings.batch_size, settings.seed)
-    return list(_Loader(task, examples, order, settings.calibration_batches, 0, 1))
+    order = _shuffled(len(examples), size, settings.seed)
+    return list(_Loader(task, examples, order, count, 0, 1))
 
 
 def _shuffled(examples: int, size: int, seed: int) -> Callable[[int], list[int]]:

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torchmetrics import CatMetric, MetricCollection
 
 from qat.utils import seeded
+from qat_recipes.run.accumulation import StepMean
 from qat_recipes.run.data import held_out_batches
 from qat_recipes.tasks import Prediction, Task
 from qat_recipes.tasks.schedules import share_of_peak
@@ -52,6 +53,7 @@ class TaskModule(LightningModule):
         self.batches = CatMetric(nan_strategy="disable").set_dtype(torch.float64)
         self.score: Score | None = None
         self.curve: list[float] = []
+        self._step_mean = StepMean()
 
     def predict(self, batch: Any) -> Prediction:
         """The task's prediction for a batch."""
@@ -97,10 +99,16 @@ class TaskModule(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         # Dropout then repeats after a resume.
         with seeded(self.device, self.task.settings.seed, self.global_rank, batch_idx):
-            loss = self.task.training_loss(self.model, batch)
+            result = self.task.training_loss(self.model, batch)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise TypeError(
+                f"{type(self.task).__name__}.training_loss must return the mean loss and its "
+                f"number of terms; got {type(result).__name__}"
+            )
+        loss, terms = result
         self.curve.append(loss.item())
         self.log("loss", loss, prog_bar=True, batch_size=1)
-        return loss
+        return self._step_mean.weighted(self, loss, float(terms), batch_idx)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         number = batch_idx * self.trainer.world_size + self.global_rank

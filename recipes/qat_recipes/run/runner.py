@@ -1,17 +1,22 @@
 """The steps that every command is made of: start a model, cast it, train it and score it."""
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.plugins import HalfPrecision
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 import qat
 from qat.rules import Rules
 from qat.utils import seeded
+from qat_recipes.run import precision
 from qat_recipes.run.checkpoints import newest_checkpoint, safeguards
 from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
 from qat_recipes.run.module import Score, TaskModule
@@ -32,9 +37,11 @@ class Runner:
         self.task, self.settings = task, task.settings
         self._pretrained = {} if pretrained is None else pretrained
         trainer = make_trainer(self.settings.trainer)
-        self.device, self._precision = trainer.strategy.root_device, trainer.precision_plugin
+        self.device = trainer.strategy.root_device
+        self._scoring = precision.for_scoring(trainer.precision_plugin, self.settings.eval_dtype)
         self.processes = trainer.num_devices * trainer.num_nodes
         self._accumulation = trainer.accumulate_grad_batches
+        self._batches_in_step = self.processes * self._accumulation
         if self.processes > 1 and self.settings.pretrain_steps:
             raise ValueError(
                 "pretrain_steps needs one device; on several, use start_step and --pretrain-steps 0"
@@ -47,7 +54,11 @@ class Runner:
     def build(self) -> TaskModule:
         """A new float module, the same at every call with the same settings."""
         with seeded(torch.device("cpu"), self.settings.seed):
-            return TaskModule(self.task, self.task.build_model())
+            module = TaskModule(self.task, self.task.build_model())
+        # Small updates would be lost on a model that comes in 16 bits.
+        if any(p.requires_grad and p.element_size() < 4 for p in module.parameters()):
+            module.float()
+        return module
 
     def start(self, folder: Path | None = None) -> TaskModule:
         """The float module that a run starts from: a new one, after any `pretrain_steps`."""
@@ -76,32 +87,40 @@ class Runner:
         return module
 
     def in_precision(self, module: TaskModule) -> TaskModule:
-        """The module with its weights in the dtype that the run keeps them in."""
-        self._precision.convert_module(module)
+        """The module with its weights in the dtype that the run scores and exports them in."""
+        self._scoring.convert_module(module)
         return module
 
     def calibration_batches(self) -> list[Any]:
-        """The batches to calibrate on, on the device."""
-        return move_data_to_device(calibration_batches(self.task), self.device)
+        """The batches to calibrate on, on the device and in the dtype that is scored."""
+        return self._scoring.convert_input(self._calibration_data())
 
     def cast_directly(
         self, module: TaskModule, quantization: tuple[Any, Rules] | None = None
     ) -> None:
         """Prepare the module's model, by default as the settings say, and calibrate it."""
+        self.in_precision(module)
         if quantization is None:
             self.settings.prepare(module.model)
         else:
             qat.prepare(module.model, *quantization)
         if any(layer.amax_buffers for layer in qat.quantized_layers(module.model).values()):
-            batches = self.calibration_batches()
             module.to(self.device)
-            with seeded(self.device, self.settings.seed):
-                qat.calibrate(module.model, batches, module.predict)
+            try:
+                # A tensor's scale depends on all of its batch, so each step's examples go together.
+                self._calibrate(module, self._batches_in_step)
+                return
+            except torch.OutOfMemoryError:
+                if self._batches_in_step == 1:
+                    raise
+            print("calibrating batch by batch, as a whole step does not fit", file=sys.stderr)
+            self._calibrate(module, 1)
 
     def score(self, module: TaskModule, label: str | None = None) -> Score:
         """The module's result on the held-out data. With a `label`, it shows its progress."""
         bar = StageBar(label, held_out_batches(self.task) // self.processes) if label else None
         trainer = make_trainer(self.settings.trainer, bar=bar, logger=False)
+        trainer.strategy.precision_plugin = self._scoring
         trainer.validate(module, datamodule=TaskData(self.task), verbose=False)
         assert module.score is not None
         return module.score
@@ -126,14 +145,41 @@ class Runner:
         trainer = make_trainer(
             settings.trainer, *callbacks, bar=bar, max_steps=settings.steps, limit_val_batches=0
         )
+        trainer.strategy.precision_plugin = precision.for_training(
+            trainer.precision_plugin, self.device
+        )
         resumed = None if folder is None else newest_checkpoint(folder)
         # The callback seeds each batch's stochastic casts from the seed that torch has now.
         with seeded(torch.device("cpu"), settings.seed):
             trainer.fit(module, TaskData(self.task), ckpt_path=resumed, weights_only=True)
+        if isinstance(module.model, FSDPModule) and isinstance(self._scoring, HalfPrecision):
+            module.model = self._gathered(module.model, quantized)
+
+    def _gathered(self, sharded: nn.Module, quantized: bool) -> nn.Module:
+        """A whole copy, since FSDP2 cannot change the dtype of a model that has run."""
+        model = self.build().model
+        state = {
+            name: value.full_tensor().cpu() if isinstance(value, DTensor) else value
+            for name, value in sharded.state_dict().items()
+        }
+        (self.settings.prepare(model) if quantized else model).load_state_dict(state)
+        return model
+
+    def _calibration_data(self, joined: int = 1) -> list[Any]:
+        """The examples of the first steps on all devices, `joined` batches at a time."""
+        count = self.settings.calibration_batches * self._batches_in_step // joined
+        batches = calibration_batches(self.task, self.settings.batch_size * joined, count)
+        return move_data_to_device(batches, self.device)
+
+    def _calibrate(self, module: TaskModule, joined: int) -> None:
+        batches = self._scoring.convert_input(self._calibration_data(joined))
+        with seeded(self.device, self.settings.seed):
+            qat.calibrate(module.model, batches, module.predict)
 
     def _before_qat(self, model: nn.Module) -> None:
         layout = [(name, type(layer)) for name, layer in model.named_modules()]
-        self.task.before_qat(model, self.device, self.calibration_batches)
+        with seeded(self.device, self.settings.seed):
+            self.task.before_qat(model, self.device, self._calibration_data)
         # An export loads the checkpoint into a new model, which must be the same but for weights.
         if layout != [(name, type(layer)) for name, layer in model.named_modules()]:
             raise ValueError("before_qat may change weights only; change layers in build_model")

@@ -109,9 +109,19 @@ class Task(ABC):
         """Figures that follow from the held-out loss, such as perplexity."""
         return {}
 
-    def training_loss(self, model: Any, batch: Any) -> Tensor:
-        """What training minimises for a `model` and a `batch`. By default, the mean loss."""
-        return self.predict(model, batch).mean_loss
+    def training_loss(self, model: Any, batch: Any) -> tuple[Tensor, Tensor | int]:
+        """What training minimises. By default, the loss of `predict`.
+
+        Args:
+            model: What `build_model` returned, perhaps prepared.
+            batch: What `collate` returned, on the model's device.
+
+        Returns:
+            The mean loss, and how many terms it is the mean of. That number weighs the batch
+            against the others of its step, under accumulation and on several devices.
+        """
+        prediction = self.predict(model, batch)
+        return prediction.mean_loss, prediction.terms
 
     def build_optimizer(self, groups: list[dict[str, Any]], fused: bool) -> torch.optim.Optimizer:
         """The optimizer, at the peak rate. By default, AdamW.

@@ -36,7 +36,8 @@ class Settings:
         attention: A spec, in the same forms as --spec, for the two products inside a Hugging Face
             model's attention. By default they stay in float.
         steps: Optimizer steps.
-        batch_size: Examples in each step, on each device.
+        batch_size: Examples in each batch. A step takes one on each device, or as many as
+            --trainer.accumulate_grad_batches says.
         learning_rate: The optimizer's peak rate.
         warmup: The share of the steps over which the rate rises.
         schedule: How the rate goes on from its peak: linear or cosine, to zero; trapezoid, which
@@ -49,7 +50,10 @@ class Settings:
             once in this many steps.
         control: Also train in float on the same batches, to tell recovery from adaptation.
         eval_batches: Evaluate on only this many batches.
-        calibration_batches: Batches from which stored amax and smoothing are measured.
+        eval_dtype: Score and export the model in this dtype, whatever it trains in: fp32, bf16 or
+            fp16. By default, in the trainer's precision.
+        calibration_batches: Stored amax and smoothing are measured on the examples of this many
+            steps.
         checkpoint_every: Steps between checkpoints. By default a fifth of the run, from 10 to 500.
         seed: Seeds the order of the data, dropout and stochastic rounding.
         trainer: Arguments for Lightning's Trainer, as in --trainer.precision bf16-mixed.
@@ -81,6 +85,7 @@ class Settings:
     diagnostics: int | None = None
     control: bool = False
     eval_batches: int | None = None
+    eval_dtype: str | None = None
     calibration_batches: int = 8
     checkpoint_every: int | None = None
     seed: int = 0
@@ -100,6 +105,9 @@ class Settings:
             number(name, getattr(self, name), 0)
         number("warmup", self.warmup, 0, 1)
         object.__setattr__(self, "schedule", one_of("schedule", self.schedule, SCHEDULES))
+        if self.eval_dtype is not None:
+            dtype = one_of("eval_dtype", self.eval_dtype, ("fp32", "bf16", "fp16"))
+            object.__setattr__(self, "eval_dtype", dtype)
         if self.diagnostics and not self.trainer.get("logger"):
             raise ValueError("diagnostics go to a logger; add --trainer.logger true")
 
