@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import glob
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +30,8 @@ class Settings:
         recipe: The task: finetune, distill, lora, pretrain, image, recommender, or a class of
             your own as package.module:Class.
         model: A Hugging Face model's name or folder; for images, a timm model or cnn.
-        train: The training data: text, JSON Lines or a data set's name; a folder of images; a CSV.
+        train: The training data. Text or records, as a file, a folder, a glob or a data set's
+            name; a folder of images; or a CSV of ratings.
         eval: The held-out data, in the same forms.
         spec: A preset's name, a YAML or JSON file, or a mapping.
         rules: Patterns over layer names, each with a spec or null: a file or a mapping.
@@ -146,7 +148,7 @@ class Settings:
         """The settings that name a local file or folder, as paths that hold from anywhere."""
         given = {name: getattr(self, name) for name in self.paths}
         paths = {name: Path(path).expanduser() for name, path in given.items() if path}
-        return {name: str(path.resolve()) for name, path in paths.items() if path.exists()}
+        return {name: str(path.resolve()) for name, path in paths.items() if _is_local(path)}
 
     def model_paths(self) -> list[Any]:
         """The values of the `paths` settings other than the data."""
@@ -160,6 +162,12 @@ class Settings:
             None if (attention := self.attention_spec()) is None else attention.to_dict()
         )
         return _plain(dataclasses.asdict(self) | spelled)
+
+
+def _is_local(path: Path) -> bool:
+    """Whether it is a file, a folder, `folder@split`, or a glob that matches something."""
+    matches = glob.iglob(str(path), recursive=True)
+    return path.exists() or Path(str(path).rsplit("@", 1)[0]).is_dir() or any(matches)
 
 
 def _read_spec(value: str | dict[str, Any] | None, name: str) -> qat.Spec | None:

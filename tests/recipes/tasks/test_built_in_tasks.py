@@ -39,7 +39,7 @@ def test_distillation_is_the_divergence_of_the_models_own_logits(name, inputs, m
     with student.get_output_embeddings().register_forward_hook(
         lambda _, __, y: sizes.append(y.shape[:-1].numel())
     ):
-        loss = task.training_loss(student.eval(), batch)
+        loss, _ = task.training_loss(student.eval(), batch)
     own, target = (
         model(batch["input_ids"]).logits[:, :-1].log_softmax(-1) for model in (student, teacher)
     )
@@ -77,7 +77,7 @@ def test_smoothing_takes_the_harm_out_of_an_outlier_channel():
 def test_matching_hidden_states_adds_each_blocks_relative_error(inputs):
     (student, batch), (teacher, _) = family("llama"), family("llama")
     with_states, without = (
-        distillation(inputs, teacher, hidden_weight=weight).training_loss(student.eval(), batch)
+        distillation(inputs, teacher, hidden_weight=weight).training_loss(student.eval(), batch)[0]
         for weight in (3, 0)
     )
     own, target = (
@@ -130,7 +130,7 @@ def test_by_default_a_run_smooths_an_outlier_channel_away(command, inputs, tmp_p
     ],
 )
 def test_recovery_is_the_share_of_the_casts_loss_that_is_won_back(losses, is_own_control, expected):
-    scores = {stage: Score([loss], [1], {}) for stage, loss in losses.items()}
+    scores = {stage: Score([loss] * 8, [1] * 8, {}) for stage, loss in losses.items()}
     assert summarise(scores, is_own_control).get("recovery", "absent") == expected
 
 
@@ -170,6 +170,24 @@ def test_lora_trains_adapters_only_and_exports_them_merged(command, inputs, tmp_
     assert torch.equal(exported["lm_head.weight"], original["lm_head.weight"])
     key = "model.layers.0.mlp.up_proj.weight"
     assert not torch.equal(exported[key].view(torch.uint8), qat.pack(original[key], "mxfp8").codes)
+
+
+def test_lora_trains_the_experts_of_a_mixture_merged(command, tmp_path):
+    from safetensors.torch import load_file
+
+    tokenizer, folder = ByT5Tokenizer(extra_ids=0), tmp_path / "mixture"
+    model = family("mixtral")[0]
+    model.resize_token_embeddings(len(tokenizer))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    result = command("train", recipe="lora", model=folder, spec="mxfp8")
+    assert result["loss"]["qat"] < result["loss"]["direct_cast"]
+    out = tmp_path / "out"
+    main(["export", "--run", str(tmp_path / "run"), "--out", str(out), "--format", "packed"])
+    assert not [key for key in load_file(out / "packed.safetensors") if "lora" in key]
+    before = model.model.layers[0].mlp.experts.down_proj[0].clone()
+    after = qat.load(model, out).model.layers[0].mlp.experts.down_proj[0]
+    assert not torch.equal(after, qat.fake_quant(before, "mxfp8"))
 
 
 def test_pretraining_quantizes_gradients_and_logs_diagnostics(command, tmp_path):

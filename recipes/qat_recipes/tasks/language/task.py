@@ -151,8 +151,7 @@ class Finetune(LanguageTask):
         spec, rules = self.settings.quantization()
         casts_inputs = any(s is not None and s.input is not None for s in (spec, *rules.values()))
         if casts_inputs and self.settings.smoothing:
-            windows = [batch["input_ids"] for batch in batches()]
-            smooth(model.to(device), windows, self.settings.smoothing)
+            smooth(model.to(device), batches(), self.settings.smoothing)
 
 
 class Pretrain(LanguageTask):
