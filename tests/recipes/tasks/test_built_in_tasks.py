@@ -6,9 +6,10 @@ import shutil
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
-from transformers import ByT5Tokenizer
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import qat
 from qat_recipes.cli import main
@@ -175,9 +176,9 @@ def test_lora_trains_adapters_only_and_exports_them_merged(command, inputs, tmp_
 def test_lora_trains_the_experts_of_a_mixture_merged(command, tmp_path):
     from safetensors.torch import load_file
 
-    tokenizer, folder = ByT5Tokenizer(extra_ids=0), tmp_path / "mixture"
-    model = family("mixtral")[0]
-    model.resize_token_embeddings(len(tokenizer))
+    letters = models.BPE({letter: i for i, letter in enumerate("?abcdefghiklmnoprstuy ")}, [])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(letters), eos_token="?")
+    model, folder = family("mixtral")[0], tmp_path / "mixture"
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     result = command("train", recipe="lora", model=folder, spec="mxfp8")
