@@ -16,7 +16,7 @@ from qat.spec import Spec, SpecLike, as_spec
 from qat_kernels.functional import check_dense
 
 _INSTANCE_STATE = (
-    *("quantizers", "enabled", "calibrating", "recompute_guard"),
+    *("quantizers", "_enabled", "_calibrating", "_blocks", "recompute_guard"),
     *("lora_link", "lora_links", "_spec", "_casts_something"),
 )
 
@@ -45,6 +45,27 @@ class WeightPart(NamedTuple):
         return view.reshape(math.prod(view.shape[:split]), math.prod(view.shape[split:]))
 
 
+class Block:
+    """One opening of a block such as `qat.disabled`, with the mode that it puts layers in."""
+
+    def __init__(self, enabled: bool, calibrating: bool) -> None:
+        self.enabled, self.calibrating = enabled, calibrating
+
+
+class _OpenBlocks:
+    """The blocks that a layer is in, oldest first. Threads may close them in any order."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _OpenBlocks, ()  # no block would ever let go of a copy
+
+
+# Stays empty: a layer gets its own before it enters a block.
+_NO_BLOCKS = _OpenBlocks()
+
+
 class QuantLayer(compat.ModuleEvents):
     """The base of every quantized layer. List it first: `class Mine(QuantLayer, Original)`.
 
@@ -61,21 +82,26 @@ class QuantLayer(compat.ModuleEvents):
     Attributes:
         product_names: One name for each product in the layer, so that each stores its own amax.
         quantizers: One `Quantizer` for each tensor that the layer casts. Iterate over it.
-        enabled: False inside `qat.disabled`.
-        calibrating: True inside `qat.calibrate`.
     """
 
     product_names: tuple[str, ...] = ("",)
     quantizers: LayerQuantizers = LayerQuantizers(Spec())
-    enabled: bool = True
-    calibrating: bool = False
     recompute_guard: Callable[[], None] | None = None
+    _enabled: bool = True
+    _calibrating: bool = False
+    _blocks: _OpenBlocks = _NO_BLOCKS
     _spec: Spec = Spec()
     _casts_something: bool = False
 
     def __init__(self, *args: Any, spec: SpecLike = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.spec = spec
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.1 pickled the two modes under their public names.
+        state = {f"_{k}" if k in ("enabled", "calibrating") else k: v for k, v in state.items()}
+        # A shallow copy would otherwise share these with its original.
+        super().__setstate__(state | {"_blocks": _OpenBlocks(), "recompute_guard": None})
 
     @property
     def spec(self) -> Spec:
@@ -88,9 +114,34 @@ class QuantLayer(compat.ModuleEvents):
         quantizers = self.build_quantizers(spec)
         quantizers.install(self, replaced=self.quantizers)
         self._spec, self.quantizers, self._casts_something = spec, quantizers, not spec.is_float
+        open_blocks(self)  # made now, so that two threads cannot each make their own
         compat.remove_hook(self, _stay_visible)
         if self._casts_something and isinstance(self, nn.Linear | nn.MultiheadAttention):
             self.register_forward_pre_hook(_stay_visible)
+
+    @property
+    def enabled(self) -> bool:
+        """False inside `qat.disabled`. What is assigned holds outside such blocks."""
+        enabled = self._enabled
+        for block in self._blocks.blocks:
+            enabled = block.enabled
+        return enabled
+
+    @enabled.setter
+    def enabled(self, value: bool) -> None:
+        self._enabled = value
+
+    @property
+    def calibrating(self) -> bool:
+        """True inside `qat.calibrate`. What is assigned holds outside it."""
+        calibrating = self._calibrating
+        for block in self._blocks.blocks:
+            calibrating = calibrating or block.calibrating
+        return calibrating
+
+    @calibrating.setter
+    def calibrating(self, value: bool) -> None:
+        self._calibrating = value
 
     @property
     def quantizing(self) -> bool:
@@ -215,6 +266,18 @@ class QuantLayer(compat.ModuleEvents):
 
 def _stay_visible(*_: object) -> None:
     """Torch's encoder layers have a fast path that skips their children, unless one has a hook."""
+
+
+def open_blocks(layer: QuantLayer) -> list[Block]:
+    """The blocks that `layer` is in. To enter one, append it; to leave, remove it."""
+    if layer._blocks is _NO_BLOCKS:
+        layer._blocks = _OpenBlocks()
+    return layer._blocks.blocks
+
+
+def is_switched_off(layer: QuantLayer) -> bool:
+    """Whether `layer` is in float now, and will be when every block has closed."""
+    return not (layer.enabled or layer._enabled)
 
 
 def clear_quantization(layer: QuantLayer) -> None:

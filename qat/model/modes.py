@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from qat.layers.base import quantized_layers
+from qat.layers.base import Block, is_switched_off, open_blocks, quantized_layers
 from qat.model.recompute_guard import guarding
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -19,6 +19,9 @@ def disabled(model: Model) -> Iterator[Model]:
 
     Activation checkpointing runs a pass again during its backward pass, so that must be in the
     block too. Otherwise the backward pass raises RuntimeError.
+
+    The model is in float for every thread until the last open block closes. A copy that is made
+    within the block is not in it.
 
     Args:
         model: Any module.
@@ -35,7 +38,7 @@ def disabled(model: Model) -> Iterator[Model]:
         ...     torch.equal(layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias))
         True
     """
-    turning_off = [layer for layer in quantized_layers(model).values() if layer.enabled]
+    turning_off = [m for m in quantized_layers(model).values() if not is_switched_off(m)]
     with switched(model, enabled=False), guarding(turning_off):
         yield model
 
@@ -49,14 +52,15 @@ def switched(model: nn.Module, enabled: bool, calibrating: bool = False) -> Iter
         enabled: Whether its converted layers cast.
         calibrating: Whether each stored amax only rises, as in `qat.calibrate`.
     """
-    before = {m: (m.enabled, m.calibrating) for m in quantized_layers(model).values()}
+    block = Block(enabled, calibrating)
+    entered = [open_blocks(layer) for layer in quantized_layers(model).values()]
+    for blocks in entered:
+        blocks.append(block)
     try:
-        for layer in before:
-            layer.enabled, layer.calibrating = enabled, calibrating or layer.calibrating
         yield
     finally:
-        for layer, flags in before.items():
-            layer.enabled, layer.calibrating = flags
+        for blocks in entered:
+            blocks.remove(block)
 
 
 @contextmanager
