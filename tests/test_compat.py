@@ -238,6 +238,16 @@ def test_peft(options):
     assert compat.is_plain_lora(model.base_model.model[0]) == (not options)
 
 
+def test_a_module_can_skip_an_entry_of_a_state_dict():
+    class Skipping(compat.SkipsEntry):
+        skipped_entry = "a.note"
+
+    state = {"0.a.note": torch.ones(())}
+    nn.Sequential(Skipping()).load_state_dict(state)
+    with pytest.raises(RuntimeError, match=r"Unexpected.*0\.a\.note"):
+        nn.Sequential(nn.Identity()).load_state_dict(state)
+
+
 def test_lightning():
     from lightning.pytorch import LightningModule
 

@@ -41,6 +41,17 @@ def test_a_spec_file():
     assert Spec.load(SAMPLES / "spec-v1.yaml") == expected
 
 
+def test_a_checkpoint_of_version_2():
+    class Taught(Small):
+        def __init__(self):
+            super().__init__()
+            self.teacher = torch.nn.Linear(4, 1)
+
+    module = qat.lightning.load_from_checkpoint(Taught, SAMPLES / "checkpoint-v2.ckpt")
+    assert list(qat.quantized_layers(module)) == ["net"]
+    assert (module.net.spec, module.net.input_amax) == (Spec.preset("fp8"), 3)
+
+
 def test_a_checkpoint():
     layer = qat.lightning.load_from_checkpoint(Small, SAMPLES / "checkpoint-v1.ckpt").net
     assert (layer.spec, layer.quantizing, layer.input_amax) == (Spec.preset("fp8"), True, 3)

@@ -262,6 +262,22 @@ def is_plain_lora(layer: Any) -> bool:
 # ---- Lightning
 
 
+class SkipsEntry(ModuleEvents):
+    """Lets a strict `load_state_dict` pass over one entry, which any other module refuses.
+
+    Attributes:
+        skipped_entry: Its key, after the module's prefix.
+    """
+
+    skipped_entry: str
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
+    ) -> None:
+        state_dict.pop(prefix + self.skipped_entry, None)  # torch has copied the caller's dict
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
+
+
 def overrides_hook(module: Any, name: str) -> bool:
     """Whether a LightningModule has a hook of its own, as Lightning judges that."""
     from lightning.pytorch.utilities.model_helpers import is_overridden

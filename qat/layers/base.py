@@ -15,6 +15,9 @@ from qat.ops.quantizer import UNKNOWN, KnownAmax
 from qat.spec import Spec, SpecLike, as_spec
 from qat_kernels.functional import check_dense
 
+# Under one converted layer in a Lightning checkpoint. A float layer's error then quotes it.
+CHECKPOINT_MARKER = "<quantized: load this with qat.lightning.load_from_checkpoint>"
+
 _INSTANCE_STATE = (
     *("quantizers", "_enabled", "_calibrating", "_blocks", "recompute_guard"),
     *("lora_link", "lora_links", "_spec", "_casts_something"),
@@ -66,7 +69,7 @@ class _OpenBlocks:
 _NO_BLOCKS = _OpenBlocks()
 
 
-class QuantLayer(compat.ModuleEvents):
+class QuantLayer(compat.SkipsEntry):
     """The base of every quantized layer. List it first: `class Mine(QuantLayer, Original)`.
 
     `qat.prepare` swaps classes without calling `__init__`, so a subclass keeps no state of its
@@ -87,6 +90,7 @@ class QuantLayer(compat.ModuleEvents):
     product_names: tuple[str, ...] = ("",)
     quantizers: LayerQuantizers = LayerQuantizers(Spec())
     recompute_guard: Callable[[], None] | None = None
+    skipped_entry = CHECKPOINT_MARKER
     _enabled: bool = True
     _calibrating: bool = False
     _blocks: _OpenBlocks = _NO_BLOCKS

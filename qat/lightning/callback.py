@@ -1,9 +1,10 @@
 """`QATCallback`: prepares the module, starts quantization on time, and records both."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, wraps
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,28 +13,34 @@ from torch import nn
 from qat._utils import compat
 from qat._utils.seeding import seeded
 from qat.distributed import sync_amax
-from qat.layers.base import QuantLayer, quantized_layers
-from qat.model.prepare import prepare
-from qat.rules import RulesLike, as_rules, rules_to_dict
+from qat.layers.base import CHECKPOINT_MARKER, QuantLayer, quantized_layers
+from qat.lightning.teachers import find_teachers, is_frozen, prepare_beside, refuse_unclear_parts
+from qat.rules import as_rules, rules_to_dict
 from qat.spec import SpecLike, as_spec
 from qat_kernels.checks import integer
 
 STATE_KEY = "QATCallback"
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 class QATCallback(Callback):
     """Trains, validates, tests and predicts with the module's layers quantized.
 
+    Without a `target`, a wholly frozen submodule that is named like a teacher (`teacher`,
+    `ref_model`) stays in float unless a rule names it. Any other frozen model that the module
+    holds beside the trained one is an error until `target` or a rule says what it is.
+
     Args:
-        spec: A `Spec` or a preset's name, as in `qat.prepare`.
+        spec: A `Spec`, a preset's name, or the name of a YAML or JSON file that holds a spec.
         rules: As in `qat.prepare`, over the names within `target`.
         start_step: The optimizer steps to take in float first.
-        target: The name of the submodule to convert. By default, the whole module.
+        target: The name of the submodule to convert, with all that is frozen in it. "" is the
+            whole module.
         attention: As in `qat.prepare`.
 
     Raises:
-        ValueError: An argument is wrong; or, on resuming, the checkpoint has another spec.
+        ValueError: An argument is wrong; a frozen part may be a teacher or a backbone; or, on
+            resuming, the checkpoint has another spec.
         RuntimeError: In training, a layer with a stored amax is in eval mode.
 
     Example:
@@ -42,10 +49,14 @@ class QATCallback(Callback):
         False
     """
 
+    _teachers: Sequence[str] = ()
+    _teachers_are_stored = False  # in the state that this callback was made from
+
     def __init__(
         self,
-        spec: SpecLike,
-        rules: RulesLike = None,
+        spec: SpecLike = None,
+        # Not RulesLike: jsonargparse reads and writes null as "None" wherever a path may be.
+        rules: Mapping[str, Any] | Path | None = None,
         start_step: int = 0,
         target: str | None = None,
         *,
@@ -53,8 +64,10 @@ class QATCallback(Callback):
     ) -> None:
         if target is not None and not isinstance(target, str):
             raise TypeError(f"target must be the name of a submodule; got {type(target).__name__}")
-        self.spec = None if spec is None else as_spec(spec)
-        self.attention = None if attention is None else as_spec(attention, "attention")
+        self.spec = None if spec is None else as_spec(_file_or(spec))
+        self.attention = None if attention is None else as_spec(_file_or(attention), "attention")
+        if isinstance(rules, Mapping):
+            rules = {pattern: _file_or(value) for pattern, value in rules.items()}
         self.rules, self.target = as_rules(rules), target
         self.start_step = integer("start_step", start_step, 0)
         self.started = self.start_step == 0
@@ -74,6 +87,7 @@ class QATCallback(Callback):
         names = "spec", "rules", "start_step", "target", "attention"
         callback = cls(**{name: state[name] for name in names})
         callback.load_state_dict(state)
+        callback._teachers, callback._teachers_are_stored = _stored_teachers(state), True
         return callback
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,12 +97,18 @@ class QATCallback(Callback):
             "rules": rules_to_dict(self.rules),
             "attention": None if self.attention is None else self.attention.to_dict(),
             "target": self.target,
+            "teachers": list(self._teachers),
             "start_step": self.start_step,
             "started": self.started,
             "seed": self._seed,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._check_same(state_dict)
+        self._seed = state_dict["seed"]
+        self._switch(state_dict["started"] or self.start_step == 0)
+
+    def _check_same(self, state_dict: dict[str, Any]) -> None:
         _check_version(state_dict)
         own = self.state_dict()
         for name in ("spec", "rules", "attention"):
@@ -96,13 +116,29 @@ class QATCallback(Callback):
             if repr(state_dict[name]) != repr(own[name]):
                 raise ValueError(
                     f"the checkpoint was trained with {name}={state_dict[name]}, but QATCallback "
-                    f"has {own[name]}; to change it on purpose, load the weights without ckpt_path"
+                    f"has {own[name]}; to change it on purpose, load the weights without "
+                    "ckpt_path, with qat.lightning.load_from_checkpoint"
                 )
-        self._seed = state_dict["seed"]
-        self._switch(state_dict["started"] or self.start_step == 0)
 
     def convert(self, pl_module: nn.Module) -> None:
         """Prepare the target within `pl_module`."""
+        self._convert(pl_module, fitting=False)
+
+    def _convert(self, pl_module: nn.Module, fitting: bool) -> None:
+        if self.target is None and not self._teachers_are_stored:
+            earlier = _SaveHook.on(pl_module).callbacks.get(self.state_key)
+            if earlier is not None and (not fitting or is_frozen(pl_module)):
+                # What has been frozen since training says nothing of what was trained.
+                self._teachers = earlier._teachers
+            else:
+                teachers = find_teachers(pl_module)
+                refuse_unclear_parts(pl_module, teachers, self.spec, self.rules, self.attention)
+                self._teachers = teachers
+        self._prepare(pl_module)
+        for hook in (_SaveHook, _LoadHook):
+            hook.on(pl_module).callbacks[self.state_key] = self
+
+    def _prepare(self, pl_module: nn.Module) -> None:
         try:
             model = pl_module.get_submodule(self.target or "")
         except AttributeError:
@@ -110,22 +146,38 @@ class QATCallback(Callback):
             raise ValueError(
                 f"target must name a submodule, such as {children}; got {self.target!r}"
             ) from None
-        self._layers = quantized_layers(
-            prepare(model, self.spec, self.rules, attention=self.attention)
-        )
+        prepare_beside(model, self._teachers, self.spec, self.rules, self.attention)
+        self._layers = quantized_layers(model)
         casts = [cast for layer in self._layers.values() for cast in layer.spec.casts.values()]
         self._random = any(cast.is_random for cast in casts)
         self._switch(self.started)
-        # A checkpoint of weights only leaves callbacks out, yet must say how to quantize them.
-        earlier = vars(pl_module).get("on_save_checkpoint")
-        pl_module.on_save_checkpoint = _SaveHook.around(earlier, pl_module, self)  # type: ignore[assignment]
+
+    def _follow(self, state: dict[str, Any], pl_module: nn.Module) -> None:
+        """Convert the layers that a checkpoint's run did, before its weights are loaded."""
+        self._check_same(state)
+        if _stored_teachers(state) != list(self._teachers):
+            self._teachers = _stored_teachers(state)
+            self._prepare(pl_module)
+
+    def _mark(self, weights: dict[str, Any]) -> None:
+        """Add an entry that only a converted layer accepts, so that no float model loads these."""
+        if not (self.started or any(layer.amax_buffers for layer in self._layers.values())):
+            return
+        # Some layers, such as attention products, are not there at all in a float model.
+        names = [name for name, layer in self._layers.items() if list(layer.parameters())]
+        paths = [f"{self.target or ''}.{name}".split(".") for name in names or self._layers]
+        # Wrappers hold a module under a private name, which most of them leave out of the keys.
+        paths += [[part for part in path if not part.startswith("_")] for path in paths]
+        prefixes = ["".join(f"{part}." for part in path if part) for path in paths]
+        stored = (start for start in prefixes if any(key.startswith(start) for key in weights))
+        weights[next(stored, prefixes[0]) + CHECKPOINT_MARKER] = torch.ones(())
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._seed = torch.initial_seed() % 2**63
         if stage == "fit" and trainer.global_step == 0:
             self.started = self.start_step == 0
         if not compat.overrides_hook(pl_module, "configure_model"):
-            self.convert(pl_module)
+            self._convert(pl_module, stage == "fit")
             return
         # That hook may build the layers, and no callback hook runs between it and loading weights.
         configure = pl_module.configure_model
@@ -134,7 +186,7 @@ class QATCallback(Callback):
         def configure_and_convert() -> None:
             vars(pl_module).pop("configure_model", None)
             configure()
-            self.convert(pl_module)
+            self._convert(pl_module, stage == "fit")
 
         pl_module.configure_model = configure_and_convert  # type: ignore[method-assign]
 
@@ -178,30 +230,77 @@ class QATCallback(Callback):
             layer.enabled = started
 
 
-class _SaveHook:
-    """A module's `on_save_checkpoint`, which also stores the state of its callbacks."""
+class _ModuleHook:
+    """Takes the place of one of a module's checkpoint hooks, and calls that too.
 
-    def __init__(self, hook: Callable[[dict[str, Any]], None]) -> None:
-        self.hook = hook
+    A callback's own hooks will not do. They are skipped for a checkpoint of weights only, and run
+    after the weights are loaded.
+    """
+
+    name: str
+
+    def __init__(self, module: nn.Module, hook: Callable[[dict[str, Any]], None]) -> None:
+        self.module, self.hook = module, hook
         self.callbacks: dict[str, QATCallback] = {}
 
     @classmethod
-    def around(cls, earlier: Any, module: Any, callback: QATCallback) -> "_SaveHook":
-        hook = earlier or partial(type(module).on_save_checkpoint, module)
-        wrapper = earlier if isinstance(earlier, cls) else cls(hook)
-        wrapper.callbacks[callback.state_key] = callback
-        return wrapper
+    def on(cls, module: nn.Module) -> Self:
+        """The hook of `module`, which gets one if it has none."""
+        earlier = vars(module).get(cls.name)
+        if isinstance(earlier, cls):
+            return earlier
+        hook = cls(module, earlier or partial(getattr(type(module), cls.name), module))
+        vars(module)[cls.name] = hook
+        return hook
+
+    def in_force(self) -> dict[str, QATCallback]:
+        """The callbacks whose layers have not been restored since."""
+        return {
+            key: callback
+            for key, callback in self.callbacks.items()
+            if all(isinstance(layer, QuantLayer) for layer in callback._layers.values())
+        }
+
+
+class _SaveHook(_ModuleHook):
+    """Stores how the weights are quantized, and marks them as such."""
+
+    name = "on_save_checkpoint"
 
     def __call__(self, checkpoint: dict[str, Any]) -> None:
-        for key, callback in self.callbacks.items():
-            if all(isinstance(layer, QuantLayer) for layer in callback._layers.values()):
-                checkpoint.setdefault("callbacks", {})[key] = callback.state_dict()
+        for key, callback in self.in_force().items():
+            checkpoint.setdefault("callbacks", {})[key] = callback.state_dict()
+        self.hook(checkpoint)
+        if checkpoint.get("state_dict"):  # on some ranks it is empty
+            for callback in self.in_force().values():
+                callback._mark(checkpoint["state_dict"])
+
+
+class _LoadHook(_ModuleHook):
+    """Has each callback follow the checkpoint that is about to be loaded."""
+
+    name = "on_load_checkpoint"
+
+    def __call__(self, checkpoint: dict[str, Any]) -> None:
+        for key, callback in self.in_force().items():
+            if key in checkpoint.get("callbacks", {}):
+                callback._follow(checkpoint["callbacks"][key], self.module)
         self.hook(checkpoint)
 
 
+def _file_or(spec: SpecLike) -> SpecLike:
+    """In a LightningCLI file, a path is text, as a preset's name is."""
+    is_file = isinstance(spec, str) and spec.lower().endswith((".yaml", ".yml", ".json"))
+    return Path(str(spec)) if is_file else spec
+
+
+def _stored_teachers(state: dict[str, Any]) -> list[str]:
+    return [] if state["version"] == 1 else list(state["teachers"])
+
+
 def _check_version(state: dict[str, Any]) -> None:
-    if state.get("version") != STATE_VERSION:
+    if state.get("version") not in range(1, STATE_VERSION + 1):
         raise ValueError(
             f"the checkpoint's QAT state has format version {state.get('version')!r}, and this "
-            f"release reads version {STATE_VERSION}; upgrade qat-layers"
+            f"release reads up to version {STATE_VERSION}; upgrade qat-layers"
         )
