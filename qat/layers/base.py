@@ -102,8 +102,6 @@ class QuantLayer(compat.SkipsEntry):
         self.spec = spec
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Release 0.1 pickled the two modes under their public names.
-        state = {f"_{k}" if k in ("enabled", "calibrating") else k: v for k, v in state.items()}
         # A shallow copy would otherwise share these with its original.
         super().__setstate__(state | {"_blocks": _OpenBlocks(), "recompute_guard": None})
 

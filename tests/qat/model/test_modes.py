@@ -82,13 +82,6 @@ def test_what_is_assigned_outlasts_a_block_and_is_copied(copied):
     assert (layer.quantizing, twin.quantizing) == (False, False)
 
 
-def test_a_layer_that_release_0_1_pickled_keeps_its_setting():
-    state = {name: value for name, value in vars(linear()).items() if name != "_blocks"}
-    layer = object.__new__(qat.layers.QuantLinear)
-    layer.__setstate__(state | {"enabled": False, "calibrating": False})
-    assert not layer.quantizing
-
-
 @pytest.mark.parametrize(
     ("block", "inside"),
     [(qat.disabled, (False, False)), (lambda m: switched(m, True, True), (True, True))],
@@ -129,9 +122,8 @@ def test_a_block_may_be_opened_in_a_compiled_function(x):
     assert layer.quantizing
 
 
-@pytest.mark.parametrize(
-    ("backend", "reentrant"), [("aot_eager", False), ("aot_eager", True), ("inductor", True)]
-)
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_layer_is_never_repeated_on_the_other_side(backend, reentrant, x):
     layer = linear()
     compiled = torch.compile(layer, fullgraph=True, backend=backend)
