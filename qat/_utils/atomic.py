@@ -2,11 +2,13 @@
 
 import ctypes
 import errno
+import fcntl
+import glob
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -16,6 +18,8 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 def replacing(path: Path) -> Iterator[Path]:
     """Write a file or a folder whole or not at all.
 
+    What a killed process left of an earlier attempt at `path` is removed.
+
     Args:
         path: Where it should end up. Its parent is made if need be.
 
@@ -24,12 +28,37 @@ def replacing(path: Path) -> Iterator[Path]:
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield draft
+    for abandoned in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError), _opened(abandoned) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            remove(abandoned)
+    with _workspace(path) as workspace:
+        yield (draft := workspace / workspace.name)
         _publish(draft, path)
+
+
+@contextmanager
+def _workspace(path: Path) -> Iterator[Path]:
+    """A new folder beside `path`. Its lock ends with this process, and so shows it is in use."""
+    while True:
+        folder = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+        folder.mkdir()
+        with ExitStack() as stack:
+            with suppress(OSError):  # where nothing can be locked, nothing is taken for abandoned
+                fcntl.flock(stack.enter_context(_opened(folder)), fcntl.LOCK_EX)
+            if folder.exists():  # another writer may have removed it before it was locked
+                stack.callback(remove, folder)
+                yield folder
+                return
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
     finally:
-        remove(draft)
+        os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -62,18 +91,15 @@ def remove(path: Path) -> None:
     Args:
         path: The file or folder.
     """
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
 def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with _opened(path) as descriptor:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _exchange(first: Path, second: Path) -> None:

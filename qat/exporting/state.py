@@ -34,4 +34,13 @@ class ModelState:
             raise TypeError(
                 f"{key} in the state dict is not a tensor, so safetensors cannot hold it"
             )
-        return whole(self.tensors[key]).to("cpu", copy=True, memory_format=torch.contiguous_format)
+        x = whole(self.tensors[key]).to("cpu", copy=True, memory_format=torch.contiguous_format)
+        # Other buffers may be masks, which hold infinities on purpose.
+        is_learned = isinstance(self.tensors[key], nn.Parameter) or key.endswith("amax")
+        if x.is_floating_point() and (x.isnan().any() or (is_learned and _has_inf(x))):
+            raise ValueError(f"cannot export {key}: it holds NaN or Inf")
+        return x
+
+
+def _has_inf(x: Tensor) -> bool:
+    return bool((x.float() if x.itemsize == 1 else x).isinf().any())  # fp8 has no isinf

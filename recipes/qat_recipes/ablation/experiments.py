@@ -3,13 +3,13 @@
 import copy
 import hashlib
 import inspect
-import os
+import math
+import sys
+import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -18,9 +18,12 @@ from qat.model import evaluating
 from qat.rules import rules_to_dict
 from qat.utils import seeded, tree_leaves
 from qat_recipes.ablation.grid import Study, Variant
-from qat_recipes.run.identity import fingerprint_of, identity_of
+from qat_recipes.ablation.references import References, tensor_bytes
+from qat_recipes.run.config import idle_without_training
+from qat_recipes.run.identity import fingerprint_of, identity_of, spellings
 from qat_recipes.run.module import Score
 from qat_recipes.run.stages import loaded_runner
+from qat_recipes.run.stopping import DivergedError
 
 
 class Experiment(Protocol):
@@ -32,11 +35,11 @@ class Experiment(Protocol):
     def prepared(self, variant: Variant) -> nn.Module:
         """The variant's layers, converted but perhaps without weights."""
 
-    def identity(self, variant: Variant, seed: int) -> Any:
-        """All that the cell's result depends on, as plain values."""
+    def identities(self, variant: Variant, seed: int) -> list[Any]:
+        """All that the cell's result depends on, as plain values; then any earlier forms of it."""
 
-    def run(self, variant: Variant, seed: int) -> tuple[Score, list[float]]:
-        """The cell's score and its training curve."""
+    def run(self, variant: Variant, seed: int, curve: list[float]) -> Score:
+        """The cell's score. Training losses are added to `curve`, even if they then diverge."""
 
 
 class TaskExperiment:
@@ -49,6 +52,8 @@ class TaskExperiment:
         settings = study.settings_of(Variant({}, None, {}, {}), study.seeds[0])
         if study.train:
             settings.required("train")
+        elif idle := idle_without_training(settings, study.run):
+            raise ValueError(f"run.{idle[0]} has no effect without train: true")
         self.runner = loaded_runner(settings)
         if self.runner.processes > 1:
             raise ValueError("each cell of a study runs on one device; use --workers for several")
@@ -59,18 +64,21 @@ class TaskExperiment:
         model = self.runner.task.with_settings(settings).skeleton()
         return model if variant.spec is None else settings.prepare(model)
 
-    def identity(self, variant: Variant, seed: int) -> Any:
+    def identities(self, variant: Variant, seed: int) -> list[Any]:
         settings = self.study.settings_of(variant, seed)
-        return identity_of(settings, self._fingerprint, self.study.train)
+        return spellings(settings, identity_of(settings, self._fingerprint, self.study.train))
 
-    def run(self, variant: Variant, seed: int) -> tuple[Score, list[float]]:
+    def run(self, variant: Variant, seed: int, curve: list[float]) -> Score:
         runner = self.runner.with_settings(self.study.settings_of(variant, seed))
         module = runner.start()
         if self.study.train:
-            runner.fit(module, variant.spec is not None, None)
+            try:
+                runner.fit(module, variant.spec is not None, None)
+            finally:
+                curve += module.curve
         elif variant.spec is not None:
             runner.cast_directly(module)
-        return runner.score(module), module.curve
+        return runner.score(module)
 
 
 class ModelExperiment:
@@ -97,8 +105,12 @@ class ModelExperiment:
             repr(model),
             _digest(tensors),
             _source(evaluate),
-            _source(train),
-            _digest(_values_in(train, {})),
+            # With no training, as format version 1 wrote it.
+            *(
+                ("None", _digest([None]))
+                if train is None
+                else (_training_digest(model, train, tag),)
+            ),
             scores,
         ]
 
@@ -110,19 +122,22 @@ class ModelExperiment:
             else qat.prepare(model, variant.spec, variant.rules)
         )
 
-    def identity(self, variant: Variant, seed: int) -> Any:
+    def identities(self, variant: Variant, seed: int) -> list[Any]:
         spec = variant.spec and variant.spec.to_dict()
-        return [self._fingerprint, spec, rules_to_dict(variant.rules), variant.settings, seed]
+        return [[self._fingerprint, spec, rules_to_dict(variant.rules), variant.settings, seed]]
 
-    def run(self, variant: Variant, seed: int) -> tuple[Score, list[float]]:
-        model, curve = self.prepared(variant), None
+    def run(self, variant: Variant, seed: int, curve: list[float]) -> Score:
+        model = self.prepared(variant)
         with seeded(self._device, seed):
             if self.calibration is not None and variant.spec is not None:
                 qat.calibrate(model, self.calibration)
             if self.train is not None:
-                curve = self.train(model.train(), **variant.settings)
-            losses = [float(loss) for loss in (() if curve is None else curve)]
-        return self._score(model, seed), losses
+                losses = self.train(model.train(), **variant.settings)
+                curve += [float(loss) for loss in (() if losses is None else losses)]
+        # Only the last, since a loop with a gradient scaler skips a bad step and goes on.
+        if curve and not math.isfinite(curve[-1]):
+            raise DivergedError("training diverged: its last loss is not finite")
+        return self._score(model, seed)
 
     @property
     def _device(self) -> torch.device:
@@ -145,39 +160,21 @@ def _source(function: Any) -> str:
     return repr(function)
 
 
-def _values_in(held: Any, seen: dict[int, Any]) -> list[Any]:
-    """The numbers, text and tensors that a function closes over, defaults to or names."""
-    if isinstance(held, int | float | str | bytes | torch.Tensor | os.PathLike | None):
-        return [held]
-    if isinstance(held, np.ndarray):
-        return [held.tobytes()]
-    if id(held) in seen:
-        return []
-    seen[id(held)] = held  # kept alive, so that nothing else takes its id
-    inner: Any = []
-    if isinstance(held, partial):
-        inner = [held.func, held.args, held.keywords]
-    elif inspect.isfunction(held) and "site-packages" not in held.__code__.co_filename:
-        found = inspect.getclosurevars(held)
-        inner = [
-            _source(held),
-            held.__defaults__,
-            held.__kwdefaults__,
-            found.nonlocals,
-            found.globals,
-        ]
-    elif isinstance(held, list | tuple | dict):
-        inner = [*held, *held.values()] if isinstance(held, dict) else held
-    return [value for part in inner for value in _values_in(part, seen)]
+def _training_digest(model: nn.Module, train: Callable[..., Any], tag: str) -> str:
+    references = References(model, train)
+    if tag or not references.unreadable:
+        return references.digest
+    print(
+        f"train refers to a {references.unreadable[0]}, whose state cannot be read, so no stored "
+        "cell is reused; give tag= to vouch that it stays the same",
+        file=sys.stderr,
+    )
+    return uuid.uuid4().hex
 
 
 def _digest(values: list[Any]) -> str:
     digest = hashlib.sha256()
     for value in values:
         is_tensor = isinstance(value, torch.Tensor)
-        digest.update(
-            value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
-            if is_tensor
-            else repr(value).encode()
-        )
+        digest.update(tensor_bytes(value) if is_tensor else repr(value).encode())
     return digest.hexdigest()

@@ -80,6 +80,8 @@ class Study:
             raise ValueError("a study needs an axis in grid, and one or more different seeds")
         if misplaced := {"spec", "rules", "seed", "out", "control"} & set(self.run):
             raise ValueError(f"run cannot set {min(misplaced)}: the study does")
+        if "checkpoint_every" in with_underscores(self.run):
+            raise ValueError("run.checkpoint_every has no effect in a study, which saves no model")
 
     @classmethod
     def from_dict(cls, values: Any) -> "Study":
@@ -164,6 +166,11 @@ class Study:
             axes[_axis(axis, self._training_axes)] = named
         if not self.train and (idle := set(axes) & set(self._training_axes)):
             raise ValueError(f"the axis {min(idle)} has no effect without train: true")
+        for name in {"spec", "rules"} & axes.keys():
+            if getattr(self, name) != getattr(Study, name):
+                raise ValueError(
+                    f"the study's {name} has no effect, as the axis {name} replaces it"
+                )
         return axes
 
     @cached_property

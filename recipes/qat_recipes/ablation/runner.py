@@ -15,12 +15,14 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 import qat
+from qat.utils import write_text
 from qat_recipes.ablation.experiments import Experiment, ModelExperiment, TaskExperiment
 from qat_recipes.ablation.grid import Study, Variant
 from qat_recipes.ablation.report import write_report
-from qat_recipes.ablation.statistics import Outcome, Row, compare
-from qat_recipes.run.folder import read_json, write_json
+from qat_recipes.ablation.statistics import DIVERGED, Outcome, Row, compare
+from qat_recipes.run.folder import DamagedFileError, read_json, with_nan, write_json
 from qat_recipes.run.module import Score
+from qat_recipes.run.stopping import DivergedError
 from qat_recipes.search.bits import FLOAT_BITS, layer_size
 from qat_recipes.tasks.fingerprints import digest
 
@@ -68,6 +70,12 @@ def ablate(
         raise ValueError("give both model and evaluate, or neither")
     if model is not None and study.train and train is None:
         raise ValueError("the study has train: true, so it needs a train function")
+    if model is not None and study.run:
+        raise ValueError("the study's run settings have no effect on a model of your own")
+    if model is None and (calibration is not None or metric != "loss" or higher_is_better or tag):
+        raise ValueError(
+            "calibration, metric, higher_is_better and tag have no effect without model"
+        )
     study = dataclasses.replace(study, train=study.train or train is not None)
     variants = study.variants()
     baselines = study.baselines(variants)
@@ -82,8 +90,12 @@ def ablate(
     bits, folder = _check_and_size(experiment, variants), _claim(Path(out).expanduser())
 
     def cell_path(variant: Variant, seed: int) -> Path:
-        key = digest([study.train, experiment.identity(variant, seed)])
-        return folder / "cells" / f"{key[:24]}.json"
+        keys = [digest([study.train, known]) for known in experiment.identities(variant, seed)]
+        path, *earlier = (folder / "cells" / f"{key[:24]}.json" for key in keys)
+        for stored in earlier:
+            if stored.exists() and not path.exists():
+                write_text(path, stored.read_text(errors="replace"))
+        return path
 
     cells = {(i, seed): cell_path(v, seed) for seed in study.seeds for i, v in enumerate(variants)}
     for done, ((number, seed), path) in enumerate(cells.items(), 1):
@@ -122,7 +134,13 @@ def _check_and_size(experiment: Experiment, variants: list[Variant]) -> list[flo
 def _claim(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        if read_json(folder / _MARKER) is None:
+        try:
+            marker = read_json(folder / _MARKER)
+        except DamagedFileError:
+            if not (folder / "cells").is_dir():  # then it may be someone else's file
+                raise
+            write_json(folder / _MARKER, marker := {})
+        if marker is None:
             if found := [
                 name for name in ("results.csv", "report.html") if (folder / name).exists()
             ]:
@@ -143,12 +161,19 @@ def _run_cell(
     except Timeout:
         return
     try:
-        if _outcome(path).score is not None:
+        earlier = _outcome(path)
+        if earlier.score is not None or earlier.problem == DIVERGED:
             return
+        if path.exists():
+            print(f"{progress} running again what {earlier.problem}", file=sys.stderr)
+        curve: list[float] = []
         try:
-            score, curve = experiment.run(variant, seed)
+            score = experiment.run(variant, seed, curve)
             stored: dict[str, Any] = {"score": dataclasses.asdict(score), "curve": curve}
             note = f"{experiment.metric} {score.loss:.4f}"
+        except DivergedError as error:  # a finding, which another try would only repeat
+            note = str(error)
+            stored = {DIVERGED: note, "curve": curve}
         except Exception as error:  # one cell's failure must not stop the rest
             note = f"failed: {type(error).__name__}: {error}"
             stored = {"error": note}
@@ -159,7 +184,12 @@ def _run_cell(
 
 
 def _outcome(path: Path) -> Outcome:
-    stored = read_json(path) or {"error": "still running"}
-    if "error" in stored:
-        return Outcome(None, [], stored["error"])
-    return Outcome(Score(**stored["score"]), stored["curve"], None)
+    try:
+        stored = with_nan(read_json(path)) if path.exists() else {"error": "still running"}
+        if "error" in stored:
+            return Outcome(None, [], stored["error"])
+        if DIVERGED in stored:
+            return Outcome(None, stored["curve"], DIVERGED)
+        return Outcome(Score(**stored["score"]), stored["curve"], None)
+    except (DamagedFileError, KeyError, TypeError):
+        return Outcome(None, [], f"failed: {path} is damaged")

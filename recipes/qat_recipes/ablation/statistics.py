@@ -10,6 +10,7 @@ from qat_recipes.ablation.grid import Variant
 from qat_recipes.run.module import Score
 
 RESAMPLES = 2000
+DIVERGED = "diverged"
 
 
 class Outcome(NamedTuple):
@@ -78,12 +79,15 @@ def paired_interval(differences: np.ndarray, weights: np.ndarray) -> tuple[float
 
 
 def _summarise(variant: Variant, bits: float, cells: list[Outcome]) -> Row:
-    if problem := next((cell.problem for cell in cells if cell.problem), None):
+    problems = [cell.problem for cell in cells if cell.problem]
+    if problem := next((problem for problem in problems if problem != DIVERGED), None):
         return Row(variant, bits, problem)
     scores = [cell.score for cell in cells if cell.score is not None]
     values = np.array([score.loss for score in scores])
     length = min(len(cell.curve) for cell in cells)
     curve = np.mean([cell.curve[:length] for cell in cells], 0).tolist()
+    if problems:
+        return Row(variant, bits, f"diverged in {len(problems)} of {len(cells)} seeds", curve=curve)
     if diverged := int((~np.isfinite(values)).sum()):
         return Row(variant, bits, f"not finite in {diverged} of {len(values)} seeds", curve=curve)
     metrics = {

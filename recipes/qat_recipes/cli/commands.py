@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import signal
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 import qat
 from qat.utils import integer, one_of
 from qat_recipes.cli import tables
-from qat_recipes.cli.arguments import add_task_flags, task_settings
+from qat_recipes.cli.arguments import add_task_flags, given_settings, task_settings
 from qat_recipes.run.config import Parser
 
 STUDIES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("studies/*.yaml"))}
@@ -40,10 +42,28 @@ def run(arguments: list[str]) -> None:
     # Only the flags that are given, since the others come from --config and from the task.
     parsed = parser.parse_args([chosen or first, *arguments[1:]], defaults=False, env=False)
 
+    from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+    from qat_recipes.run.folder import is_main_process
+    from qat_recipes.run.stopping import Stopped, on_signal, stop_now
     from qat_recipes.run.trainer import quieten
 
     quieten()
-    _COMMANDS[parsed.command].run(parsed.as_dict().get(parsed.command, {}))
+    flags = parsed.as_dict().get(parsed.command, {})
+    # A config file may be shared with qat train, but this flag asks for training.
+    if flags.get("control") and parsed.command != "train":
+        raise ValueError(f"--control has no effect in qat {parsed.command}, which does not train")
+    earlier = on_signal(signal.SIGTERM, stop_now)
+    try:
+        _COMMANDS[parsed.command].run(flags)
+    except Stopped as stop:
+        if is_main_process():
+            print(f"qat: {stop.message}; the same command resumes", file=sys.stderr, flush=True)
+        raise
+    except MisconfigurationException as error:
+        raise ValueError(f"trainer: {error}") from error
+    finally:
+        on_signal(signal.SIGTERM, earlier or signal.SIG_DFL)
 
 
 def _train(flags: dict[str, Any], train: bool) -> None:
@@ -66,15 +86,15 @@ def _export(flags: dict[str, Any]) -> None:
     from qat_recipes.run import export
 
     run, format = flags.pop("run", None), flags.pop("format", "compressed-tensors")
-    if run and (others := sorted(flags.keys() - {"out"})):
+    if run and (others := sorted(flags.keys() - {"out", "recipe"})):
         raise ValueError(f"a run has its own settings, so --run cannot be given with --{others[0]}")
     settings = task_settings(flags)
     out = Path(settings.required("out")).expanduser()
     if run:
-        export.export_run(Path(run).expanduser(), out, format)
+        export.export_run(Path(run).expanduser(), out, format, flags.get("recipe"))
     else:
-        export.export_direct_cast(settings, out, format)
-    print(f"Exported to {out}")
+        export.export_direct_cast(settings, given_settings(flags), out, format)
+    print(f"Exported to {out}" if run else f"Exported the direct cast, with no QAT, to {out}")
 
 
 def _ablate_flags(parser: Parser, _: list[str]) -> None:

@@ -6,39 +6,62 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch.distributed.tensor import DTensor
 
 from qat.utils import remove, replacing
+from qat_recipes.run.integrity import check_checkpoint, seal
+from qat_recipes.run.stopping import DivergedError, StopTraining, on_any_rank
 from qat_recipes.tasks import Settings
 
 
-class StepCheckpoint(ModelCheckpoint):
-    """Keeps the newest checkpoint, from once in `every` optimizer steps and from the last."""
+class StepCheckpoint(Checkpoint):
+    """Keeps the newest finite checkpoint, from once in `every` optimizer steps and the last."""
 
     def __init__(self, folder: Path, every: int) -> None:
-        super().__init__(
-            folder,
-            "step-{step}",
-            auto_insert_metric_name=False,
-            every_n_train_steps=1,
-            enable_version_counter=False,
-        )
-        self.folder, self.every = folder, every
+        self.folder, self.every, self.step = folder, every, 0
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    def on_load_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # After a resume Lightning would also save amid accumulation, whose gradients are not saved.
-        step, stepped = trainer.global_step, (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        if stepped and (step % self.every == 0 or step == trainer.max_steps):
-            super().on_train_batch_end(trainer, module, outputs, batch, batch_idx)
-            trainer.strategy.barrier()
-            if trainer.is_global_zero:
-                # Lightning keeps the one that it resumed from, and what a killed save left.
-                for earlier in set(self.folder.iterdir()) - {self.folder / f"step-{step}.ckpt"}:
-                    if earlier.match("step-*.ckpt") or earlier.match("*partial"):
-                        remove(earlier)
+        # If the run now has more steps, its batches go on and do not start another epoch.
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        progress["is_last_batch"] &= checkpoint["global_step"] >= trainer.max_steps
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        # The stored rate is that of the schedule as it was then, which may have ended at zero.
+        for config in trainer.lr_scheduler_configs:
+            schedule: Any = config.scheduler
+            groups = schedule.optimizer.param_groups
+            for group, peak, share in zip(
+                groups, schedule.base_lrs, schedule.lr_lambdas, strict=True
+            ):
+                group["lr"] = peak * share(schedule.last_epoch)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self.step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        step = trainer.global_step
+        # Not amid accumulation, whose gradients are not saved.
+        if step != self.step and (step % self.every == 0 or step == trainer.max_steps):
+            self.save(trainer)
+
+    def save(self, trainer: Trainer) -> Path:
+        """Write a checkpoint in the place of the earlier ones, and return its path."""
+        step = trainer.global_step
+        if on_any_rank(trainer, not _is_finite(trainer.lightning_module))[0]:
+            raise DivergedError(f"training diverged: the weights after step {step} are not finite")
+        trainer.save_checkpoint(path := self.folder / f"step-{step}.ckpt", weights_only=False)
+        if trainer.is_global_zero:
+            if path.is_dir():
+                seal(path)
+            for earlier in set(self.folder.iterdir()) - {path}:
+                if earlier.match("step-*.ckpt") or earlier.match("*partial"):
+                    remove(earlier)
+        trainer.strategy.barrier()
+        return path
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -54,18 +77,38 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 def safeguards(settings: Settings, folder: Path | None) -> list[Callback]:
     """The callbacks that keep training's work safe, in `folder` if there is one."""
     every = settings.checkpoint_every or min(max(settings.steps // 5, 10), 500)
-    return [] if folder is None else [StepCheckpoint(folder, every)]
+    if folder is None:
+        return [StopTraining()]
+    checkpoint = StepCheckpoint(folder, every)
+    return [StopTraining(checkpoint.save), checkpoint]
+
+
+def saved_steps(folder: Path) -> dict[int, Path]:
+    """The checkpoints that were written to their end, by step. They are not checked."""
+    steps = {path.stem.removeprefix("step-"): path for path in folder.glob("step-*.ckpt")}
+    # A sharded checkpoint is a folder, in which meta.pt is written last.
+    return {
+        int(step): path
+        for step, path in steps.items()
+        if step.isdecimal() and (path.is_file() or zipfile.is_zipfile(path / "meta.pt"))
+    }
 
 
 def newest_checkpoint(folder: Path) -> Path | None:
-    """The last checkpoint that was written to its end, or None."""
-    # A sharded checkpoint is a folder, in which meta.pt is written last.
-    whole = [
-        path
-        for path in folder.glob("step-*.ckpt")
-        if path.is_file() or zipfile.is_zipfile(path / "meta.pt")
-    ]
-    newest = max(whole, key=lambda path: int(path.stem.removeprefix("step-")), default=None)
-    if newest is not None and newest.is_file() and not zipfile.is_zipfile(newest):
-        raise ValueError(f"{newest} is cut short or damaged; delete it to train again")
+    """The last checkpoint, checked for damage and for code; or None."""
+    if not (saved := saved_steps(folder)):
+        return None
+    check_checkpoint(newest := saved[max(saved)])
     return newest
+
+
+def _is_finite(module: LightningModule) -> bool:
+    """Of this rank's share. A buffer may be a mask, which holds infinities on purpose."""
+
+    def local(x: torch.Tensor) -> torch.Tensor:
+        return x.to_local() if isinstance(x, DTensor) else x
+
+    trained = (p for p in module.parameters() if p.requires_grad)
+    return all(local(p).isfinite().all() for p in trained) and not any(
+        local(buffer).isnan().any() for buffer in module.buffers()
+    )

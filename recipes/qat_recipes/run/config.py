@@ -7,11 +7,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import docstring_parser
-from jsonargparse import ArgumentParser
+from jsonargparse import ArgumentParser, Namespace
 
 from qat.utils import known_keys
 from qat_recipes.tasks import Settings
 from qat_recipes.tasks.registry import BUILT_IN, built_in_settings, recipe_name, task_class
+
+MAPPINGS = ("spec", "rules", "attention", "trainer")
+_OPTIMIZATION = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
 
 
 class Parser(ArgumentParser):
@@ -38,7 +41,7 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
         given = known_keys("the settings", with_underscores(layer), [*own, *others])
         for name, value in given.items():
             merges = name == "trainer" and isinstance(value, Mapping)
-            values[name] = {**values.get(name, {}), **value} if merges else value
+            values[name] = _plain({**values.get(name, {}), **value} if merges else value)
 
     for name in others.keys() & values.keys():
         # At its default it asks for nothing. Version 1 of run.json lists every recipe's settings.
@@ -46,11 +49,21 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
             raise ValueError(
                 f"{name} has no effect in the recipe {recipe}, only in {', '.join(others[name])}"
             )
-    # jsonargparse would take the dots in a rule's pattern for nesting.
-    rules = {"rules": values.pop("rules")} if isinstance(values.get("rules"), Mapping) else {}
+    # jsonargparse would take the dots in a rule's pattern for nesting, and import any class_path.
+    whole = {n: values.pop(n) for n in MAPPINGS if isinstance(values.get(n), Mapping)}
     parsed = _parser_of(task.settings_class).parse_object(values, defaults=False, env=False)
-    checked = {name: value for name, value in parsed.as_dict().items() if name in values}
-    return task.settings_class(**checked, **rules)
+    checked = {name: _plain(value) for name, value in parsed.as_dict().items() if name in values}
+    return task.settings_class(**checked, **whole)
+
+
+def idle_without_training(settings: Settings, given: Mapping[str, Any]) -> list[str]:
+    """Those of the `given` settings that do nothing to a direct cast."""
+    given, idle = with_underscores(given), ["control", "checkpoint_every", "diagnostics"]
+    if settings.pretrain_steps:  # that stage has its own length and rate, and shares the rest
+        return [n for n in given if n in (*idle, "steps", "learning_rate", *settings.qat_only)]
+    idle += [*settings.training_only, "pretrain_learning_rate"]
+    trainer = [f"trainer.{name}" for name in _OPTIMIZATION if name in given.get("trainer", ())]
+    return [name for name in given if name in idle] + trainer
 
 
 def settings_of_others(recipe: str) -> dict[str, dict[str, type[Settings]]]:
@@ -88,6 +101,15 @@ def with_underscores(values: Any) -> Any:
     if not isinstance(values, Mapping):
         return values
     return {key.replace("-", "_") if isinstance(key, str) else key: v for key, v in values.items()}
+
+
+def _plain(value: Any) -> Any:
+    """jsonargparse turns a mapping with a class_path into an object, which no run could store."""
+    if isinstance(value, Namespace):
+        value = value.as_dict()
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    return [_plain(inner) for inner in value] if isinstance(value, list) else value
 
 
 def _parser_of(cls: type[Settings]) -> Parser:

@@ -1,8 +1,10 @@
 """`qat export`: write a run's trained model, or a direct cast, in a format that ships."""
 
+import json
 import math
+import re
+import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,65 +13,171 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import qat
 from qat.exporting import check_destination
+from qat_recipes.run import trained_with
 from qat_recipes.run.checkpoints import newest_checkpoint
-from qat_recipes.run.config import resolve
-from qat_recipes.run.folder import differences, read_json
-from qat_recipes.run.identity import code_of, fingerprint_of
+from qat_recipes.run.config import MAPPINGS, idle_without_training, recipe_of, resolve
+from qat_recipes.run.folder import DamagedFileError, differences, read_json
+from qat_recipes.run.identity import MODEL_FILES, code_of, fingerprint_of
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.runner import Runner
-from qat_recipes.run.trainer import without_display
+from qat_recipes.run.stages import check_finite
 from qat_recipes.tasks import Settings
-from qat_recipes.tasks.registry import task_for
+from qat_recipes.tasks.fingerprints import earlier_stamps, model_digest
+from qat_recipes.tasks.registry import BUILT_IN, recipe_name, task_for
 
-_PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "sync_batchnorm", "callbacks")
 
+def export_run(run: Path, out: Path, format: str, recipe: str | None = None) -> None:
+    """Export the model that a finished `qat train` or `qat eval` last scored.
 
-def export_run(run: Path, out: Path, format: str) -> None:
-    """Export the model that a finished `qat train` or `qat eval` last scored."""
+    A task that is not built in is imported only if `recipe` names it too.
+    """
     check_destination(out, format)
-    stored = read_json(run / "run.json") or {"identity": {}}
-    command = stored["identity"].get("command")
-    if command not in ("train", "eval") or not (run / "result.json").exists():
+    stored = read_json(run / "run.json", "identity", "config") or {"identity": {}}
+    identity = stored["identity"]
+    is_run = identity.get("command") in ("train", "eval")
+    if not is_run or (result := read_json(run / "result.json", "loss")) is None:
         raise ValueError(f"{run} does not hold a finished run of qat train or qat eval")
-    settings = resolve(stored["config"], stored["locations"])
-    # The export is made on one device, wherever the run was.
-    trainer = {k: v for k, v in without_display(settings.trainer).items() if k not in _PLACEMENT}
-    runner = Runner(task_for(replace(settings, diagnostics=None, trainer=trainer)))
-    if command == "eval":
-        now = fingerprint_of(runner.task)
-        if changed := differences({name: stored["identity"].get(name) for name in now}, now):
-            raise ValueError(f"the {changed[0]} changed after {run} was scored; run qat eval again")
-        _export(_direct_cast(runner, run), out, format)
-        return
+    check_finite(result["loss"], run)
+    settings = _stored_settings(run / "run.json", stored, recipe)
+    if identity["command"] == "eval":
+        module = _evaluated(run, settings, identity)
+    else:
+        module = _trained(run, settings, identity, result["loss"])
+    _export(module, out, format)
+
+
+def export_direct_cast(settings: Settings, given: dict[str, Any], out: Path, format: str) -> None:
+    """Export the model that the settings name, cast with no training. The user set `given`."""
+
+    def refuse(idle: list[str]) -> None:
+        if idle:
+            raise ValueError(
+                f"{idle[0]} has no effect here: without --run, qat export writes the untrained "
+                "direct cast. To export a trained model, give --run the folder of qat train"
+            )
+
+    refuse(idle_without_training(settings, given) + [n for n in given if n == "eval_batches"])
+    check_destination(out, format)
+    module = _direct_cast(Runner(task_for(settings)), None)
+    if not settings.pretrain_steps:  # then only calibration, or building the model, reads data
+        data = {"train": "training_data", "eval": "held_out_data"}
+        refuse(
+            [n for n, loaded in data.items() if given.get(n) and loaded not in vars(module.task)]
+        )
+    _export(module, out, format)
+
+
+def _stored_settings(path: Path, stored: dict[str, Any], recipe: str | None) -> Settings:
+    """A run may come from anyone, so nothing that it names is imported on its word alone."""
+    if not isinstance(stored.get("locations"), dict):
+        raise DamagedFileError(path)
+    config = stored["config"] | stored["locations"]
+    if not all(isinstance(config.get(name), dict | None) for name in MAPPINGS):
+        raise DamagedFileError(path)
+    named = recipe_of(config)
+    if recipe is not None and recipe_name(recipe) != named:
+        raise ValueError(f"{path} names the recipe {named}, not {recipe}")
+    if recipe is None and named not in BUILT_IN:
+        raise ValueError(
+            f"{path} names the task {named}, and importing it runs its code; if you trust it, add "
+            f"--recipe {named}"
+        )
+    # Of the trainer's settings only this one matters to an export, which is made on one device.
+    config |= {"diagnostics": None, "trainer": _precision(config.get("trainer") or {})}
+    if "class_path" in json.dumps([v for name, v in config.items() if name not in MAPPINGS]):
+        raise ValueError(f"{path} has a setting with a class_path, and importing that runs code")
+    try:
+        return resolve(config)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _precision(trainer: dict[str, Any]) -> dict[str, Any]:
+    """The precision by its name, whether the trainer or one of its plugins was given it."""
+    plugins = trainer.get("plugins")
+    plugins = plugins if isinstance(plugins, list) else [plugins]
+    holders = [
+        trainer,
+        *(plugin.get("init_args") for plugin in plugins if isinstance(plugin, dict)),
+    ]
+    names = [holder.get("precision") for holder in holders if isinstance(holder, dict)]
+    found = [name for name in names if re.fullmatch(r"(bf)?\d+[\w-]*", str(name))]
+    return {"precision": found[0]} if found else {}
+
+
+def _evaluated(run: Path, settings: Settings, identity: dict[str, Any]) -> TaskModule:
+    runner = Runner(task_for(settings))
+    now = fingerprint_of(runner.task)
+    if identity.get(MODEL_FILES) in earlier_stamps(*settings.model_paths()):
+        now.pop(MODEL_FILES, None)
+    for changed in differences({name: identity.get(name) for name in now}, now):
+        if not _is_only_read_differently(changed, settings, run / "result.json"):
+            raise ValueError(f"the {changed} changed after {run} was scored; run qat eval again")
+        print(
+            f"note: the {changed} is not read as when {run} was scored; any calibration uses it "
+            "as it is read now",
+            file=sys.stderr,
+        )
+    return _direct_cast(runner, run)
+
+
+def _is_only_read_differently(what: str, settings: Settings, result: Path) -> bool:
+    """The digests in format version 1 are of data as that release read it, which has changed."""
+    flag = {"train data": "train", "eval data": "eval"}.get(what)
+    if flag is None or json.loads(result.read_bytes())["format_version"] != 1:
+        return False
+    source = Path(settings.required(flag)).expanduser()
+    files = [path for path in (source, *source.rglob("*")) if path.exists()]
+    return all(path.stat().st_mtime <= result.stat().st_mtime for path in files)
+
+
+def _trained(
+    run: Path, settings: Settings, identity: dict[str, Any], losses: dict[str, float]
+) -> TaskModule:
     checkpoint = newest_checkpoint(run / "checkpoints")
-    if checkpoint is None:
-        raise ValueError(f"{run} has no checkpoint left to export")
-    module = runner.in_precision(runner.build())
+    if checkpoint is None or checkpoint.stem != f"step-{settings.steps}":
+        raise ValueError(
+            f"{run / 'checkpoints'} lacks a whole step-{settings.steps}.ckpt to export; the run's "
+            "command trains again"
+        )
+    paths, then = settings.model_paths(), identity.get(MODEL_FILES)
+    same_files = then is None or then in earlier_stamps(*paths) or then == model_digest(*paths)
+    # A model on the Hub can change unseen.
+    is_local = "model" in settings.locations()
+    use_kept = (run / trained_with.FOLDER).is_dir() and not (same_files and is_local)
+    runner = Runner(trained_with.kept_task(settings, run) if use_kept else task_for(settings))
+    module, state = runner.in_precision(runner.build()), _read_state(checkpoint)
     settings.prepare(module.model)
     try:
-        module.load_state_dict(_read_state(checkpoint))
+        module.load_state_dict(state)
     except RuntimeError as error:
         raise ValueError(
             f"{checkpoint} does not fit the model that is built now: {error}"
         ) from None
-    if stored["identity"].get("task code") != code_of(runner.task):
-        _check_score(runner, module, run)
-    _export(module, out, format)
+    _check_ties(module, state, checkpoint)
+    if identity.get("task code") != code_of(runner.task):
+        _check_score(runner, module, losses["qat"], "the task's code", run)
+    elif not (same_files or use_kept):
+        _check_score(runner, module, losses["qat"], f"the model {settings.model}", run)
+    return module
 
 
-def export_direct_cast(settings: Settings, out: Path, format: str) -> None:
-    """Export the model that the settings name, cast with no training."""
-    check_destination(out, format)
-    _export(_direct_cast(Runner(task_for(settings)), None), out, format)
+def _check_ties(module: TaskModule, state: dict[str, Any], checkpoint: Path) -> None:
+    """Loading two weights into one that is tied keeps only the second, and says nothing."""
+    first: dict[int, str] = {}
+    for key, parameter in module.named_parameters(remove_duplicate=False):
+        other = first.setdefault(id(parameter), key)
+        if other != key and not torch.equal(state[other], state[key]):
+            raise ValueError(f"{key} and {other} differ in {checkpoint}, but the model ties them")
 
 
-def _check_score(runner: Runner, module: TaskModule, run: Path) -> None:
-    """Edited code may build another model from the same weights, which its loss then shows."""
-    then, now = (read_json(run / "result.json") or {})["loss"]["qat"], runner.score(module).loss
+def _check_score(runner: Runner, module: TaskModule, then: float, what: str, run: Path) -> None:
+    """Other code or files may build another model from the same weights, which its loss shows."""
+    now = runner.score(module).loss
     if not math.isclose(now, then, rel_tol=0.01):  # other hardware rounds a little differently
         raise ValueError(
-            f"the task's code has changed since {run} was trained, and the model's held-out loss "
-            f"is now {now:.4f} where it was {then:.4f}; export with the code that it trained with"
+            f"{what} has changed since {run} was trained or scored, and the model's held-out loss "
+            f"is now {now:.4f} where it was {then:.4f}; put back what the run had"
         )
 
 

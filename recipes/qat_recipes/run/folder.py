@@ -1,6 +1,7 @@
 """A run's folder: what the run is, what it has finished, and its result."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +12,17 @@ from filelock import FileLock, Timeout
 
 from qat.utils import write_text
 
-FORMAT_VERSION = 1
-_OUTPUTS = ("result.json", "scores.json", "checkpoints", "control", "pretraining")
+# Version 1 knew a model's files by their sizes and times, and wrote NaN, which JSON lacks.
+FORMAT_VERSION = 2
+_OUTPUTS = ("result.json", "scores.json", "checkpoints", "control", "pretraining", "trained-with")
+
+
+class DamagedFileError(ValueError):
+    """One of our own files cannot be read."""
+
+    def __init__(self, path: Path) -> None:
+        advice = "use another --out" if path.name == "run.json" else "delete it to make it again"
+        super().__init__(f"{path} is damaged, or was not written by qat; {advice}")
 
 
 def is_main_process() -> bool:
@@ -25,36 +35,40 @@ def is_main_process() -> bool:
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
     """Write one of our own files, whole or not at all, with its format version."""
-    text = json.dumps({"format_version": FORMAT_VERSION, **values}, indent=2)
+    text = json.dumps({"format_version": FORMAT_VERSION, **_valid(values)}, indent=2)
     write_text(path, text + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
-    """One of our own files, or None if it is not there."""
+def read_json(path: Path, *keys: str) -> dict[str, Any] | None:
+    """One of our own files, which has a mapping under each of `keys`; None if it is not there."""
     if not path.exists():
         return None
     try:
         values = json.loads(path.read_bytes())
         version = values.pop("format_version")
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise DamagedFileError(path) from None
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"{path} is damaged, or was not written by qat; use another --out"
-        ) from None
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version!r}; this release reads {FORMAT_VERSION}"
+            f"{path} has format version {version!r}; this release reads up to {FORMAT_VERSION}"
         )
+    if not all(isinstance(values.get(key), dict) for key in keys):
+        raise DamagedFileError(path)
     return values
 
 
-@contextmanager
-def claimed(
-    folder: Path, identity: dict[str, Any], details: dict[str, Any], *more: str
-) -> Iterator[None]:
-    """Hold `folder` for the run that `identity` describes. Any other run there is left alone.
+def with_nan(figures: Any) -> Any:
+    """Stored figures, with NaN for each null."""
+    if isinstance(figures, dict):
+        return {name: with_nan(value) for name, value in figures.items()}
+    if isinstance(figures, list):
+        return [with_nan(value) for value in figures]
+    return math.nan if figures is None else figures
 
-    `details` go in run.json beside it, and `more` are patterns of any other files that it writes.
-    """
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`."""
     if not is_main_process():
         yield
         return
@@ -65,31 +79,43 @@ def claimed(
     except Timeout:
         raise ValueError(f"another process is running in {folder}") from None
     try:
-        _check_or_record(folder, identity, details, (*_OUTPUTS, *more))
         yield
     finally:
         lock.release()
 
 
-def differences(earlier: dict[str, Any], identity: dict[str, Any]) -> list[str]:
-    """What differs from a recorded identity. As text, since the order of rules matters."""
-    now = json.loads(json.dumps(identity))
-    return [name for name in earlier | now if repr(earlier.get(name)) != repr(now.get(name))]
-
-
-def _check_or_record(
-    folder: Path, identity: dict[str, Any], details: dict[str, Any], outputs: tuple[str, ...]
+def claim(
+    folder: Path, spellings: list[dict[str, Any]], details: dict[str, Any], *more: str
 ) -> None:
-    earlier = read_json(folder / "run.json")
-    found = [path.name for pattern in outputs for path in folder.glob(pattern)]
+    """Record that a locked folder is one run's. Any other run there is left alone.
+
+    `spellings` are the run's identity and its earlier forms, `details` go in run.json beside it,
+    and `more` are patterns of any other files that it writes.
+    """
+    path, identity = folder / "run.json", spellings[0]
+    earlier = read_json(path, "identity")
+    found = [path.name for pattern in (*_OUTPUTS, *more) for path in folder.glob(pattern)]
     if not found:  # an earlier attempt that made nothing has no claim
-        write_json(folder / "run.json", {"identity": identity, **details})
+        write_json(path, {"identity": identity, **details})
     elif earlier is None:
         raise ValueError(
             f"{folder} already holds {found[0]}, which would be overwritten; use another --out"
         )
-    elif changed := differences(earlier["identity"], identity):
+    elif changed := min((differences(earlier["identity"], s) for s in spellings), key=len):
         raise ValueError(
             f"{folder} holds a run that differs in {', '.join(changed)}; use another --out, "
             "or delete it"
         )
+    elif differences(earlier["identity"], identity):
+        write_json(path, earlier | {"identity": identity})
+
+
+def differences(earlier: dict[str, Any], identity: dict[str, Any]) -> list[str]:
+    """What differs from a recorded identity. As text, since the order of rules matters."""
+    then, now = _valid(earlier), _valid(identity)
+    return [name for name in then | now if repr(then.get(name)) != repr(now.get(name))]
+
+
+def _valid(values: dict[str, Any]) -> dict[str, Any]:
+    """The values as JSON holds them, with null for a number that is not finite."""
+    return json.loads(json.dumps(values), parse_constant=lambda _: None)

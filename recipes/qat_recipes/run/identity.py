@@ -2,24 +2,52 @@
 
 import re
 import sys
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import qat
+from qat_recipes.run.folder import differences, read_json
 from qat_recipes.run.trainer import without_display
 from qat_recipes.tasks import Task
-from qat_recipes.tasks.fingerprints import code_digest, digest
+from qat_recipes.tasks.fingerprints import code_digest, digest, earlier_stamps, model_digest
 
 # These change no score, though a control adds some. Data counts by its digest, not by its name.
 _INCIDENTAL = ("out", "checkpoint_every", "diagnostics", "control", "train", "eval")
-# Stored runs and cells are found by a digest of their settings in this order. Others come after.
-_STORED_ORDER = (
-    *("recipe", "model", "spec", "rules", "steps", "batch_size", "seq_len", "learning_rate"),
-    *("warmup", "schedule", "weight_decay", "start_step", "smoothing", "teacher", "hidden_weight"),
-    *("lora_rank", "image_size", "label", "dense", "features", "table_rows", "pretrain_steps"),
-    *("pretrain_learning_rate", "eval_batches", "calibration_batches", "seed", "trainer"),
-)
+# Stored runs and cells are found by a digest of their settings in this order, less those with these
+# values; others come after, less those that are None. These are not the fields' defaults, which may
+# change. Never edit one. To keep stored runs, add a new setting with the value that they had.
+_UNSTATED: dict[str, Any] = {
+    "recipe": "finetune",
+    "model": None,
+    "spec": "mxfp4",
+    "rules": None,
+    "steps": 100,
+    "batch_size": 2,
+    "seq_len": 256,
+    "learning_rate": 1e-4,
+    "warmup": 0.1,
+    "schedule": "linear",
+    "weight_decay": 0.0,
+    "start_step": 0,
+    "smoothing": 0.0,
+    "teacher": None,
+    "hidden_weight": 0.0,
+    "lora_rank": 16,
+    "image_size": 28,
+    "label": None,
+    "dense": None,
+    "features": None,
+    "table_rows": 65536,
+    "pretrain_steps": 0,
+    "pretrain_learning_rate": 4e-3,
+    "eval_batches": None,
+    "calibration_batches": 8,
+    "seed": 0,
+    "trainer": {},
+}
+MODEL_FILES = "model files"
 
 
 def code_of(task: Task) -> str | None:
@@ -32,21 +60,27 @@ def code_of(task: Task) -> str | None:
 
 def fingerprint_of(task: Task) -> dict[str, Any]:
     """Digests of the task's inputs and, for a user's own task, of its code."""
-    return task.input_digests() | ({"task code": code} if (code := code_of(task)) else {})
+    digests, paths = task.input_digests(), task.settings.model_paths()
+    # A stamp changes when a file is only touched or copied, so a model counts by its contents.
+    if digests.get(MODEL_FILES) in earlier_stamps(*paths):
+        digests[MODEL_FILES] = model_digest(*paths)
+    return digests | ({"task code": code} if (code := code_of(task)) else {})
 
 
 def identity_of(settings: Any, fingerprint: dict[str, Any], train: bool) -> dict[str, Any]:
-    """The settings that can change the result, and the task's fingerprint.
-
-    Those at their declared default are left out, so that new ones can be added.
-    """
-    defaults = settings.declared_defaults()
+    """The settings that can change the result, and the task's fingerprint."""
     values = settings.to_dict()
     values["trainer"] = without_display(values["trainer"])
     idle = _INCIDENTAL + (() if train or settings.pretrain_steps else settings.training_only)
-    names = [name for name in dict.fromkeys((*_STORED_ORDER, *sorted(values))) if name in values]
-    changed = [name for name in names if name not in idle and values[name] != defaults[name]]
+    names = [name for name in dict.fromkeys((*_UNSTATED, *sorted(values))) if name in values]
+    changed = [name for name in names if name not in idle and values[name] != _UNSTATED.get(name)]
     return {name: values[name] for name in changed} | fingerprint
+
+
+def spellings(settings: Any, identity: dict[str, Any]) -> list[dict[str, Any]]:
+    """The identity, then the forms that format version 1, with its stamps, may have given it."""
+    stamps = earlier_stamps(*settings.model_paths()) if MODEL_FILES in identity else []
+    return [identity, *(identity | {MODEL_FILES: stamp} for stamp in stamps)]
 
 
 def folder_for(settings: Any, identity: dict[str, Any]) -> Path:
@@ -54,7 +88,14 @@ def folder_for(settings: Any, identity: dict[str, Any]) -> Path:
     if settings.out:
         return Path(settings.out).expanduser()
     name = re.sub(r"[^\w.-]", "_", Path(settings.model or settings.recipe).name)
-    return Path("runs") / f"{name}-{identity['command']}-{digest(identity)[:8]}"
+    prefix, known = f"{name}-{identity['command']}-", spellings(settings, identity)
+    # A run keeps its folder's name when it is migrated or given more steps.
+    for path in sorted(Path("runs").glob(f"{prefix}*/run.json")):
+        with suppress(ValueError, KeyError):
+            stored = (read_json(path) or {})["identity"]
+            if any(not differences(stored, spelling) for spelling in known):
+                return path.parent
+    return Path("runs") / f"{prefix}{digest(identity)[:8]}"
 
 
 def versions() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """`qat train` and `qat eval`: score the float model and its direct cast, train, and score again."""
 
 import dataclasses
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -10,16 +11,36 @@ from typing import Any
 import qat
 from qat.exporting import layer_schemes
 from qat.model import pretrained_models
-from qat_recipes.run.folder import claimed, is_main_process, read_json, write_json
-from qat_recipes.run.identity import fingerprint_of, folder_for, identity_of, versions
-from qat_recipes.run.module import Score
+from qat_recipes.run import continuing, trained_with
+from qat_recipes.run.checkpoints import saved_steps
+from qat_recipes.run.folder import (
+    DamagedFileError,
+    claim,
+    is_main_process,
+    locked,
+    read_json,
+    with_nan,
+    write_json,
+)
+from qat_recipes.run.identity import fingerprint_of, folder_for, identity_of, spellings, versions
+from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.recovery import summarise
 from qat_recipes.run.runner import Runner
+from qat_recipes.run.stopping import DivergedError
 from qat_recipes.tasks import Settings, Task
 from qat_recipes.tasks.registry import task_for
 
 # The other keys of result.json, which a metric's name must not take.
-_RESULT_KEYS = ("config", "versions", "seed", "metric", "loss", "recovery", "seconds")
+_RESULT_KEYS = (
+    "config",
+    "versions",
+    "seed",
+    "metric",
+    "loss",
+    "recovery",
+    "seconds",
+    "continued_from",
+)
 
 
 def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
@@ -38,15 +59,21 @@ def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
     folder = folder_for(settings, identity)
 
     _check_conversion(task)
-    with claimed(folder, identity, {"config": config, "locations": settings.locations()}):
-        result = read_json(folder / "result.json")
+    with locked(folder):
+        if is_main_process():
+            _open(folder, task, identity, train)
+        elif train:
+            continuing.wait_until_reopened(folder, settings)
+        result = read_json(folder / "result.json", "loss", "config")
         if result is not None and ("control" in result["loss"] or not (train and settings.control)):
+            check_finite(result["loss"], folder)
             _say(f"{folder} holds this run, finished; here is its result")
-            return result, folder
+            return result | {n: with_nan(result[n]) for n in ("loss", result["metric"])}, folder
         scores = _Scores(folder / "scores.json")
         _score_before(runner, scores, folder)
         if train:
             _score_after(runner, scores, folder)
+        check_finite({stage: score.loss for stage, score in scores.done.items()}, folder)
         result = {
             "config": config | {"out": str(folder)},
             "versions": versions(),
@@ -54,6 +81,8 @@ def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
             **summarise(scores.done, task.is_own_control),
             "seconds": round(time.monotonic() - started, 1),
         }
+        if lengths := continuing.continued_from(folder):
+            result["continued_from"] = lengths
         if is_main_process():
             write_json(folder / "result.json", result)
     return result, folder
@@ -69,12 +98,36 @@ def loaded_runner(settings: Settings) -> Runner:
     return runner
 
 
+def check_finite(losses: dict[str, Any], folder: Path) -> None:
+    """Raise unless the model that a run ends with has a finite loss. Training may mend a cast."""
+    for stage in ("float", "qat" if "qat" in losses else "direct_cast", "control"):
+        if stage in losses and not math.isfinite(with_nan(losses[stage])):
+            raise ValueError(
+                f"the held-out loss of the {stage.replace('_', ' ')} model in {folder} is not "
+                "finite, so the run has failed"
+            )
+
+
+def _open(folder: Path, task: Task, identity: dict[str, Any], train: bool) -> None:
+    settings = task.settings
+    known = spellings(settings, identity)
+    if train and (kept := continuing.extend(folder, settings, known)):
+        _say(f"continuing to step {settings.steps}, on its schedule; {kept} keeps the finished run")
+    claim(folder, known, {"config": settings.to_dict(), "locations": settings.locations()})
+    if train and continuing.reopen_if_lost(folder, settings):
+        _say(f"{folder} has lost its last checkpoint; training again")
+
+
 class _Scores:
     """Each stage's score, stored as soon as it is known."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.done = {stage: Score(**values) for stage, values in (read_json(path) or {}).items()}
+        stored = with_nan(read_json(path) or {})
+        try:
+            self.done = {stage: Score(**values) for stage, values in stored.items()}
+        except TypeError:
+            raise DamagedFileError(path) from None
 
     def lacks(self, *stages: str) -> bool:
         return not self.done.keys() >= set(stages)
@@ -119,15 +172,31 @@ def _score_before(runner: Runner, scores: _Scores, folder: Path) -> None:
 
 def _score_after(runner: Runner, scores: _Scores, folder: Path) -> None:
     if scores.lacks("qat"):
-        module = runner.start(folder)
-        runner.fit(module, True, folder / "checkpoints", "QAT")
+        if is_main_process():
+            trained_with.keep(runner.task, folder)
+        module = _trained(runner, True, folder / "checkpoints", "QAT")
         scores.fill("qat", lambda: runner.score(module, "after QAT"))
     if runner.settings.control and scores.lacks("control", "control_cast"):
-        module = runner.start(folder)
-        runner.fit(module, False, folder / "control", "float control")
+        module = _trained(runner, False, folder / "control", "float control")
         scores.fill("control", lambda: runner.score(module, "after control"))
         runner.cast_directly(module)
         scores.fill("control_cast", lambda: runner.score(module, "control, cast"))
+
+
+def _trained(runner: Runner, quantized: bool, checkpoints: Path, label: str) -> TaskModule:
+    module = runner.start(checkpoints.parent)
+    try:
+        runner.fit(module, quantized, checkpoints, label)
+    except DivergedError as error:
+        saved = saved_steps(checkpoints)
+        kept = (
+            f"{saved[max(saved)]} is the last finite checkpoint" if saved else "nothing was saved"
+        )
+        raise DivergedError(
+            f"{label} {error}; {kept}. Try a lower --learning-rate or another spec, with "
+            "another --out"
+        ) from None
+    return module
 
 
 def _say(message: str) -> None:

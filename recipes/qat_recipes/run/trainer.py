@@ -1,12 +1,13 @@
 """Building Lightning's `Trainer` from a run's `trainer` settings."""
 
+import copy
 import logging
 import re
 import warnings
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -14,6 +15,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from qat_recipes.run.checkpoints import AtomicCheckpointIO
 from qat_recipes.run.config import Parser
 from qat_recipes.run.progress import StageBar
+from qat_recipes.run.stopping import StopScoring
 
 # The run's length, its data and its checkpoints are the recipe's to decide.
 _RESERVED = (
@@ -46,8 +48,6 @@ def quieten() -> None:
         ".*LeafSpec",
         ".*logging interval",
         ".*does not have many workers",
-        "Checkpoint directory .* is not empty",
-        "The dirpath has changed",
         "Be aware that when using `ckpt_path`",
     ):
         warnings.filterwarnings("ignore", message)
@@ -62,15 +62,18 @@ def make_trainer(
         arguments |= _built(given)
         if str(arguments.get("strategy")).startswith("fsdp"):
             arguments["strategy"] = _sharded_strategy(arguments)
-        bars = [bar] if bar and arguments.get("enable_progress_bar") is not False else []
-        saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
+        used = [*callbacks, *_as_list(arguments.get("callbacks")), StopScoring()]
+        has_bar = any(isinstance(callback, ProgressBar) for callback in used)
+        if bar and not has_bar and arguments.get("enable_progress_bar") is not False:
+            used, has_bar = [*used, bar], True
+        saves = any(isinstance(callback, Checkpoint) for callback in used)
         plugins = _as_list(arguments.get("plugins"))
         if saves and not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpointIO())
         arguments |= {
-            "callbacks": [*callbacks, *_as_list(arguments.get("callbacks")), *bars],
+            "callbacks": used,
             "plugins": plugins,
-            "enable_progress_bar": bool(bars),
+            "enable_progress_bar": has_bar,
             "enable_checkpointing": saves,
             "use_distributed_sampler": False,
             "inference_mode": False,
@@ -90,7 +93,7 @@ def _built(given: dict[str, Any]) -> dict[str, Any]:
         return {}
     parser = Parser()
     parser.add_class_arguments(Trainer, "trainer", instantiate=False)
-    built = parser.instantiate(parser.parse_object({"trainer": given})).trainer
+    built = parser.instantiate(parser.parse_object({"trainer": copy.deepcopy(given)})).trainer
     return {name: built[name] for name in given}
 
 

@@ -10,8 +10,8 @@ import yaml
 import qat
 from qat.exporting import scheme_of
 from qat.utils import packed_nbytes, write_text
-from qat_recipes.run.folder import claimed, read_json, write_json
-from qat_recipes.run.identity import fingerprint_of, folder_for, identity_of, versions
+from qat_recipes.run.folder import claim, locked, read_json, with_nan, write_json
+from qat_recipes.run.identity import fingerprint_of, folder_for, identity_of, spellings, versions
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.runner import Runner
 from qat_recipes.run.stages import loaded_runner
@@ -87,12 +87,13 @@ def _stored_or_measured(
         )
     identity = command | identity_of(settings, fingerprint_of(runner.task), train=False)
     folder, config = folder_for(settings, identity), settings.to_dict()
-    with claimed(folder, identity, {"config": config}, *outputs):
-        if (result := read_json(folder / "result.json")) is None:
+    with locked(folder):
+        claim(folder, spellings(settings, identity), {"config": config}, *outputs)
+        if (result := read_json(folder / "result.json", "config")) is None:
             module = runner.start(folder).to(runner.device)
             result = {"config": config, "versions": versions(), **measure(runner, module, folder)}
             write_json(folder / "result.json", result)
-    return result, folder
+    return with_nan(result) | {"config": result["config"]}, folder
 
 
 def _groups(runner: Runner, module: TaskModule, formats: list[str]) -> list[assignment.Group]:

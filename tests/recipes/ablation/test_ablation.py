@@ -1,8 +1,11 @@
 """Ablation studies, from Python and from the command."""
 
+import argparse
 import csv
+import dataclasses
 import html.parser
 import json
+import types
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ from qat_recipes.ablation import Study, ablate
 from qat_recipes.ablation.statistics import paired_interval
 from qat_recipes.cli import main
 from qat_recipes.cli.commands import STUDIES
+from qat_recipes.run.runner import Runner
 from support.models import mlp
 
 GRID = {"format": ["e2m1", "e4m3fn"], "scale_rounding": ["floor", "even"]}
@@ -253,3 +257,98 @@ def test_a_metric_can_rise_a_stored_amax_is_calibrated_and_a_tag_starts_afresh(t
         assert [row.variant.name for row in run(tag)] == ["float", "spec=fp8", "spec=nvfp4"]
     assert amaxes == [9] * 4
     assert "bits,closeness," in (tmp_path / "results.csv").read_text()
+
+
+@dataclasses.dataclass
+class Shifter:
+    shift: float = 1.0
+
+    def __call__(self, model):
+        model[2].bias.data += self.shift
+
+
+def on_a_class(shift):
+    options = type("Options", (), {"shift": shift})
+    return lambda model: Shifter(options.shift)(model)
+
+
+def on_a_module(shift):
+    names = {"options": types.ModuleType("options"), "Shifter": Shifter}
+    names["options"].shift = shift
+    return eval("lambda model: (lambda: Shifter(options.shift)(model))()", names)
+
+
+def in_a_loader(shift):
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.full((1,), shift)))
+    return torch.no_grad()(lambda model: Shifter(next(iter(loader))[0])(model))
+
+
+def on_a_namespace(shift):
+    options = argparse.Namespace(shift=np.float32(shift))
+    return lambda model: Shifter(float(options.shift))(model)
+
+
+def on_a_method(shift):
+    return Shifter(shift).__call__
+
+
+@pytest.mark.parametrize(
+    "shifting", [Shifter, on_a_method, on_a_namespace, on_a_class, on_a_module, in_a_loader]
+)
+def test_a_setting_on_an_object_is_part_of_a_cell(tmp_path, shifting):
+    subject = Regression()
+    for shift in (1.0, 2.0, 2.0):
+        rows = subject.run(tmp_path, train=shifting(shift), grid={"spec": ["mxfp8"]})
+        assert rows[0].value == pytest.approx(shift**2, rel=0.1)
+    assert len(subject.seen) == 2
+
+
+def test_training_with_hidden_state_is_reused_only_under_a_tag(tmp_path, capsys):
+    subject, shifts = Regression(), (1.0 for _ in range(9))
+    for tag, runs in (("", 1), ("", 2), ("mine", 3), ("mine", 3)):
+        options = {"train": lambda model: Shifter(next(shifts))(model), "tag": tag}
+        ablate({"grid": {"spec": ["mxfp8"]}}, tmp_path, subject.model, subject.evaluate, **options)
+        assert len(subject.seen) == runs
+    assert "refers to a generator" in capsys.readouterr().err
+
+
+def test_a_cut_cell_is_named_and_run_again(tmp_path, capsys):
+    subject = Regression()
+    values = [row.value for row in subject.run(tmp_path)]
+    cell = next(path for path in tmp_path.glob("cells/*.json") if "e2m1" in path.read_text())
+    for path in (cell, tmp_path / "study.json"):
+        path.write_text(path.read_text()[:9])
+    assert [row.value for row in subject.run(tmp_path)] == values
+    assert (len(subject.seen), f"{cell} is damaged" in capsys.readouterr().err) == (5, True)
+
+
+def test_a_diverged_cell_is_recorded_and_not_tried_again(inputs, tmp_path, monkeypatch):
+    run = {name: str(inputs / f"{name}.txt") for name in ("train", "eval")}
+    run |= {"model": str(inputs / "model"), "steps": 3, "seq_len": 32}
+    overflowing = {"input": {"preset": "fp8", "amax": 0.001, "overflow": "nonfinite"}}
+    study = {"run": run, "train": True, "grid": {"spec": {"overflowing": overflowing}}}
+    for _ in range(2):
+        rows = ablate(study, tmp_path)
+        assert [(row.status, len(row.curve)) for row in rows] == [
+            ("ok", 3),
+            ("diverged in 1 of 1 seeds", 1),
+        ]
+        monkeypatch.setattr(Runner, "fit", None)
+    for path in tmp_path.rglob("*.json"):
+        json.loads(path.read_text(), parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"run": {"steps": 5}}, {}, "run.steps has no effect without train: true"),
+        ({"run": {"trainer": {"gradient_clip_val": 2}}}, {}, "gradient_clip_val has no effect"),
+        ({"run": {"checkpoint-every": 5}, "train": True}, {}, "checkpoint_every has no effect"),
+        ({"spec": "fp8", "grid": {"spec": ["mxfp8"]}}, {}, "spec has no effect"),
+        ({}, {"higher_is_better": True}, "no effect without model"),
+        ({"run": {"seq_len": 8}}, {"model": mlp(), "evaluate": len}, "no effect on a model of"),
+    ],
+)
+def test_a_setting_with_no_effect_is_an_error(tmp_path, changes, options, message):
+    with pytest.raises(ValueError, match=message):
+        ablate({"grid": GRID} | changes, tmp_path, **options)

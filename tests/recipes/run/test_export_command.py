@@ -19,6 +19,7 @@ from qat_recipes.run.config import resolve
 from qat_recipes.run.export import _read_state
 from qat_recipes.run.stages import loaded_runner
 from support import environment, run_python
+from support.models import llama
 
 
 def export_packed(run, out):
@@ -77,7 +78,8 @@ def test_an_export_keeps_the_runs_precision_and_refuses_a_model_that_has_changed
     (tmp_path / "run/pretraining/step-2.ckpt").write_bytes(b"PK")
     with pytest.raises(SystemExit, match="cut short or damaged"):
         main(export)
-    (model / "model.safetensors").touch()
+    with (model / "config.json").open("a") as config:
+        config.write("\n")
     with pytest.raises(SystemExit, match="model files changed"):
         main(export)
 
@@ -169,3 +171,25 @@ def test_two_ranks_store_the_amax_of_both(command, flags, tmp_path, strategy):
         found[name] = torch.stack([state[key] for key in sorted(state) if key.endswith("amax")])
     assert (found["run"] >= found["first"]).all()
     assert (found["run"] > 1.1 * found["first"]).any()
+
+
+@pytest.mark.parametrize("name", ["steps", "learning-rate", "control", "train", "eval", "trainer"])
+def test_a_config_for_training_does_not_export_the_untrained_cast(inputs, tmp_path, name):
+    values = {"train": str(inputs / "train.txt"), "eval": str(inputs / "eval.txt"), "control": True}
+    values["trainer"] = {"accumulate_grad_batches": 2}
+    config = {"model": str(inputs / "model"), name: values.get(name, 5)}
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    with pytest.raises(SystemExit, match=f"{name[:5]}.* has no effect here.*give --run"):
+        main(["export", "--config", str(tmp_path / "run.yaml"), "--out", str(tmp_path / "out")])
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("format", ["packed", "compressed-tensors"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", ["norm", "layers.0.mlp.up_proj"])
+def test_no_export_holds_nan(tmp_path, format, value, name):
+    model = qat.prepare(llama(), "mxfp4")
+    model.model.get_submodule(name).weight.data[0] = value
+    with pytest.raises(ValueError, match=f"{name}.*NaN or Inf"):
+        qat.export(model, tmp_path / "out", format)
+    assert not list(tmp_path.iterdir())

@@ -133,7 +133,7 @@ def test_an_existing_run_is_never_overwritten(command, inputs, tmp_path, capsys)
     assert command("train") == first
     assert "finished" in capsys.readouterr().err
     for name, changes, cause in (
-        ("train", {"steps": 7}, "steps"),
+        ("train", {"steps": 5}, "steps"),
         ("train", {"seed": 1}, "seed"),
         ("eval", {}, "command"),
     ):
@@ -308,3 +308,51 @@ def test_attention_is_cast_in_training_and_in_the_export(command, tmp_path):
         ]
     )
     assert b"self_attn.qat_attention" in (tmp_path / "out/packed.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("given_as", ["config", "trainer", "trainer.callbacks"])
+def test_callbacks_are_built_from_their_class_paths(command, tmp_path, given_as):
+    mine = {"dirpath": str(tmp_path / "mine"), "every_n_train_steps": 2}
+    callbacks = [
+        {"class_path": f"lightning.pytorch.callbacks.{name}", **more}
+        for name, more in (
+            ("LearningRateMonitor", {}),
+            ("TQDMProgressBar", {}),
+            ("ModelCheckpoint", {"init_args": mine}),
+        )
+    ]
+    (tmp_path / "run.yaml").write_text(json.dumps({"trainer": {"callbacks": callbacks}}))
+    value = {
+        "config": tmp_path / "run.yaml",
+        "trainer": json.dumps({"callbacks": callbacks}),
+        "trainer.callbacks": json.dumps(callbacks),
+    }[given_as]
+    settings = {given_as: value, "steps": 2, "trainer.log_every_n_steps": 1}
+    settings |= {"trainer.logger": True, "trainer.default_root_dir": tmp_path}
+    result = command("train", **settings)
+    assert result["config"]["trainer"]["callbacks"] == callbacks
+    assert command("train", **settings) == result
+    assert "lr-AdamW" in "".join(
+        path.read_text("latin-1") for path in tmp_path.glob("lightning_logs/*/*")
+    )
+    assert list(tmp_path.glob("mine/*.ckpt"))
+
+
+@pytest.mark.parametrize(
+    ("callback", "message"),
+    [
+        ({"class_path": "LearningRateMonitor"}, "no logger"),
+        ({"class_path": "Timer", "init_args": {"duration": "00:00:00:00"}}, "at step . of 6"),
+    ],
+)
+def test_a_callback_that_cannot_work_or_ends_training_is_an_error(command, callback, message):
+    with pytest.raises(SystemExit, match=f"^qat: error: .*{message}"):
+        command("train", trainer=json.dumps({"callbacks": [callback]}))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [("eval", {"control": True}), ("train", {"pretrain_learning_rate": 0.1})]
+)
+def test_a_setting_with_no_effect_is_an_error(command, name, changes):
+    with pytest.raises(SystemExit, match=f"{min(changes)} has no effect"):
+        command(name, **changes)

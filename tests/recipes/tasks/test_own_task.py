@@ -114,8 +114,8 @@ def test_a_text_classifier_trains_resumes_and_exports(monkeypatch):
     assert result_of(*command, out="run")["loss"] == unbroken["loss"]
     assert taken[41:] == list(range(36, 60))
 
-    main(["export", "--run", "run", "--out", "packed", "--format", "packed"])
-    main(["export", "--run", "run", "--out", "served"])
+    main(["export", "--run", "run", "--out", "packed", "--format", "packed", *CLASSIFIER[:2]])
+    main(["export", "--run", "run", "--out", "served", *CLASSIFIER[:2]])
     load = transformers.AutoModelForSequenceClassification.from_pretrained
     rows = [json.loads(line) for line in Path("test.jsonl").read_text().splitlines()]
     tokenizer = transformers.AutoTokenizer.from_pretrained("served")
@@ -180,11 +180,36 @@ def test_a_result_is_not_reused_once_the_tasks_code_or_data_has_changed():
 def test_edited_code_exports_a_trained_run_only_if_it_gives_the_same_model():
     result_of("train", "--recipe", "regression:Regression", out="run")
     export = ["export", "--run", "run", "--format", "packed", "--out", "out"]
+    export += ["--recipe", "regression:Regression"]
     Path("regression.py").write_text(REGRESSION + "UNUSED = 1\n")
     main(export)
     Path("regression.py").write_text(REGRESSION.replace("model(x)[", "model(x).relu()["))
     del sys.modules["regression"]
     with pytest.raises(SystemExit, match=r"code has changed since run was trained.*is now"):
+        main(export)
+
+
+def test_an_export_imports_a_task_only_if_the_user_names_it():
+    result_of("train", "--recipe", "regression:Regression", out="run")
+    Path("run/planted.py").write_text("open('marker', 'w').close()")
+    stored = Path("run/run.json")
+    stored.write_text(stored.read_text().replace("regression:Regression", "run.planted:Task"))
+    for named, message in (
+        ([], "if you trust it"),
+        (["--recipe=regression:Regression"], "not regr"),
+    ):
+        with pytest.raises(SystemExit, match=rf"run\.json names .*{message}"):
+            main(["export", "--run", "run", "--out", "out", *named])
+    assert not Path("marker").exists()
+
+
+def test_a_changed_model_folder_exports_only_if_it_gives_the_same_loss():
+    result_of("train", *CLASSIFIER, "--steps", "30", "--learning-rate", "3e-3", out="run")
+    config = json.loads(Path("bert/config.json").read_text())
+    Path("bert/config.json").write_text(json.dumps(config))
+    main(export := ["export", "--run", "run", "--out", "out", *CLASSIFIER[:2]])
+    Path("bert/config.json").write_text(json.dumps(config | {"layer_norm_eps": 10.0}))
+    with pytest.raises(SystemExit, match="bert has changed since run"):
         main(export)
 
 

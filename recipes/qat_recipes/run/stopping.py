@@ -1,0 +1,90 @@
+"""Stopping a run that has diverged or been told to stop, so that it never passes for finished."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+
+class DivergedError(ValueError):
+    """Training has given NaN or Inf."""
+
+
+class Stopped(SystemExit):
+    """A signal has ended the work. The exit status is the one that a shell would report."""
+
+    def __init__(self, number: int, note: str = "") -> None:
+        super().__init__(128 + number)
+        self.message = f"stopped by {signal.Signals(number).name}{note}"
+
+
+def stop_now(number: int, _: Any) -> NoReturn:
+    """A signal handler."""
+    raise Stopped(number)
+
+
+def on_signal(number: int, handler: Any) -> Any:
+    """Set a signal's handler where Python allows it, and return the earlier one."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return signal.signal(number, handler) if is_main else None
+
+
+def on_any_rank(trainer: Trainer, *flags: Any) -> list[bool]:
+    """Whether each flag is set on some rank. All must stop together, or the others would hang."""
+    own = torch.tensor([float(flag) for flag in flags], device=trainer.strategy.root_device)
+    return (trainer.strategy.reduce(own, reduce_op="sum") > 0).tolist()
+
+
+class StopScoring(Callback):
+    """Lightning answers SIGTERM with exit status 0, or not at all. It restores the handlers."""
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        on_signal(signal.SIGTERM, stop_now)
+
+
+class StopTraining(Callback):
+    """Stops at once on a loss that is not finite. On a signal, ends the step and calls `save`."""
+
+    def __init__(self, save: Callable[[Trainer], Any] | None = None) -> None:
+        self.save, self.received, self.step = save, 0, 0
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        on_signal(signal.SIGTERM, self._note)
+        if self.save and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            on_signal(signal.SIGINT, self._note)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self.step = trainer.global_step
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        diverged, signalled = on_any_rank(
+            trainer, not outputs["loss"].isfinite().all(), self.received
+        )
+        if diverged:
+            raise DivergedError(
+                f"training diverged: the loss of step {self.step + 1} is not finite"
+            )
+        # Not amid accumulation, whose gradients no checkpoint holds.
+        if signalled and trainer.global_step != self.step:
+            note = f", after saving {self.save(trainer)}" if self.save else ""
+            raise Stopped(self.received or signal.SIGTERM, note)
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        on_signal(signal.SIGTERM, stop_now)
+        if self.received:
+            raise Stopped(self.received)
+        if trainer.global_step < trainer.max_steps:
+            raise ValueError(
+                f"one of trainer.callbacks ended training at step {trainer.global_step} of "
+                f"{trainer.max_steps}; set the length with --steps"
+            )
+
+    def _note(self, number: int, frame: Any) -> None:
+        if self.received == number == signal.SIGINT:  # a second Ctrl-C does not wait
+            stop_now(number, frame)
+        self.received = number
