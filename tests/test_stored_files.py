@@ -1,6 +1,7 @@
-"""Files that release 0.1 wrote still open. The samples are never written again."""
+"""Files of each format version still open. The samples are never written again."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -12,10 +13,14 @@ import qat
 from qat import Cast, Spec
 from qat_recipes.ablation import ablate
 from qat_recipes.cli import main
+from qat_recipes.run import identity
+from qat_recipes.run.checkpoints import newest_checkpoint
 from qat_recipes.run.config import resolve
+from qat_recipes.run.export import _read_state
 from qat_recipes.run.identity import identity_of
 from qat_recipes.run.runner import Runner
-from qat_recipes.tasks.fingerprints import digest
+from qat_recipes.tasks.fingerprints import digest, file_stamps
+from support.models import llama
 
 SAMPLES = Path(__file__).parent / "samples"
 DATA = {"model": "tiny", "eval": "text.txt", "seq_len": 16}
@@ -47,19 +52,62 @@ def test_a_checkpoint():
 
 
 @pytest.mark.usefixtures("stored")
-def test_a_run():
-    result = json.loads(Path("run-v1/result.json").read_text())
-    Path("run-v1/result.json").unlink()
-    main(["eval", "--out", "run-v1", *(f"--{name}={value}" for name, value in DATA.items())])
-    assert json.loads(Path("run-v1/result.json").read_text())["loss"] == result["loss"]
+@pytest.mark.parametrize("run", ["run-v1", "run-v2"])
+def test_a_run(run):
+    result = json.loads(Path(run, "result.json").read_text())
+    Path(run, "result.json").unlink()
+    main(["eval", "--out", run, *(f"--{name}={value}" for name, value in DATA.items())])
+    assert json.loads(Path(run, "result.json").read_text())["loss"] == result["loss"]
 
 
 @pytest.mark.usefixtures("stored")
-def test_a_study():
-    rows = ablate({"run": DATA, "grid": {"spec": ["mxfp4"]}}, "study-v1")
+def test_a_run_exports_though_its_data_is_now_read_differently_but_not_once_that_is_edited():
+    stored = json.loads(Path("run-v1/run.json").read_text())
+    stored["identity"]["eval data"] = "other tokens"
+    Path("run-v1/run.json").write_text(json.dumps(stored))
+    os.utime("run-v1/result.json", (2, 2))
+    os.utime("text.txt", (1, 1))
+    main(export := ["export", "--run", "run-v1", "--out", "out"])
+    os.utime("text.txt", (3, 3))
+    with pytest.raises(SystemExit, match="eval data changed"):
+        main(export)
+
+
+def test_a_sharded_checkpoint():
+    state = _read_state(newest_checkpoint(SAMPLES / "sharded-v1"))
+    assert state["model.lm_head.weight"].shape == (259, 32)
+
+
+def test_a_run_and_a_study_that_knew_their_model_by_its_stamps(tmp_path, monkeypatch):
+    from transformers import ByT5Tokenizer
+
+    monkeypatch.chdir(tmp_path)
+    for part in (llama(vocab_size=259), ByT5Tokenizer(extra_ids=0)):
+        part.save_pretrained("model")
+    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog " * 2)
+    data = DATA | {"model": "model"}
+
+    def run_both():
+        main(["eval", *(f"--{name}={value}" for name, value in data.items())])
+        return [row.value for row in ablate({"run": data, "grid": {"spec": ["mxfp4"]}}, "study")]
+
+    with monkeypatch.context() as version_1:
+        version_1.setattr(identity, "model_digest", file_stamps)
+        values = run_both()
+    monkeypatch.delattr(Runner, "score")
+    Path("model/README.md").write_text("My model")
+    assert run_both() == values
+    os.utime("model/model.safetensors", (1, 1))
+    assert run_both() == values
+
+
+@pytest.mark.usefixtures("stored")
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_study(version):
+    rows = ablate({"run": DATA, "grid": {"spec": ["mxfp4"]}}, f"study-{version}")
     assert [row.status for row in rows] == ["ok", "ok"]
     assert {row.value for row in rows} == set(
-        json.loads(Path("run-v1/result.json").read_text())["loss"].values()
+        json.loads(Path(f"run-{version}/result.json").read_text())["loss"].values()
     )
 
 

@@ -61,7 +61,9 @@ class References:
         if type(held) in (set, frozenset):
             return sorted(held, key=repr)
         if type(held) is dict:
-            return [*held, *held.values()]
+            # Transformers keeps a hash() of a generation config, which differs in each process.
+            keys = [k for k in held if not (isinstance(k, str) and k.endswith("_object_hash"))]
+            return [*keys, *(held[key] for key in keys)]
         if isinstance(held, MethodType):
             return [held.__func__, held.__self__]
         if isinstance(held, staticmethod | classmethod):

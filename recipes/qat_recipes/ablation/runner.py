@@ -185,7 +185,7 @@ def _run_cell(
 
 def _outcome(path: Path) -> Outcome:
     try:
-        stored = with_nan(read_json(path)) if path.exists() else {"error": "still running"}
+        stored: Any = with_nan(read_json(path)) if path.exists() else {"error": "still running"}
         if "error" in stored:
             return Outcome(None, [], stored["error"])
         if DIVERGED in stored:

@@ -111,9 +111,11 @@ def claim(
 
 
 def differences(earlier: dict[str, Any], identity: dict[str, Any]) -> list[str]:
-    """What differs from a recorded identity. As text, since the order of rules matters."""
+    """What differs from a recorded identity."""
     then, now = _valid(earlier), _valid(identity)
-    return [name for name in then | now if repr(then.get(name)) != repr(now.get(name))]
+    for values in (then, now):
+        values["rules"] = repr(values.get("rules"))  # their order matters, and no other does
+    return [name for name in then | now if then.get(name) != now.get(name)]
 
 
 def _valid(values: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from qat.utils import write_text
+
 _INDEX, _CHECKSUM = ".metadata", "metadata.sha256"
 # All that torch's index of a sharded checkpoint names, as the file spells it, beside the dtypes.
 _ALLOWED = {
@@ -33,7 +35,7 @@ class _IndexUnpickler(pickle.Unpickler):
 
 def seal(folder: Path) -> None:
     """Add a checksum of a sharded checkpoint's index, the only part that has none of its own."""
-    (folder / _CHECKSUM).write_text(_sha256(folder / _INDEX))
+    write_text(folder / _CHECKSUM, _sha256(folder / _INDEX))
 
 
 def check_checkpoint(checkpoint: Path) -> None:

@@ -14,11 +14,17 @@ class StageBar(TQDMProgressBar):
         # In a log file every refresh stays, so there are only twenty or so.
         super().__init__(refresh_rate=1 if sys.stderr.isatty() else max(1, batches // 20))
         self.label, self.batches = label, batches
+        self.bar: Any = None
 
     def init_train_tqdm(self) -> Any:
         layout = self.label + ": {percentage:3.0f}%|{bar}{r_bar}"
-        return tqdm(
+        self.bar = tqdm(
             total=self.batches, bar_format=layout, disable=self.is_disabled, dynamic_ncols=True
         )
+        return self.bar
 
     init_validation_tqdm = init_train_tqdm
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        if self.bar is not None:
+            self.bar.close()  # so that the error starts a line of its own

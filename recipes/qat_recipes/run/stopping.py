@@ -78,6 +78,8 @@ class StopTraining(Callback):
         on_signal(signal.SIGTERM, stop_now)
         if self.received:
             raise Stopped(self.received)
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.global_step < trainer.max_steps:
             raise ValueError(
                 f"one of trainer.callbacks ended training at step {trainer.global_step} of "

@@ -319,3 +319,14 @@ def test_more_steps_follow_the_longer_schedule_and_get_no_unlike_control(
     assert (rates, list(saved_steps(tmp_path / "run/checkpoints"))) == ([0.01], [6])
     with pytest.raises(SystemExit, match="would not have the same training"):
         command("train", warmup=0, control=True)
+
+
+def test_the_order_of_the_trainers_flags_does_not_count_and_that_of_rules_does(command):
+    trainer, rules = {"devices": 1, "accelerator": "cpu"}, {"*.up_proj": None, "*.0.*": "mxfp8"}
+
+    def run(trainer, rules):
+        return command("eval", trainer=json.dumps(dict(trainer)), rules=json.dumps(dict(rules)))
+
+    assert run(trainer, rules) == run(reversed(trainer.items()), rules)
+    with pytest.raises(SystemExit, match="differs in rules"):
+        run(trainer, reversed(rules.items()))
