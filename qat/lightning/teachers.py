@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from qat.layers.base import QuantLayer
-from qat.model.prepare import FLOAT_REASON, prepare
-from qat.model.registry import replacement_for
+from qat.model.prepare import prepare
+from qat.model.registry import FLOAT_REASON, replacement_for
 from qat.model.swap import unwrapped
 from qat.rules import Rules, covered_modules
 from qat.spec import Spec

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 _EXTRA = ("jsonargparse", "transformers", "rich", "filelock", "matplotlib", "jinja2")
-_LOADED_LATER = ("docstring_parser", "peft", "datasets", "PIL", "timm")
+_LOADED_LATER = ("docstring_parser", "peft", "datasets", "pandas", "pyarrow", "PIL", "timm")
 _INSTALL = "Install qat-layers with its recipes extra: pip install '.[recipes]' in a clone"
 
 

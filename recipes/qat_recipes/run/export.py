@@ -39,6 +39,8 @@ def export_run(run: Path, out: Path, format: str, recipe: str | None = None) -> 
         raise ValueError(f"{run} does not hold a finished run of qat train or qat eval")
     check_finite(result["loss"], run)
     settings = _stored_settings(run / "run.json", stored, recipe)
+    if _is_version_1(run / "result.json"):
+        settings = settings.as_in_version_1()
     if identity["command"] == "eval":
         module = _evaluated(run, settings, identity)
     else:
@@ -82,8 +84,10 @@ def _stored_settings(path: Path, stored: dict[str, Any], recipe: str | None) -> 
             f"{path} names the task {named}, and importing it runs its code; if you trust it, add "
             f"--recipe {named}"
         )
-    # Of the trainer's settings only this one matters to an export, which is made on one device.
-    config |= {"diagnostics": None, "trainer": _precision(config.get("trainer") or {})}
+    # An export is made on one device, in the run's precision, and calibrated on steps of its size.
+    trainer = _precision(config.get("trainer") or {})
+    trainer["accumulate_grad_batches"] = stored.get("batches_in_step", 1)
+    config |= {"diagnostics": None, "trainer": trainer}
     if "class_path" in json.dumps([v for name, v in config.items() if name not in MAPPINGS]):
         raise ValueError(f"{path} has a setting with a class_path, and importing that runs code")
     try:
@@ -124,11 +128,15 @@ def _evaluated(run: Path, settings: Settings, identity: dict[str, Any]) -> TaskM
 def _is_only_read_differently(what: str, settings: Settings, result: Path) -> bool:
     """The digests in format version 1 are of data as that release read it, which has changed."""
     flag = {"train data": "train", "eval data": "eval"}.get(what)
-    if flag is None or json.loads(result.read_bytes())["format_version"] != 1:
+    if flag is None or not _is_version_1(result):
         return False
     source = Path(settings.required(flag)).expanduser()
     files = [path for path in (source, *source.rglob("*")) if path.exists()]
     return all(path.stat().st_mtime <= result.stat().st_mtime for path in files)
+
+
+def _is_version_1(path: Path) -> bool:
+    return json.loads(path.read_bytes())["format_version"] == 1
 
 
 def _trained(

@@ -31,6 +31,7 @@ class Runner:
     Attributes:
         device: Where this process computes.
         processes: How many the settings ask for.
+        batches_in_step: Those of one optimizer step, on all of them.
     """
 
     def __init__(self, task: Task, pretrained: dict[str, dict[str, Tensor]] | None = None) -> None:
@@ -41,7 +42,7 @@ class Runner:
         self._scoring = precision.for_scoring(trainer.precision_plugin, self.settings.eval_dtype)
         self.processes = trainer.num_devices * trainer.num_nodes
         self._accumulation = trainer.accumulate_grad_batches
-        self._batches_in_step = self.processes * self._accumulation
+        self.batches_in_step = self.processes * self._accumulation
         if self.processes > 1 and self.settings.pretrain_steps:
             raise ValueError(
                 "pretrain_steps needs one device; on several, use start_step and --pretrain-steps 0"
@@ -108,10 +109,10 @@ class Runner:
             module.to(self.device)
             try:
                 # A tensor's scale depends on all of its batch, so each step's examples go together.
-                self._calibrate(module, self._batches_in_step)
+                self._calibrate(module, self.batches_in_step)
                 return
             except torch.OutOfMemoryError:
-                if self._batches_in_step == 1:
+                if self.batches_in_step == 1:
                     raise
             print("calibrating batch by batch, as a whole step does not fit", file=sys.stderr)
             self._calibrate(module, 1)
@@ -167,7 +168,7 @@ class Runner:
 
     def _calibration_data(self, joined: int = 1) -> list[Any]:
         """The examples of the first steps on all devices, `joined` batches at a time."""
-        count = self.settings.calibration_batches * self._batches_in_step // joined
+        count = self.settings.calibration_batches * self.batches_in_step // joined
         batches = calibration_batches(self.task, self.settings.batch_size * joined, count)
         return move_data_to_device(batches, self.device)
 

@@ -32,14 +32,8 @@ from qat_recipes.tasks.registry import task_for
 
 # The other keys of result.json, which a metric's name must not take.
 _RESULT_KEYS = (
-    "config",
-    "versions",
-    "seed",
-    "metric",
-    "loss",
-    "recovery",
-    "seconds",
-    "continued_from",
+    *("config", "versions", "seed", "metric", "loss", "seconds", "continued_from"),
+    *("recovery", "recovery_interval", "recovery_withheld"),
 )
 
 
@@ -61,7 +55,7 @@ def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
     _check_conversion(task)
     with locked(folder):
         if is_main_process():
-            _open(folder, task, identity, train)
+            _open(folder, runner, identity, train)
         elif train:
             continuing.wait_until_reopened(folder, settings)
         result = read_json(folder / "result.json", "loss", "config")
@@ -108,12 +102,13 @@ def check_finite(losses: dict[str, Any], folder: Path) -> None:
             )
 
 
-def _open(folder: Path, task: Task, identity: dict[str, Any], train: bool) -> None:
-    settings = task.settings
+def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -> None:
+    settings = runner.settings
     known = spellings(settings, identity)
     if train and (kept := continuing.extend(folder, settings, known)):
         _say(f"continuing to step {settings.steps}, on its schedule; {kept} keeps the finished run")
-    claim(folder, known, {"config": settings.to_dict(), "locations": settings.locations()})
+    details = {"config": settings.to_dict(), "locations": settings.locations()}
+    claim(folder, known, details | {"batches_in_step": runner.batches_in_step})
     if train and continuing.reopen_if_lost(folder, settings):
         _say(f"{folder} has lost its last checkpoint; training again")
 

@@ -150,6 +150,10 @@ class Settings:
         paths = {name: Path(path).expanduser() for name, path in given.items() if path}
         return {name: str(path.resolve()) for name, path in paths.items() if _is_local(path)}
 
+    def as_in_version_1(self) -> "Settings":
+        """These settings, with what they meant in a run of format version 1 spelled out."""
+        return self
+
     def model_paths(self) -> list[Any]:
         """The values of the `paths` settings other than the data."""
         return [getattr(self, name) for name in self.paths if name not in ("train", "eval")]

@@ -40,6 +40,14 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def load_generation_config(name: str) -> Any:
+    """The model's settings for generating text, or None if it has none."""
+    try:
+        return transformers.GenerationConfig.from_pretrained(Path(name).expanduser())
+    except OSError:
+        return None
+
+
 def load_weights(name: str) -> nn.Module:
     """The model in fp32."""
     model, loading = _load(

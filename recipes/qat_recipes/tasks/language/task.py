@@ -79,6 +79,7 @@ class LanguageTask(Task):
             raise ValueError(f"pretrain_steps has no effect in the recipe {settings.recipe}")
         self.name = name = settings.required("model")
         self.is_tiny = name.strip().lower() == TINY and not Path(name).is_dir()
+        self.reads_weights = not self.is_tiny
         if self.is_tiny:
             self.tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
             shape = {"vocab_size": len(self.tokenizer), **_TINY_SHAPE}
@@ -112,7 +113,12 @@ class LanguageTask(Task):
         return batch_of(examples)
 
     def build_model(self) -> nn.Module:
-        return self.random_model() if self.is_tiny else loading.load_weights(self.name)
+        if self.reads_weights:
+            return loading.load_weights(self.name)
+        model: Any = self.random_model()
+        if not self.is_tiny and (config := loading.load_generation_config(self.name)) is not None:
+            model.generation_config = config
+        return model
 
     def skeleton(self) -> nn.Module:
         with torch.device("meta"):

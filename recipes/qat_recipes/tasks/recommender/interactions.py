@@ -19,9 +19,8 @@ from qat.utils import one_of
 from qat_recipes.tasks.csv_files import CsvFile
 from qat_recipes.tasks.folders import counted
 from qat_recipes.tasks.recommender.numbers import Numbers
-from qat_recipes.tasks.recommender.settings import RecommenderSettings
+from qat_recipes.tasks.recommender.settings import LABELS, RecommenderSettings
 
-_LABELS = ("rating", "click", "clicked", "label")
 # The time, and the names under which pandas and R save the numbers of the rows.
 _NOT_FEATURES = re.compile(r"timestamp||index|level_0|unnamed: [\d.]+|__index_level_\d+__|\.\.\.1")
 _BLOCK = 2**15
@@ -41,7 +40,7 @@ class Columns(NamedTuple):
         def column(setting: str, name: str) -> str:
             return one_of(f"{setting}, as a column of {source},", name, header)
 
-        likely = [name for name in _LABELS if name in header]
+        likely = [name for name in LABELS if name in header]
         if settings.label is None and len(likely) != 1:
             raise ValueError(f"give --label: {source} has the columns {', '.join(header)}")
         label = column("label", settings.label or likely[0])
@@ -63,7 +62,7 @@ class Interactions:
     ) -> None:
         path = Path(source).expanduser()
         label = columns.label if columns else settings.label
-        table = CsvFile(path, [label.strip().lower()] if label else _LABELS, padded=True)
+        table = CsvFile(path, [label.strip().lower()] if label else LABELS, padded=True)
         header = table.header
         self.columns = columns = columns or Columns.of(header, settings, path)
         if missing := {columns.label, *columns.dense, *columns.features} - set(header):

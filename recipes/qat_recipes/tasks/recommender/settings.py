@@ -1,9 +1,14 @@
 """The recommender's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from qat.utils import integer
+from qat_recipes.tasks.csv_files import CsvFile
 from qat_recipes.tasks.settings import Settings
+
+# The names that the label has by default.
+LABELS = ("rating", "click", "clicked", "label")
 
 
 @dataclass(frozen=True)
@@ -25,3 +30,11 @@ class RecommenderSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         integer("table_rows", self.table_rows, 1, 2**31)
+
+    def as_in_version_1(self) -> Settings:
+        # A saved index that had a name was a feature, and so has a table in the checkpoint.
+        labels = [self.label.strip().lower()] if self.label else LABELS
+        header = CsvFile(Path(self.required("train")).expanduser(), labels, padded=True).header
+        dense = (name.strip().lower() for name in self.dense or ())
+        others = sorted(set(header) - {*labels, *dense, "timestamp", ""})
+        return replace(self, features=self.features or others)
