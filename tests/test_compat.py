@@ -102,6 +102,15 @@ def test_what_watches_the_dispatcher():
     assert seen == [False, True, True, True, True]
 
 
+def test_when_forward_mode_is_on():
+    seen = [kernel_compat.in_forward_mode()]
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(kernel_compat.in_forward_mode())
+    note = lambda x: seen.append(kernel_compat.in_forward_mode()) or x + 1  # noqa: E731
+    torch.func.jvp(note, (torch.ones(1),), (torch.ones(1),))
+    assert [*seen, kernel_compat.in_forward_mode()] == [False, True, True, False]
+
+
 def test_which_tensors_are_plain_memory():
     with torch.inference_mode():
         plain = [torch.ones(2), nn.Parameter(torch.ones(2)), torch.ones(2).bfloat16()]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 # Without reference counting, which raw pointers do not need, LLVM can vectorise the loops.
 NUMBA_NO_RUNTIME = {"_nrt": False}
@@ -39,6 +40,11 @@ def dispatcher_is_watched() -> bool:
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
     )
+
+
+def in_forward_mode() -> bool:
+    """Whether a tensor may carry a tangent, as within `torch.func.jvp` or a `dual_level`."""
+    return forward_ad._current_level >= 0
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

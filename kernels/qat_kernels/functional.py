@@ -7,8 +7,10 @@ from torch import Tensor
 
 from qat_kernels.cast import Cast, CastLike, as_cast
 from qat_kernels.checks import integer, one_of
+from qat_kernels.compat import in_forward_mode
+from qat_kernels.ops import autograd
 from qat_kernels.ops import casting as ops
-from qat_kernels.ops.autograd import Clip, Rotate, StraightThrough, needs_grad
+from qat_kernels.ops.autograd import StraightThrough, dual_cast, needs_grad
 from qat_kernels.ops.library import needs_dispatcher
 
 BACKENDS = ("reference", "cpu", "triton")
@@ -113,6 +115,8 @@ def apply_cast(
         return apply_cast(x[None], cast, 0, state, backend)[0]
     seed, amax, own_amax = state
     arguments = cast.key, dim % rank, seed, amax, own_amax, rows, backend
+    if in_forward_mode():
+        return dual_cast(x, cast.gradient == "clipped", rows, *arguments)
     if rows is None and needs_grad(x):
         return StraightThrough.apply(x, cast.gradient == "clipped", *arguments)
     if rows is None and not needs_dispatcher(x):
@@ -128,9 +132,8 @@ def clip_gradient(
     """The gradient of `apply_cast` at `x`, given the gradient of its result."""
     if cast.gradient != "clipped":
         return grad
-    clip = Clip.apply if needs_grad(grad) else ops.clip_gradient
     arguments = cast.key, dim % x.dim(), *state, rows, default_backend(x)
-    return clip(grad.to(x.dtype), x.detach(), *arguments)
+    return autograd.clip(grad.to(x.dtype), x.detach(), *arguments)
 
 
 def rotate(
@@ -138,9 +141,7 @@ def rotate(
 ) -> Tensor:
     """Apply the signed Hadamard rotation to each run of `size` along `dim`."""
     backend = checked_backend(x, backend)
-    return (Rotate.apply if needs_grad(x) else ops.rotate)(
-        x, size, checked_dim(x, dim), inverse, backend
-    )
+    return autograd.rotate(x, size, checked_dim(x, dim), inverse, backend)
 
 
 def tensor_amax(x: Tensor, backend: str | None = None) -> Tensor:

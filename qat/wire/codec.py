@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from qat_kernels.checks import known_keys, one_of
+from qat_kernels.compat import in_forward_mode
 from qat_kernels.functional import check_dense
+from qat_kernels.ops.autograd import with_tangent_of
 from qat_kernels.ops.library import register
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -113,7 +115,8 @@ class Codec(ABC):
         return torch.randint(2**63 - 1, (), device=x.device) if self.is_random else None
 
     def _received(self, x: Tensor) -> Tensor:
-        return _round_trip(x, self._key, self._seed(x))  # type: ignore[attr-defined]
+        values = _round_trip(x.detach(), self._key, self._seed(x))  # type: ignore[attr-defined]
+        return with_tangent_of(x, values) if in_forward_mode() else values
 
     def _split(self, rows: Tensor, size: int, what: str) -> Tensor:
         if rows.shape[1] % size:
@@ -158,4 +161,4 @@ class _RoundTrip(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         codec = ctx.backward_codec
-        return grad if codec is None else codec._received(grad.detach()), None, None
+        return grad if codec is None else codec._received(grad), None, None

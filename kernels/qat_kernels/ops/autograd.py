@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qat_kernels import reference
+from qat_kernels.compat import in_forward_mode
 from qat_kernels.ops import casting as ops
 
 
@@ -51,7 +53,35 @@ class Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (Rotate.apply if needs_grad(grad) else ops.rotate)(grad, *ctx.back), *[None] * 4
+        return rotate(grad, *ctx.back), *[None] * 4
+
+
+# Forward mode uses torch's own operators: the compiler ignores or refuses a function's `jvp`.
+def with_tangent_of(x: Tensor, values: Tensor) -> Tensor:
+    """`values`, with the tangent and the gradient of `x` wherever that is finite."""
+    finite = torch.where(x.isfinite(), x, 0)
+    return values - (finite.detach() - finite)  # in this order, -0 stays -0
+
+
+def dual_cast(x: Tensor, clipped: bool, rows: Tensor | None, *arguments: Any) -> Tensor:
+    """The cast of `x`, or of its `rows`, in forward mode."""
+    values, taken = ops.fake_quant(x.detach(), *arguments), x if rows is None else x[rows]
+    return with_tangent_of(clip(taken, x.detach(), *arguments) if clipped else taken, values)
+
+
+def clip(grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
+    """`grad` with zeros where `x` is out of range, differentiable in either mode."""
+    if in_forward_mode():
+        ones = torch.ones(grad.shape, dtype=x.dtype, device=x.device)
+        return grad.masked_fill(ops.clip_gradient(ones, x, *arguments) == 0, 0)
+    return (Clip.apply if needs_grad(grad) else ops.clip_gradient)(grad, x, *arguments)
+
+
+def rotate(x: Tensor, size: int, dim: int, inverse: bool, backend: str) -> Tensor:
+    """The rotation of `x`, differentiable in either mode."""
+    if in_forward_mode():
+        return reference.rotate(x, size, dim, inverse)
+    return (Rotate.apply if needs_grad(x) else ops.rotate)(x, size, dim, inverse, backend)
 
 
 def _save(
@@ -71,5 +101,4 @@ def _save(
 
 def _clip(ctx: Any, grad: Tensor) -> Tensor:
     x, *tensors = ctx.saved_tensors
-    clip = Clip.apply if needs_grad(grad) else ops.clip_gradient
     return clip(grad, x.detach(), ctx.key, ctx.dim, *tensors, ctx.backend)
