@@ -76,9 +76,14 @@ class LayerQuantizers:
 
     def _build(self, product: str, expert: int, role: str, cast: Cast, index: int) -> Quantizer:
         if not cast.stores_amax:
-            return Quantizer(role, cast)
+            return self._quantizer(product, role, cast, None)
         # These are keys of the state dict: input_amax, input_2_amax, up_input_amax.
         parts = product, role, str(index + 1) if index else "", "amax"
         name = "_".join(filter(None, parts))
         self.buffers[name] = cast
-        return Quantizer(role, cast, StoredAmax(str(cast.amax), name, expert))
+        return self._quantizer(product, role, cast, StoredAmax(str(cast.amax), name, expert))
+
+    def _quantizer(
+        self, product: str, role: str, cast: Cast, stored: StoredAmax | None
+    ) -> Quantizer:
+        return Quantizer(role, cast, stored)

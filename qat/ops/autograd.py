@@ -9,7 +9,7 @@ from torch import Tensor
 from qat.ops.products import Product
 from qat.ops.quantizer import UNKNOWN, KnownAmax, ProductQuantizers, Quantizer, phase_of
 from qat.ops.rotation import rotated, unrotated
-from qat_kernels.functional import CastState, apply_cast, clip_gradient, default_backend
+from qat_kernels.functional import CastState, default_backend
 
 
 def quantized_product(
@@ -107,7 +107,7 @@ class _Pass:
         quantizer, state, backend, _ = applied
         unfolded, dim = self.product.unfold(quantizer.role, x)
         unfolded = rotated(unfolded, quantizer.cast, dim)
-        result = apply_cast(unfolded, quantizer.cast, dim, state, backend, None, grad_output)
+        result = quantizer.values(unfolded, dim, state, backend, None, grad_output)
         return self.converted(self.product.fold(quantizer.role, result, x))
 
     def pass_back(self, applied: _Applied | None, x: Tensor, grad: Tensor) -> Tensor:
@@ -124,7 +124,8 @@ class _Pass:
         grad, _ = self.product.unfold(role, grad)
         grad = grad if is_rotated else rotated(grad, cast, dim)
         if cast.gradient == "clipped":
-            grad = clip_gradient(grad, rotated(unfolded, cast, dim), cast, dim, applied.state)
+            seen = rotated(unfolded, cast, dim)
+            grad = applied.quantizer.clip(grad, seen, cast, dim, applied.state)
         return self.product.fold(role, unrotated(grad, cast, dim, unfolded.shape[dim]), x)
 
     def converted(self, x: Tensor) -> Tensor:

@@ -39,7 +39,12 @@ class KnownAmax(NamedTuple):
     shared: Tensor | None = None
 
 
+class _Uncast(CastState):
+    """The state of a tensor that is only measured."""
+
+
 UNKNOWN = KnownAmax()
+_UNCAST = _Uncast()
 _STATELESS = CastState()
 
 
@@ -67,6 +72,7 @@ class Quantizer:
         # Even with a fixed amax, a single block's own amax decides whether it holds NaN.
         self._needs_own_amax = self.measures or cast.block == "tensor"
         self._is_random = cast.is_random
+        self._casts_activations = role in ("input", "output")
         self._stateless = not (cast.has_tensor_scale or cast.is_random)
 
     def __repr__(self) -> str:
@@ -101,18 +107,49 @@ class Quantizer:
             current = own if amax is None else amax
             assert current is not None
             amax = self.stored.step(current, layer, phase, self.role in FORWARD_ROLES, backend)
+            if phase == "calibrate" and self._casts_activations:
+                # A cast with this batch's amax would make later layers depend on the batching.
+                return _UNCAST
         return CastState(draw_seed(self.cast, x.device) if self._is_random else None, amax, own)
 
     def apply(
         self, x: Tensor, dim: int, state: CastState, backend: str, rows: Tensor | None = None
     ) -> Tensor:
         """The cast of `x`, or of those `rows` of it, along `dim`, with a `state` and `backend`."""
-        result = apply_cast(x, self.cast, dim, state, backend, rows)
+        result = self.values(x, dim, state, backend, rows)
         if self._observer is not None and x.dim() > 0:
             clipping = self.cast.replace(gradient="clipped")
-            passed = clip_gradient(torch.ones_like(result), x, clipping, dim, state, rows)
+            passed = self.clip(torch.ones_like(result), x, clipping, dim, state, rows)
             self._observer(x if rows is None else x[rows], result, passed == 0)
         return result
+
+    def values(
+        self,
+        x: Tensor,
+        dim: int,
+        state: CastState,
+        backend: str,
+        rows: Tensor | None = None,
+        after: Tensor | None = None,
+    ) -> Tensor:
+        """`apply`, unobserved. A compiled graph runs it no earlier than it has `after`."""
+        if isinstance(state, _Uncast):
+            return x
+        return apply_cast(x, self.cast, dim, state, backend, rows, after)
+
+    def clip(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        cast: Cast,
+        dim: int,
+        state: CastState,
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        """`grad`, with zeros where `x` is out of range, if `cast` has a clipped gradient."""
+        if isinstance(state, _Uncast):
+            return grad
+        return clip_gradient(grad, x, cast, dim, state, rows)
 
     def measure(self, matrix: Tensor) -> Tensor:
         """The amax of a matrix as this quantizer sees it: after any rotation of its rows."""
@@ -126,6 +163,82 @@ class Quantizer:
             yield
         finally:
             self._observer = earlier
+
+
+class TokenQuantizer(Quantizer):
+    """Casts a tensor of activations so that no row's result depends on another row.
+
+    A row is a run along the whole of the cast's dimension. Where a tensor-level scale would come
+    from the current amax, each row takes its own. Training with a stored amax is the exception,
+    as it measures the whole tensor. Its arguments are those of `Quantizer`.
+    """
+
+    def __init__(self, role: str, cast: Cast, stored: StoredAmax | None = None) -> None:
+        super().__init__(role, _within_rows(cast), stored)
+        self._casts_activations = True
+
+    def state(
+        self, x: Tensor, layer: Any, phase: Phase, backend: str, known: KnownAmax = UNKNOWN
+    ) -> CastState:
+        """As `Quantizer.state`, with an amax of zero where each row is to take its own."""
+        if self.measures and (self.stored is None or phase == "eval"):
+            zero = x.new_zeros((), dtype=torch.float32)
+            known = KnownAmax(zero, zero)
+        state = super().state(x, layer, phase, backend, known)
+        # What was measured here is not the amax of the tensor that the backward pass casts.
+        return state if isinstance(state, _Uncast) else CastState(state.seed, state.amax)
+
+    def values(
+        self,
+        x: Tensor,
+        dim: int,
+        state: CastState,
+        backend: str,
+        rows: Tensor | None = None,
+        after: Tensor | None = None,
+    ) -> Tensor:
+        """As `Quantizer.values`."""
+        if not self.measures or state.amax is None:
+            return super().values(x, dim, state, backend, rows, after)
+        divisor, state = _row_divisors(x, dim, state.amax), _after_division(state)
+        return (super().values(x / divisor, dim, state, backend, rows, after) * divisor).to(x.dtype)
+
+    def clip(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        cast: Cast,
+        dim: int,
+        state: CastState,
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        """As `Quantizer.clip`."""
+        if self.measures and state.amax is not None:
+            x, state = x / _row_divisors(x, dim, state.amax), _after_division(state)
+        return super().clip(grad, x, cast, dim, state, rows).to(grad.dtype)
+
+
+def _within_rows(cast: Cast) -> Cast:
+    """The nearest cast whose blocks, and whose choice of their scales, stay within a row."""
+    if isinstance(cast.block, tuple):
+        return cast.replace(block=cast.block[1])
+    if cast.block != "tensor":
+        return cast
+    if cast.amax == "current" or cast.scale == "e4m3fn":
+        return cast.replace(block="row")
+    # One scale from a stored or fixed amax is kept, but `mse` would try it on every row.
+    return cast.replace(scale_rounding="rceil") if cast.scale_rounding == "mse" else cast
+
+
+def _row_divisors(x: Tensor, dim: int, amax: Tensor) -> Tensor:
+    """Each row's amax if `amax` is zero, or else ones. They are at least fp32."""
+    own = x.detach().abs().amax(dim, keepdim=True).to(torch.promote_types(x.dtype, torch.float32))
+    return torch.where((amax == 0) & (own > 0), own, 1.0)
+
+
+def _after_division(state: CastState) -> CastState:
+    assert state.amax is not None
+    return CastState(state.seed, torch.where(state.amax == 0, 1.0, state.amax))
 
 
 class ProductQuantizers:

@@ -121,7 +121,7 @@ def test_attention_products_equal_their_definition():
     def definition(module, q, k, v, mask, scaling, **_):
         k, v = (x.repeat_interleave(2, 1) for x in (k, v))
         weights = (fake_quant(q, "mxfp8") @ fake_quant(k, "mxfp4").mT * scaling + mask).softmax(-1)
-        return (fake_quant(weights, "mxfp8") @ fake_quant(v, "mxfp4", 2)).transpose(1, 2), weights
+        return (fake_quant(weights, "mxfp8") @ fake_quant(v, "mxfp4")).transpose(1, 2), weights
 
     AttentionInterface.register("definition", definition)
     AttentionMaskInterface.register("definition", eager_mask)
