@@ -10,17 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
-from qat.layers.base import quantized_layers
+from qat.layers.base import QuantLayer, quantized_layers
 from qat.model.modes import evaluating, switched
+from qat.model.padding import PaddingHider
+from qat.spec import FORWARD_ROLES
 
 
 def calibrate(
     model: nn.Module, batches: Iterable[Any], forward: Callable[[Any], object] | None = None
 ) -> nn.Module:
-    """Set every stored amax to the largest magnitude that its tensor has on `batches`.
+    """Set each amax of the forward pass to the largest magnitude of its tensor on `batches`.
 
-    The model runs in eval mode with its casts on, and without gradients. A model that stores no
-    amax is not run. After an error, each stored amax is as it was.
+    The model runs once on each batch, in eval mode and without gradients. Its casts are on, but
+    for those of the activations being measured, so the result does not depend on how examples are
+    batched. Positions that an `attention_mask` marks as padding do not count. What the backward
+    pass has stored is kept. A model whose forward pass stores no amax is not run. After an error,
+    each stored amax is as it was.
 
     Args:
         model: A prepared model.
@@ -47,15 +52,21 @@ def calibrate(
     layers = quantized_layers(model).values()
     if not layers:
         raise ValueError("the model has no quantized layer; call qat.prepare before qat.calibrate")
-    buffers = [buffer for layer in layers for buffer in layer.amax_buffers.values()]
+    buffers = [buffer for layer in layers for buffer in _forward_buffers(layer)]
     if not buffers:
         return model
     before = [buffer.clone() for buffer in buffers]
+    padding = PaddingHider()
     try:
         for buffer in buffers:
             buffer.zero_()
-        with switched(model, enabled=True, calibrating=True), evaluating(model):
+        with (
+            switched(model, enabled=True, calibrating=True),
+            evaluating(model),
+            padding.attached(model),
+        ):
             for batch in batches:
+                padding.start(batch)
                 _run(model, batch, forward, buffers[0].device)
         if not any(buffer.any() for buffer in buffers):
             raise ValueError(
@@ -66,6 +77,11 @@ def calibrate(
             buffer.copy_(values)
         raise
     return model
+
+
+def _forward_buffers(layer: QuantLayer) -> list[Tensor]:
+    names = {q.stored.buffer for q in layer.quantizers if q.stored and q.role in FORWARD_ROLES}
+    return [buffer for name, buffer in layer.amax_buffers.items() if name in names]
 
 
 def _run(
