@@ -132,7 +132,16 @@ class Quantizer:
         rows: Tensor | None = None,
         after: Tensor | None = None,
     ) -> Tensor:
-        """`apply`, unobserved. A compiled graph runs it no earlier than it has `after`."""
+        """`apply` without telling any observer, as the backward pass repeats it.
+
+        Args:
+            x: The tensor.
+            dim: The dimension along which blocks run.
+            state: What `state` returned for `x`.
+            backend: The back end that casts `x`.
+            rows: The rows to take, if `x` is a table.
+            after: A compiled graph runs the cast no earlier than it has this tensor.
+        """
         if isinstance(state, _Uncast):
             return x
         return apply_cast(x, self.cast, dim, state, backend, rows, after)
@@ -146,7 +155,16 @@ class Quantizer:
         state: CastState,
         rows: Tensor | None = None,
     ) -> Tensor:
-        """`grad`, with zeros where `x` is out of range, if `cast` has a clipped gradient."""
+        """The gradient of `apply`, with zeros where `x` is out of range if that is clipped.
+
+        Args:
+            grad: The gradient of the result.
+            x: The tensor that was cast.
+            cast: This quantizer's cast, with the `gradient` to follow.
+            dim: The dimension along which blocks run.
+            state: What `state` returned for `x`.
+            rows: The rows that were taken, if `x` is a table.
+        """
         if isinstance(state, _Uncast):
             return grad
         return clip_gradient(grad, x, cast, dim, state, rows)
