@@ -50,6 +50,14 @@ def test_the_export_is_the_model_that_the_run_scored(command, inputs, tmp_path, 
     assert (tmp_path / "ct/tokenizer_config.json").exists()
 
 
+def test_an_evaluation_is_exported_with_the_calibration_that_it_had(command, inputs, tmp_path):
+    steps = {"calibration_batches": 1, "trainer.accumulate_grad_batches": 8}
+    result = command("eval", spec="nvfp4", **steps)
+    export_packed(tmp_path / "run", tmp_path / "packed")
+    loss = loss_of(inputs, lambda model: qat.load(model, tmp_path / "packed"))
+    assert loss == result["loss"]["direct_cast"]
+
+
 def test_an_export_keeps_the_runs_precision_and_refuses_a_model_that_has_changed(
     command, inputs, tmp_path
 ):

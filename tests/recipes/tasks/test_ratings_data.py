@@ -1,7 +1,11 @@
 """The recommender and its CSV files."""
 
-import pytest
+import json
 
+import pytest
+from safetensors.torch import load_file
+
+from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 from qat_recipes.tasks.recommender import interactions
 from qat_recipes.tasks.recommender.interactions import Interactions
@@ -27,6 +31,20 @@ def test_the_recommender_learns_an_interaction(command, tmp_path, label, metric)
     )
     assert result[metric]["qat"] < 0.8 if label == "rating" else result[metric]["qat"] > 0.99
     assert result["config"]["rules"]["tables"]["output"]["codec"] == "padded_fp8_rowwise"
+
+
+def test_a_version_1_run_exports_with_the_index_that_it_took_for_a_feature(command, tmp_path):
+    rows = [f"{i},{i % 5},{i % 3},{i % 4}" for i in range(32)]
+    (data := tmp_path / "data.csv").write_text("\n".join(["index,user,item,rating", *rows]))
+    then = {"features": "[index,item,user]", "table_rows": 64, "pretrain_steps": 2}
+    command("train", recipe="recommender", train=data, eval=data, **then, **NOT_TEXT)
+    for path in (tmp_path / "run/run.json", tmp_path / "run/result.json"):
+        stored = json.loads(path.read_text())
+        stored["config"]["features"] = None
+        path.write_text(json.dumps(stored | {"format_version": 1}))
+    out = tmp_path / "out"
+    main(["export", "--run", str(tmp_path / "run"), "--out", str(out), "--format", "packed"])
+    assert any("tables.2" in key for key in load_file(out / "packed.safetensors"))
 
 
 CSV = "user,tags,rating,timestamp\nann,a|b,4.5,1\nbo,,3,2\n"
