@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from qat import distributed, layers, testing, utils, wire
 from qat.exporting import export, load, quantized_weights
 from qat.layers.base import quantized_layers
+from qat.model import wrapped_methods as _wrapped_methods
 from qat.model.calibrate import calibrate
 from qat.model.modes import disabled
 from qat.model.prepare import prepare, restore
@@ -50,6 +51,8 @@ __all__ = [
     "verify",
     "wire",
 ]
+
+_wrapped_methods.install()
 
 # These import slow libraries, so each loads when it is first used.
 _LAZY = ("lightning", "metrics", "transformers")

@@ -1,8 +1,10 @@
 """Training with Hugging Face's `Trainer`, and with TRL's trainers."""
 
 import weakref
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
@@ -15,6 +17,9 @@ from qat.spec import SpecLike, as_spec
 from qat_kernels.checks import integer
 
 __all__ = ["QATCallback"]
+
+# A trainer tells no callback of an error, so whichever one starts next closes this.
+_uncompiled_step = ExitStack()
 
 
 class QATCallback(TrainerCallback, ExportableState):
@@ -66,6 +71,7 @@ class QATCallback(TrainerCallback, ExportableState):
         return {"args": arguments, "attributes": {}}
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        _uncompiled_step.close()
         self._prepare(kwargs["model"])
         self._switch(kwargs["model"], self.start_step == 0)
 
@@ -85,6 +91,13 @@ class QATCallback(TrainerCallback, ExportableState):
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._started and state.global_step >= self.start_step:
             self._switch(kwargs["model"], True)
+        _uncompiled_step.close()
+        if args.torch_compile and state.global_step == self.start_step:
+            # The check for skipped casts cannot see into compiled code.
+            _uncompiled_step.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        _uncompiled_step.close()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if kwargs["model"] not in self._prepared:

@@ -73,6 +73,8 @@ def test_autograd():
     with torch.autograd.graph.save_on_cpu():
         assert not compat.in_nonreentrant_checkpoint()
     assert (compat.view_base(y[1:]) is y, compat.view_base(y)) == (True, None)
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert compat.innermost_function_mode() is mode
     assert compat.write_count(y) + 1 == compat.write_count(y.add_(1))
 
 

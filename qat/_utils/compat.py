@@ -61,6 +61,11 @@ def write_count(x: Tensor) -> int:
 # ---- torch: operators
 
 
+def innermost_function_mode() -> Any:
+    """The `TorchFunctionMode` that this thread entered last, or None."""
+    return torch.overrides._get_current_function_mode()
+
+
 def view_base(x: Tensor) -> Tensor | None:
     """The tensor that `x` is a view of, or None."""
     return x._base

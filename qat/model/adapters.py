@@ -3,15 +3,13 @@
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from qat.layers.base import QuantLayer
 from qat.layers.huggingface.experts import ExpertsLayer
 from qat.layers.huggingface.lora import LoraLink, MergedLora, MergedParameterLora
 from qat.layers.linear import LinearLayer
-from qat.model import bypass_guard, families
+from qat.model import families
 from qat.model.registry import FLOAT_REASON
-from qat.model.saving import wrap_checkpoint_methods
 from qat.model.swap import check_swappable, combined, float_class, swap
 
 ADAPTER_REASON = "LoRA adapter, merged into its base layer"
@@ -47,28 +45,31 @@ def adapter_layers(module: Any) -> list[nn.Module]:
     return [*module.lora_A.modules(), *module.lora_B.modules()]
 
 
-def _on_new_child(parent: nn.Module, name: str, child: Any) -> None:
-    """PEFT puts its wrappers in a model with `setattr`, which is the only sign that it gives."""
-    if type(parent).__module__.startswith("peft.") and name in ("model", "base_model"):
-        wrap_checkpoint_methods()
-        # PEFT calls the model's `forward` itself, so the model's own hooks do not run.
-        if bypass_guard.is_armed(child):
-            bypass_guard.arm_one(parent)
-    if not (type(child).__module__.startswith("peft.") and families.is_adapter(child)):
-        return
-    if not isinstance(layer := child.get_base_layer(), QuantLayer):
-        return
-    try:
-        check_mergeable(child, type(layer))
-    except ValueError as error:
-        if layer.spec.is_float:
-            return
-        raise ValueError(
-            f"cannot add this adapter to {name}, which is quantized: {error}"
-        ) from None
-    link(child, parent.lora_link.parent if isinstance(parent, MergedLora) else parent)  # type: ignore[union-attr,arg-type]
-    for module in adapter_layers(child):
-        vars(module)[FLOAT_REASON] = ADAPTER_REASON
+def parent_of(model: nn.Module, name: str) -> nn.Module:
+    """The module, other than another adapter, that holds the adapter with this name."""
+    if name:
+        above = name.rpartition(".")[0]
+        parent = model.get_submodule(above)
+        return parent_of(model, above) if families.is_adapter(parent) else parent
+    if (earlier := vars(model).get("lora_link")) is None:
+        raise ValueError("it is a LoRA layer, so prepare a module that holds it")
+    return earlier.parent
 
 
-register_module_module_registration_hook(_on_new_child)
+def link_new(model: nn.Module) -> None:
+    """Link the adapters that PEFT has just added to a model, if it is prepared."""
+    wrappers: dict[str, Any] = {n: m for n, m in model.named_modules() if families.is_adapter(m)}
+    for name, wrapper in wrappers.items():
+        if not isinstance(layer := wrapper.get_base_layer(), QuantLayer):
+            continue
+        try:
+            check_mergeable(wrapper, type(layer))
+        except ValueError as error:
+            if layer.spec.is_float:
+                continue
+            raise ValueError(
+                f"cannot add this adapter to {name}, which is quantized: {error}"
+            ) from None
+        link(wrapper, parent_of(model, name))
+        for module in adapter_layers(wrapper):
+            vars(module)[FLOAT_REASON] = ADAPTER_REASON

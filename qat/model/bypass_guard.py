@@ -5,8 +5,10 @@ train in float and be exported cast. The outermost module that is called watches
 and then takes the hooks off, so later passes cost nothing.
 """
 
+import inspect
 import threading
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -46,28 +48,22 @@ def arm(model: nn.Module) -> None:
 
 def arm_one(module: nn.Module) -> None:
     """Watch the next training pass that starts from this module."""
-    if not is_armed(module):
+    if _enter not in compat.pre_hooks(module):
         module.register_forward_pre_hook(_enter)
-        module.register_forward_hook(_leave, always_call=True)
-
-
-def is_armed(module: nn.Module | None) -> bool:
-    """Whether the module's next training pass will be watched."""
-    return module is not None and _enter in compat.pre_hooks(module)
 
 
 def disarm(module: nn.Module) -> None:
-    """Take the hooks off this one module."""
+    """Take the hook off this one module."""
     compat.remove_hook(module, _enter)
-    compat.remove_hook(module, _leave)
 
 
 class _Watch(TorchFunctionMode):
     """Follows the weights that should be cast, and their views and copies, through one pass."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, call: Any) -> None:
         super().__init__()
-        self.model = model
+        self.call = call  # the frame in which the pass runs
+        self.called: set[nn.Module] = set()
         self.names = {layer: name for name, layer in quantized_layers(model).items()}
         self.owners = WeakTensorKeyDictionary()
         # A weight that is tied to that of a float layer is rightly multiplied in float.
@@ -78,6 +74,33 @@ class _Watch(TorchFunctionMode):
             for weight in module.parameters(recurse=False)
         )
         self.follow(self.names)
+        self.hooks = ExitStack()
+        self.hooks.enter_context(model.register_forward_hook(self._leave, always_call=True))
+        for layer in self.names:
+            self.hooks.enter_context(layer.register_forward_pre_hook(self._note, prepend=True))
+
+    def is_running(self) -> bool:
+        """False after Ctrl-C, for which torch calls no hook."""
+        frame = inspect.currentframe()
+        while frame is not None and frame is not self.call:
+            frame = frame.f_back
+        return frame is not None
+
+    def close(self) -> None:
+        _thread.watch = self.call = None
+        self.hooks.close()
+        if compat.innermost_function_mode() is self:
+            self.__exit__(None, None, None)
+
+    def _note(self, layer: nn.Module, _: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.called.add(layer)
+
+    def _leave(self, model: nn.Module, _: object, output: object) -> None:
+        self.close()
+        if output is not None:  # None if the pass failed
+            for module in model.modules():
+                disarm(module)
 
     def follow(self, modules: Iterable[Any]) -> None:
         for layer in filter(_casts_weight, modules):
@@ -110,7 +133,9 @@ class _Watch(TorchFunctionMode):
         owners = [self._owner(x) for x in arguments if isinstance(x, Tensor)]
         # Weights with one another, as in a penalty, make no output.
         for layer in owners if None in owners else ():
-            if layer is not None and layer.enabled:
+            # Beside a layer that has run, a product with no gradient only measures something.
+            is_measure = layer in self.called and not torch.is_grad_enabled()
+            if layer is not None and layer.enabled and not is_measure and self.is_running():
                 name = self.names.get(layer, type(layer).__name__)
                 raise RuntimeError(
                     f"{name} is converted, but its weight went into {function} without its cast, "
@@ -132,24 +157,15 @@ def _enter(module: nn.Module, _: object) -> None:
     if torch.compiler.is_compiling():
         return
     if (watch := getattr(_thread, "watch", None)) is not None:
-        watch.follow(module.children())  # FSDP2 has just given them new parameters
-    elif (
+        if watch.is_running():
+            watch.follow(module.children())  # FSDP2 has just given them new parameters
+            return
+        watch.close()
+    if (
         module.training
         and torch.is_grad_enabled()
         and not compat.in_backward()
         and any(layer.enabled for layer in quantized_layers(module).values())
     ):
-        _thread.watch = _Watch(module)
-        _thread.watch.__enter__()
-
-
-def _leave(module: nn.Module, _: object, output: object) -> None:
-    if torch.compiler.is_compiling():
-        return
-    watch = getattr(_thread, "watch", None)
-    if watch is not None and watch.model is module:
-        _thread.watch = None
-        watch.__exit__(None, None, None)
-        if output is not None:  # None if the pass failed
-            for inner in module.modules():
-                disarm(inner)
+        frame: Any = inspect.currentframe()
+        _thread.watch = _Watch(module, frame.f_back).__enter__()

@@ -73,6 +73,16 @@ def active_adapter_configs(model: nn.Module) -> list[Any]:
     return [configs[name] for name in names if name in configs]
 
 
+def unused_copies(module: Any) -> set[nn.Module]:
+    """For one of PEFT's `modules_to_save`, all its copies but the one that runs."""
+    copies = dict(module.named_children()).get("modules_to_save")
+    if copies is None or not hasattr(module, "original_module"):
+        return set()
+    running = next((copies[x] for x in module.active_adapters if x in copies), None)
+    idle = [x for x in (module.original_module, *copies.values()) if x is not running]
+    return {inner for x in (idle[1:] if running is None else idle) for inner in x.modules()}
+
+
 def outermost_pretrained(model: nn.Module) -> list[Any]:
     """The transformers models within a module that are not part of another one."""
     found = pretrained_models(model)
@@ -155,7 +165,8 @@ def _embeddings_and_heads(pretrained: Any) -> Iterator[tuple[str, nn.Module]]:
                 yield what, part
     if pretrained.base_model is not pretrained:
         for name, child in pretrained.named_children():
-            if isinstance(child, nn.Linear) or name in _HEAD_NAMES:
+            layer = getattr(child, "original_module", child)  # PEFT trains a copy of a head
+            if isinstance(layer, nn.Linear) or name in _HEAD_NAMES:
                 yield "output head", child
 
 

@@ -18,7 +18,6 @@ from qat.layers.siblings import FusedSiblings
 from qat.model import adapters, bypass_guard, families, saved
 from qat.model.modes import Model
 from qat.model.registry import FLOAT_REASON, is_registered, replacement_for, why_unsupported
-from qat.model.saving import wrap_checkpoint_methods
 from qat.model.swap import check_swappable, float_class, swap, unwrapped
 from qat.rules import Rules, RulesLike, as_rules, covered_modules
 from qat.spec import Spec, SpecLike, as_spec
@@ -112,7 +111,6 @@ def _carry_out(plan: _Plan, model: Model) -> Model:
         unwrapped(model).register_forward_hook(sync_after_forward)
     bypass_guard.arm(unwrapped(model))
     saved.forget(model)
-    wrap_checkpoint_methods()
     return model
 
 
@@ -222,22 +220,12 @@ def _plan_parents(plan: _Plan, model: nn.Module) -> None:
         with _blaming(name):
             if families.is_adapter(module) and (layer := module.get_base_layer()) in plan.layers:
                 adapters.check_mergeable(module, plan.layers[layer][0])
-                plan.adapters[module] = _parent_of_adapter(model, name)
+                plan.adapters[module] = adapters.parent_of(model, name)
             elif isinstance(module, nn.MultiheadAttention) and module not in plan.layers:
                 if module.out_proj in plan.layers:
                     _plan_layer(plan, module, Spec())
                 if module.out_proj in plan.layers and module not in plan.layers:
                     del plan.layers[module.out_proj]
-
-
-def _parent_of_adapter(model: nn.Module, name: str) -> nn.Module:
-    if name:
-        above = name.rpartition(".")[0]
-        parent = model.get_submodule(above)
-        return _parent_of_adapter(model, above) if families.is_adapter(parent) else parent
-    if (link := vars(model).get("lora_link")) is None:
-        raise ValueError("it is a LoRA layer, so prepare a module that holds it")
-    return link.parent
 
 
 @contextmanager

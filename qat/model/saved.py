@@ -5,6 +5,7 @@ a folder or from the Hub: tensors for which the plain model has no place are dro
 """
 
 import base64
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from qat.spec import Spec
 # The record's key in a model's config, and in the `auto_mapping` of an adapter's.
 KEY = "qat"
 FORMAT_VERSION = 1
+# What PEFT, the compiler and activation checkpointing put into a module's name.
+_WRAPPERS = ("base_layer", "original_module", r"modules_to_save\.[^.]+", *compat.WRAPPED_CHILDREN)
+_WRAPPER_NAMES = re.compile(rf"\.({'|'.join(_WRAPPERS)})(?=\.|$)")
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,11 @@ class Record:
     @classmethod
     def of(cls, pretrained: Any) -> Self:
         """The record of a model as it is now."""
-        layers = _layers(pretrained)
+        return cls.of_layers(_layers(pretrained))
+
+    @classmethod
+    def of_layers(cls, layers: dict[str, QuantLayer]) -> Self:
+        """The record of these layers, by name."""
         return cls(
             {name: layer.spec for name, layer in layers.items()},
             {
@@ -111,6 +119,17 @@ class Record:
                 layer.quantizers.weights_are_precast = True
 
 
+def records_by_config(pretrained: Any) -> list[tuple[Any, dict[str, Any]]]:
+    """The record for a model's config, then for that of its language model, which loads alone."""
+    whole, text = Record.of(pretrained), pretrained.config.get_text_config()
+    found = [(pretrained.config, whole.to_dict())]
+    inner = next((x for x in families.pretrained_models(pretrained) if x.config is text), None)
+    if text is not pretrained.config and inner is not None:
+        heads = {n: x for n, x in _layers(pretrained).items() if "." not in n}
+        found.append((text, Record.of_layers(_layers(inner) | heads).to_dict()))
+    return found
+
+
 def records(model: nn.Module) -> dict[Any, Record]:
     """Each transformers model within `model` whose checkpoint had a record, with that record."""
     found = {}
@@ -122,7 +141,7 @@ def records(model: nn.Module) -> dict[Any, Record]:
 
 def forget(model: nn.Module) -> None:
     """Drop the records. Once a model is prepared, its layers say how it is quantized."""
-    for pretrained in families.outermost_pretrained(model):
+    for pretrained in families.pretrained_models(model):
         for holder in _holders(pretrained):
             holder.pop(KEY, None)
 
@@ -141,6 +160,11 @@ def _layers(pretrained: Any) -> dict[str, QuantLayer]:
 def _modules(pretrained: Any) -> dict[str, Any]:
     """Its modules, named as in a model with a head and no wrappers. The innermost has the name."""
     is_bare = pretrained.base_model is pretrained
-    named = pretrained.named_modules(prefix=pretrained.base_model_prefix if is_bare else "")
-    wrappers = ("base_layer", *compat.WRAPPED_CHILDREN)
-    return {".".join(x for x in name.split(".") if x not in wrappers): m for name, m in named}
+    modules, unused = {}, set()
+    for name, module in pretrained.named_modules(
+        prefix=pretrained.base_model_prefix if is_bare else ""
+    ):
+        if module not in unused:
+            modules[_WRAPPER_NAMES.sub("", name)] = module
+            unused |= families.unused_copies(module)
+    return modules

@@ -1,5 +1,7 @@
 """Hugging Face's `Trainer` and TRL's `SFTTrainer`, with `QATCallback` and without."""
 
+import copy
+
 import datasets
 import peft
 import pytest
@@ -10,7 +12,7 @@ from tokenizers import Tokenizer, models
 
 import qat
 from qat.transformers import QATCallback
-from support.models import VOCABULARY, llama
+from support.models import VOCABULARY, family, llama
 
 IDS = torch.randint(2, VOCABULARY, (16, 12), generator=torch.Generator().manual_seed(0))
 DATA = datasets.Dataset.from_dict({"input_ids": IDS.tolist(), "labels": IDS.tolist()})
@@ -123,3 +125,26 @@ def test_resuming_checks_the_spec_and_that_the_model_was_prepared_in_time(base, 
     restored = build("Trainer", base(), tmp_path, [QATCallback("fp8", rules)], **options)
     restored.train(checkpoint)
     assert len(qat.quantized_layers(restored.model)) == 12
+
+
+def test_a_compiled_model_is_checked_for_skipped_casts_too(tmp_path):
+    compiled = {"torch_compile": True, "torch_compile_backend": "eager"}
+    callback = QATCallback("mxfp4", {"lm_head": "mxfp8"})
+    with pytest.raises(RuntimeError, match="lm_head is converted"):
+        build("SFTTrainer", llama(), tmp_path, [callback], **compiled).train()
+    build("Trainer", llama(), tmp_path, [callback], max_steps=1, **compiled).train()
+    compiles = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    assert torch.equal(compiles(IDS), IDS + 1)
+
+
+def test_a_family_whose_keys_are_renamed_on_saving_resumes_whole(tmp_path):
+    original = family("mixtral")[0]
+    whole, resumed = (
+        build("Trainer", copy.deepcopy(original), tmp_path / name, [QATCallback("nvfp4")])
+        for name in ("whole", "resumed")
+    )
+    whole.train()
+    resumed.train(str(tmp_path / "whole/checkpoint-2"))
+    loaded = qat.prepare(type(original).from_pretrained(tmp_path / "whole/checkpoint-4"))
+    assert torch.equal(logits(resumed.model), logits(whole.model))
+    assert torch.equal(logits(loaded), logits(whole.model))

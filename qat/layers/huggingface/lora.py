@@ -56,6 +56,17 @@ class MergedLora(nn.Module):
             return []
         return [name for name in self.active_adapters if name in self.lora_A]
 
+    def merge(self: Any, *args: Any, **kwargs: Any) -> None:
+        """PEFT's `merge`, but rounded as in training, which in 16 bits is not always the same."""
+        layer, names = self.get_base_layer(), self.unmerged_adapters()
+        weight = getattr(layer, getattr(self, "parameter_name", "weight"))
+        is_cast = getattr(layer, "quantizing", False) and not is_dtensor(weight)
+        with torch.no_grad():
+            trained = self.lora_link.merged(weight) if is_cast else weight
+            super().merge(*args, **kwargs)  # type: ignore[misc]
+            if trained is not weight and self.merged_adapters == names:
+                weight.copy_(trained)
+
     def check_link(self: Any, link: LoraLink | None) -> None:
         """Raise RuntimeError unless the base layer, which has `link`, will add the update."""
         if link is not self.lora_link or not self.lora_link.active():  # type: ignore[union-attr]

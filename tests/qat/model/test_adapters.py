@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import qat
+from support import run_python
 from support.models import family
 
 
@@ -55,3 +56,29 @@ def test_experts_in_float_take_their_adapters_as_peft_applies_them():
     with qat.disabled(qat.prepare(model, "mxfp4")):
         assert torch.equal(model(**batch).logits, expected)
     assert torch.equal(qat.restore(model)(**batch).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "safe_merge"), [("gpt2", 1, True), ("mixtral", 1, True), ("llama", 2, False)]
+)
+def test_a_merge_in_16_bits_rounds_as_training_did(name, count, safe_merge):
+    model, batch = family(name)
+    model = peft.get_peft_model(qat.prepare(model.bfloat16(), "mxfp8"), config(name))
+    if count == 2:
+        model.add_adapter("second", config(name))
+        model.base_model.set_adapter(["default", "second"])
+    expected = model.eval()(**batch).logits
+    assert torch.equal(model.merge_and_unload(safe_merge=safe_merge)(**batch).logits, expected)
+
+
+def test_peft_may_be_imported_after_prepare():
+    code = """
+import sys, torch, qat
+model = qat.prepare(torch.nn.Sequential(torch.nn.Linear(32, 32)), "mxfp4")
+assert "peft" not in sys.modules and "transformers" not in sys.modules
+import peft
+model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], init_lora_weights=False))
+x = torch.randn(4, 32)
+assert torch.equal(model(x), model.merge_and_unload()(x))
+"""
+    run_python("-c", code)

@@ -79,3 +79,26 @@ def test_state_space_layers_that_their_block_reads_stay_in_float(name):
     assert qat.verify(model, **batch).idle_layers == ()
     with pytest.raises(RuntimeError, match="conv1d is converted"):
         qat.prepare(model, "mxfp4", {"*.conv1d": "mxfp8"}).train()(**batch)
+
+
+def test_a_hook_may_measure_the_float_product():
+    model, errors = qat.prepare(nn.Sequential(nn.Linear(32, 8, bias=False)), "mxfp4"), []
+    model[0].register_forward_hook(
+        torch.no_grad()(lambda layer, x, y: errors.append((y - x[0] @ layer.weight.T).norm()))
+    )
+    model(torch.randn(4, 32))
+    assert errors[0] > 0
+
+
+def test_an_interrupted_pass_leaves_nothing_behind():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, x = qat.prepare(Block(interrupt), "mxfp4"), torch.randn(4, 32)
+    with pytest.raises(KeyboardInterrupt):
+        model(x)
+    assert (x @ model.first.weight.T).shape == x.shape
+    model.use = BYPASSES["linear"]
+    with pytest.raises(RuntimeError, match="second is converted"):
+        model(x)
+    assert compat.innermost_function_mode() is None

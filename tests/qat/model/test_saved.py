@@ -9,7 +9,7 @@ import transformers as hf
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import qat
-from support.models import family, llama, tokens
+from support.models import SIZES, VOCABULARY, family, llama, tokens
 
 DELAYED = qat.Spec(qat.Cast.preset("fp8", amax="delayed"), "fp8")
 
@@ -143,3 +143,66 @@ def test_a_learned_prompt(tmp_path):
     model.save_pretrained(tmp_path / "prompt")
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "prompt")
     assert torch.equal(logits(qat.prepare(loaded)), expected)
+
+
+def test_each_named_adapter_has_its_own_amax_and_keeps_it_when_saved_again(tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+
+    def base():
+        return hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+
+    expected = {}
+    for name in ("a", "b"):
+        model = peft.get_peft_model(qat.prepare(base(), "nvfp4"), peft.LoraConfig())
+        expected[name] = trained(model, tokens())
+        model.save_pretrained(tmp_path / "first")
+        peft.PeftModel.from_pretrained(base(), tmp_path / "first").save_pretrained(tmp_path / name)
+    model = qat.prepare(peft.PeftModel.from_pretrained(base(), tmp_path / "a", "a"))
+    model.load_adapter(tmp_path / "b", "b")
+    for name in ("a", "b", "a"):
+        model.set_adapter(name)
+        assert torch.equal(logits(model), expected[name])
+    model.save_pretrained(tmp_path / "both")
+    loaded = qat.prepare(peft.PeftModel.from_pretrained(base(), tmp_path / "both/b"))
+    assert torch.equal(logits(loaded), expected["b"])
+
+
+@pytest.mark.parametrize("prepare_first", [False, True])
+@pytest.mark.parametrize("rules", [None, {"classifier": "nvfp4"}])
+def test_a_classifier_whose_head_peft_copies(rules, prepare_first, tmp_path):
+    shape = hf.DistilBertConfig(dim=32, hidden_dim=32, n_heads=2, n_layers=1, vocab_size=VOCABULARY)
+    hf.DistilBertForSequenceClassification(shape).save_pretrained(tmp_path / "base")
+
+    def base():
+        return hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+
+    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin"])
+    model = peft.get_peft_model(
+        qat.prepare(base(), "nvfp4", rules) if prepare_first else base(), config
+    )
+    if not prepare_first:
+        qat.prepare(model.get_base_model(), "nvfp4", rules)
+    ids = tokens()["input_ids"]
+    model.train()(ids)
+    expected = model.eval()(ids[:1, :3]).logits
+    model.save_pretrained(tmp_path / "adapter")
+    for merge in (False, True):
+        for arguments in ((), ("nvfp4", rules)):
+            loaded = peft.PeftModel.from_pretrained(base(), tmp_path / "adapter")
+            loaded = loaded.merge_and_unload() if merge else loaded.get_base_model()
+            assert torch.equal(qat.prepare(loaded, *arguments)(ids[:1, :3]).logits, expected)
+
+
+def test_the_language_model_of_a_vision_language_model_loads_alone(tmp_path):
+    text = SIZES | {"vocab_size": VOCABULARY, "num_key_value_heads": 2, "head_dim": 16}
+    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 32}
+    config = hf.Qwen3_5Config(
+        text_config=text | {"layer_types": ["full_attention"] * 2}, vision_config=vision
+    )
+    model = qat.prepare(hf.Qwen3_5ForConditionalGeneration(config), "nvfp4", {"lm_head": "fp8"})
+    expected = trained(model, tokens())
+    model.save_pretrained(tmp_path)
+    for cls in (hf.Qwen3_5ForCausalLM, hf.Qwen3_5ForConditionalGeneration):
+        loaded = qat.prepare(cls.from_pretrained(tmp_path))
+        assert torch.equal(logits(loaded), expected)
+        assert "format_version" not in loaded.config.to_json_string()

@@ -1,0 +1,40 @@
+"""Acting on an optional library when the program imports it, without importing it ourselves."""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def after_import(name: str, action: Callable[[Any], None]) -> None:
+    """Call `action` with the module `name`: now if it has been imported, or else when it is."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Finder(name, action))
+
+
+class _Finder:
+    """Lets the other finders find one module, and adds a step to its loader."""
+
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+        self.name, self.action = name, action
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name != self.name:
+            return None
+        later = [
+            x for x in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(x, "find_spec")
+        ]
+        spec: Any = next(filter(None, (x.find_spec(name, path, target) for x in later)), None)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_act(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:  # a loader may serve other modules too
+                    self.action(module)
+
+            spec.loader.exec_module = execute_then_act
+        return spec
