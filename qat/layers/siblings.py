@@ -43,7 +43,6 @@ class FusedSiblings:
         for layer in self._layers():
             vars(layer)["fused_siblings"] = self
         self._parent().register_forward_pre_hook(self._start_pass)
-        self._parent().register_forward_hook(self._end_pass, always_call=True)
         if self.sharing():
             self.keep_alive()
 
@@ -98,13 +97,18 @@ class FusedSiblings:
         measured = None if torch.compiler.is_compiling() else self._measured
         return {} if measured is None else measured
 
-    def _start_pass(self, *_: object) -> None:
+    # The compiler tells forward hooks apart by their ids, so one that stayed would have each block
+    # compiled anew.
+    def _start_pass(self, parent: nn.Module, _: object) -> None:
         if not torch.compiler.is_compiling():
             self._measured = {}
+            parent.register_forward_hook(self._end_pass, always_call=True)
 
-    def _end_pass(self, *_: object) -> None:
+    def _end_pass(self, parent: nn.Module, _: object, output: object) -> None:
         if not torch.compiler.is_compiling():
             self._measured = None
+            if output is not None:  # after an error, torch is still going through the hooks
+                compat.remove_hook(parent, self._end_pass)
 
 
 def _inner_layer(child: nn.Module) -> nn.Module:

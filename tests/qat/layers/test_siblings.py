@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 
 import qat
 from qat import Spec, fake_quant
@@ -146,3 +147,15 @@ def test_a_sibling_that_outlives_its_model_keeps_its_scale():
     del model
     assert torch.equal(up(x), expected)
     assert torch.equal(copy.deepcopy(up)(x), expected)
+
+
+@pytest.mark.parametrize("spec", ["mxfp4", "nvfp4"])
+def test_blocks_that_are_compiled_one_by_one_share_a_graph(spec):
+    model, counter = qat.prepare(llama(num_hidden_layers=3), spec), CompileCounter()
+    batch = tokens() | {"use_cache": False}
+    model.eval()(**batch)
+    for block in model.model.layers:
+        block.compile(backend=counter, fullgraph=True)
+    for _ in range(3):
+        model.train()(**batch).loss.backward()
+    assert counter.frame_count == 2  # the first pass, which is watched, and all the others
