@@ -75,6 +75,7 @@ def test_autograd():
     assert (compat.view_base(y[1:]) is y, compat.view_base(y)) == (True, None)
     with torch.overrides.BaseTorchFunctionMode() as mode:
         assert compat.innermost_function_mode() is mode
+    assert compat.is_exporting() is False
     assert compat.write_count(y) + 1 == compat.write_count(y.add_(1))
 
 

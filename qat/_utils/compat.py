@@ -61,6 +61,11 @@ def write_count(x: Tensor) -> int:
 # ---- torch: operators
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def innermost_function_mode() -> Any:
     """The `TorchFunctionMode` that this thread entered last, or None."""
     return torch.overrides._get_current_function_mode()

@@ -77,7 +77,7 @@ class _Watch(TorchFunctionMode):
         self.hooks = ExitStack()
         self.hooks.enter_context(model.register_forward_hook(self._leave, always_call=True))
         for layer in self.names:
-            self.hooks.enter_context(layer.register_forward_pre_hook(self._note, prepend=True))
+            self.hooks.enter_context(layer.register_forward_pre_hook(_note_call, prepend=True))
 
     def is_running(self) -> bool:
         """False after Ctrl-C, for which torch calls no hook."""
@@ -91,10 +91,6 @@ class _Watch(TorchFunctionMode):
         self.hooks.close()
         if compat.innermost_function_mode() is self:
             self.__exit__(None, None, None)
-
-    def _note(self, layer: nn.Module, _: object) -> None:
-        if not torch.compiler.is_compiling():
-            self.called.add(layer)
 
     def _leave(self, model: nn.Module, _: object, output: object) -> None:
         self.close()
@@ -151,6 +147,11 @@ def _casts_weight(module: nn.Module) -> bool:
         and module.spec.weight is not None
         and not (module.quantizers.weights_are_precast or isinstance(module, _LOOKUPS))
     )
+
+
+def _note_call(layer: nn.Module, _: object) -> None:
+    if not torch.compiler.is_compiling() and (watch := getattr(_thread, "watch", None)):
+        watch.called.add(layer)
 
 
 def _enter(module: nn.Module, _: object) -> None:

@@ -98,7 +98,7 @@ class _Guard:
 
 def _may_be_repeated() -> bool:
     """Checkpointing repeats a pass with gradients on. An exported graph leaves this process."""
-    return torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    return torch.is_grad_enabled() and not compat.is_exporting()
 
 
 def _check_by_handle(handle: Tensor, is_off: bool) -> None:
