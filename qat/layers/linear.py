@@ -41,7 +41,7 @@ class LinearLayer(QuantLayer):
             type(self).forward is not LinearLayer.forward
             or is_parametrized(self)
             or any(
-                getattr(hook, "__module__", "") != QuantLayer.__module__
+                not getattr(hook, "__module__", "").startswith("qat.")
                 for hook in compat.pre_hooks(self)
             )
             or (self.lora_link is not None and not self.lora_link.active())  # PEFT may unmerge

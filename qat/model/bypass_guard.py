@@ -168,5 +168,5 @@ def _enter(module: nn.Module, _: object) -> None:
         and not compat.in_backward()
         and any(layer.enabled for layer in quantized_layers(module).values())
     ):
-        frame: Any = inspect.currentframe()
-        _thread.watch = _Watch(module, frame.f_back).__enter__()
+        # A frame that held itself in a variable would keep the model alive.
+        _thread.watch = _Watch(module, getattr(inspect.currentframe(), "f_back", None)).__enter__()
