@@ -11,10 +11,9 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "kernels")]
 
 import torch  # noqa: E402
+from casts import cast_rows, overhead_rows, peer_rows  # noqa: E402
 from host import compiled_rows, host_rows  # noqa: E402
 from steps import step_rows  # noqa: E402
-
-from casts import cast_rows, overhead_rows, peer_rows  # noqa: E402
 
 SECTIONS = {
     "casts": ("Time over x.clone()", cast_rows, 11),
