@@ -88,13 +88,13 @@ def quantize(
     seed: Tensor | int | None = None,
     rows: Tensor | None = None,
 ) -> Tensor:
-    """`fake_quant` without the rotation, for callers that have applied that themselves.
+    """`fake_quant` that also takes a cast with a rotation, whose result then stays rotated.
 
     With int64 `rows`, `x` is a table and the result is those rows of its cast. The caller then
     gives the amax of a tensor-level scale, takes no tiles, and works out the gradient.
     """
     backend, dim = checked_backend(x, backend), checked_dim(x, dim)
-    state = CastState(checked_seed(x, cast, seed), checked_amax(x, cast, amax))
+    state = CastState(seed_for(x, cast, seed), checked_amax(x, cast, amax))
     return apply_cast(x, cast, dim, state, backend, rows)
 
 
@@ -113,6 +113,9 @@ def apply_cast(
     """
     if (rank := x.dim()) == 0:
         return apply_cast(x[None], cast, 0, state, backend)[0]
+    if cast.hadamard is not None and (needs_grad(x) or in_forward_mode()):
+        # Apart, the rotation and the cast each have a gradient.
+        x, cast = rotate(x, cast.hadamard, dim, backend), cast.replace(hadamard=None)
     seed, amax, own_amax = state
     arguments = cast.key, dim % rank, seed, amax, own_amax, rows, backend
     if in_forward_mode():
@@ -129,7 +132,7 @@ def apply_cast(
 def clip_gradient(
     grad: Tensor, x: Tensor, cast: Cast, dim: int, state: CastState, rows: Tensor | None = None
 ) -> Tensor:
-    """The gradient of `apply_cast` at `x`, given the gradient of its result."""
+    """The gradient that `apply_cast` passes back to `x`, or to x's rotation if it has one."""
     if cast.gradient != "clipped":
         return grad
     arguments = cast.key, dim % x.dim(), *state, rows, default_backend(x)
@@ -149,10 +152,10 @@ def tensor_amax(x: Tensor, backend: str | None = None) -> Tensor:
     return measure_amax(x, checked_backend(x, backend))
 
 
-def measure_amax(x: Tensor, backend: str) -> Tensor:
-    """`tensor_amax` with no checks."""
+def measure_amax(x: Tensor, backend: str, hadamard: int | None = None, dim: int = -1) -> Tensor:
+    """`tensor_amax` with no checks, after any rotation of size `hadamard` along `dim`."""
     x = x.detach() if needs_grad(x) else x
-    return ops.amax(x, backend) if needs_dispatcher(x) else ops.run_amax(x, backend)
+    return (ops.amax if needs_dispatcher(x) else ops.run_amax)(x, hadamard, dim, backend)
 
 
 def draw_seed(cast: Cast, device: torch.device) -> Tensor | None:
@@ -205,10 +208,15 @@ def checked_dim(x: Tensor, dim: int) -> int:
     return dim % rank
 
 
-def checked_seed(x: Tensor, cast: Cast, seed: Tensor | int | None) -> Tensor | None:
-    """The user's seed as an int64 scalar on x's device, or a new one if the cast needs it."""
+def seed_for(x: Tensor, cast: Cast, seed: Tensor | int | None) -> Tensor | None:
+    """The user's seed or a new one, if the cast needs one."""
     if seed is None or not cast.is_random:
         return draw_seed(cast, x.device)
+    return checked_seed(x, seed)
+
+
+def checked_seed(x: Tensor, seed: Tensor | int) -> Tensor:
+    """The user's seed as an int64 scalar on x's device."""
     if not isinstance(seed, Tensor):
         seed = integer("seed", seed, 0, 2**63 - 1)
         return torch.full((), seed, dtype=torch.int64, device=x.device)

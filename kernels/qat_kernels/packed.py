@@ -17,7 +17,7 @@ from qat_kernels.functional import (
     checked_amax,
     checked_backend,
     checked_dim,
-    checked_seed,
+    seed_for,
     tensor_amax,
     unrotated_cast,
 )
@@ -182,7 +182,7 @@ def pack(
     if amax is None and cast.scale == "e4m3fn":
         amax = tensor_amax(x, backend)
     matrix = torch.atleast_1d(x.detach()).movedim(dim, -1).reshape(_as_matrix(x.shape, dim))
-    codes, scales = packing.pack(matrix, cast.key, checked_seed(x, cast, seed), amax, backend)
+    codes, scales = packing.pack(matrix, cast.key, seed_for(x, cast, seed), amax, backend)
     kept = amax.abs() if amax is not None and cast.scale == "e4m3fn" else None
     return Packed(codes, scales, kept, cast, tuple(x.shape), x.dtype, dim)
 

@@ -38,9 +38,9 @@ class QuantizedWeight:
 
     def pack(self) -> Packed:
         """The codes and scales that the layer computes with in eval mode, after any rotation."""
-        cast = self.quantizer.cast
-        x = rotated(self.matrix, cast, -1)
+        cast, x = self.quantizer.cast, self.quantizer.operand(self.matrix, -1)
         state = self.quantizer.state(x, self.layer, "eval", default_backend(x), self.known_amax)
+        x = rotated(self.matrix, cast, -1)
         return pack(x, cast.replace(hadamard=None), seed=state.seed, amax=state.amax)
 
 

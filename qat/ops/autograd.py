@@ -94,8 +94,8 @@ class _Pass:
             return self.converted(x), None
         backend = default_backend(x)
         unfolded, dim = self.product.unfold(quantizer.role, x)
-        unfolded = rotated(unfolded, quantizer.cast, dim)
-        state = quantizer.state(unfolded, self.layer, self.phase, backend, known)
+        unfolded = quantizer.operand(unfolded, dim)
+        state = quantizer.state(unfolded, self.layer, self.phase, backend, known, dim)
         result = quantizer.apply(unfolded, dim, state, backend)
         folded = self.product.fold(quantizer.role, result, x)
         return self.converted(folded), _Applied(quantizer, state, backend, known.shared)
@@ -106,7 +106,7 @@ class _Pass:
             return self.converted(x)
         quantizer, state, backend, _ = applied
         unfolded, dim = self.product.unfold(quantizer.role, x)
-        unfolded = rotated(unfolded, quantizer.cast, dim)
+        unfolded = quantizer.operand(unfolded, dim)
         result = quantizer.values(unfolded, dim, state, backend, None, grad_output)
         return self.converted(self.product.fold(quantizer.role, result, x))
 
@@ -124,8 +124,8 @@ class _Pass:
         grad, _ = self.product.unfold(role, grad)
         grad = grad if is_rotated else rotated(grad, cast, dim)
         if cast.gradient == "clipped":
-            seen = rotated(unfolded, cast, dim)
-            grad = applied.quantizer.clip(grad, seen, cast, dim, applied.state)
+            operand = applied.quantizer.operand(unfolded, dim)
+            grad = applied.quantizer.clip(grad, operand, dim, applied.state)
         return self.product.fold(role, unrotated(grad, cast, dim, unfolded.shape[dim]), x)
 
     def converted(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qat.ops.amax import Phase, StoredAmax
-from qat.ops.rotation import rotated
+from qat.ops.rotation import padded, rotated
 from qat.spec import FORWARD_ROLES, Spec
 from qat.wire import Codec
 from qat_kernels import Cast
@@ -20,7 +20,6 @@ from qat_kernels.functional import (
     default_backend,
     draw_seed,
     measure_amax,
-    tensor_amax,
 )
 
 # Is shown a tensor, its cast, and the mask of the elements that were clipped.
@@ -52,7 +51,8 @@ class Quantizer:
     """Casts one tensor of a layer. A layer builds its quantizers when its spec is set.
 
     A cast takes two steps. `state` measures the tensor, updates any stored amax and picks a
-    seed; `apply` casts with that state, and gives the same result each time.
+    seed; `apply` casts with that state, and gives the same result each time. A tensor that is
+    to be rotated goes through `operand` first.
 
     Args:
         role: The field of `Spec` that it carries out, such as "input" or "grad_output".
@@ -66,6 +66,7 @@ class Quantizer:
 
     def __init__(self, role: str, cast: Cast, stored: StoredAmax | None = None) -> None:
         self.role, self.cast, self.stored = role, cast, stored
+        self._kernel_cast = cast  # the part of the cast that `operand` leaves to the kernels
         self.measures = cast.measures_amax
         self.is_precast = False
         self._observer: Observer | None = None
@@ -84,10 +85,20 @@ class Quantizer:
         state = self.state(x, layer, phase_of(layer), backend)
         return self.apply(x, dim, state, backend)
 
+    def operand(self, x: Tensor, dim: int) -> Tensor:
+        """`x` as the other methods take it: padded for any rotation along `dim`."""
+        return padded(x, self.cast, dim)
+
     def state(
-        self, x: Tensor, layer: Any, phase: Phase, backend: str, known: KnownAmax = UNKNOWN
+        self,
+        x: Tensor,
+        layer: Any,
+        phase: Phase,
+        backend: str,
+        known: KnownAmax = UNKNOWN,
+        dim: int = -1,
     ) -> CastState:
-        """The seed and the amax with which to cast `x`, after any rotation.
+        """The seed and the amax with which to cast `x`.
 
         Args:
             x: The tensor.
@@ -95,12 +106,13 @@ class Quantizer:
             phase: What to do with that amax.
             backend: The back end that casts `x`.
             known: What has been measured of `x` already.
+            dim: The dimension along which it is rotated, if it is.
         """
         if self._stateless:
             return _STATELESS
         own, amax = known
         if own is None and self._needs_own_amax:
-            own = measure_amax(x, backend)
+            own = measure_amax(x, backend, self._kernel_cast.hadamard, dim)
         if not self.measures:
             amax = checked_amax(x, self.cast, None)
         elif self.stored is not None:
@@ -118,9 +130,9 @@ class Quantizer:
         """The cast of `x`, or of those `rows` of it, along `dim`, with a `state` and `backend`."""
         result = self.values(x, dim, state, backend, rows)
         if self._observer is not None and x.dim() > 0:
-            clipping = self.cast.replace(gradient="clipped")
-            passed = self.clip(torch.ones_like(result), x, clipping, dim, state, rows)
-            self._observer(x if rows is None else x[rows], result, passed == 0)
+            passed = self.clip(torch.ones_like(result), x, dim, state, rows, always=True)
+            seen = rotated(x, self._kernel_cast, dim) if rows is None else x[rows]
+            self._observer(seen, result, passed == 0)
         return result
 
     def values(
@@ -143,35 +155,37 @@ class Quantizer:
             after: A compiled graph runs the cast no earlier than it has this tensor.
         """
         if isinstance(state, _Uncast):
-            return x
-        return apply_cast(x, self.cast, dim, state, backend, rows, after)
+            return rotated(x, self._kernel_cast, dim)
+        return apply_cast(x, self._kernel_cast, dim, state, backend, rows, after)
 
     def clip(
         self,
         grad: Tensor,
         x: Tensor,
-        cast: Cast,
         dim: int,
         state: CastState,
         rows: Tensor | None = None,
+        always: bool = False,
     ) -> Tensor:
-        """The gradient of `apply`, with zeros where `x` is out of range if that is clipped.
+        """`grad` with zeros where `x`, after any rotation, is out of range, if that is clipped.
 
         Args:
             grad: The gradient of the result.
             x: The tensor that was cast.
-            cast: This quantizer's cast, with the `gradient` to follow.
             dim: The dimension along which blocks run.
             state: What `state` returned for `x`.
             rows: The rows that were taken, if `x` is a table.
+            always: Clip even if the cast's gradient is the identity.
         """
         if isinstance(state, _Uncast):
             return grad
+        cast = self._kernel_cast.replace(gradient="clipped") if always else self._kernel_cast
         return clip_gradient(grad, x, cast, dim, state, rows)
 
     def measure(self, matrix: Tensor) -> Tensor:
         """The amax of a matrix as this quantizer sees it: after any rotation of its rows."""
-        return tensor_amax(rotated(matrix.detach(), self.cast, -1))
+        matrix = padded(matrix.detach(), self.cast, -1)
+        return measure_amax(matrix, default_backend(matrix), self.cast.hadamard)
 
     @contextmanager
     def observed(self, observer: Observer) -> Iterator[None]:
@@ -193,16 +207,27 @@ class TokenQuantizer(Quantizer):
 
     def __init__(self, role: str, cast: Cast, stored: StoredAmax | None = None) -> None:
         super().__init__(role, _within_rows(cast), stored)
+        self._kernel_cast = self.cast.replace(hadamard=None)
         self._casts_activations = True
 
+    def operand(self, x: Tensor, dim: int) -> Tensor:
+        """`x` after any rotation along `dim`, which comes before each row is measured."""
+        return rotated(x, self.cast, dim)
+
     def state(
-        self, x: Tensor, layer: Any, phase: Phase, backend: str, known: KnownAmax = UNKNOWN
+        self,
+        x: Tensor,
+        layer: Any,
+        phase: Phase,
+        backend: str,
+        known: KnownAmax = UNKNOWN,
+        dim: int = -1,
     ) -> CastState:
         """As `Quantizer.state`, with an amax of zero where each row is to take its own."""
         if self.measures and (self.stored is None or phase == "eval"):
             zero = x.new_zeros((), dtype=torch.float32)
             known = KnownAmax(zero, zero)
-        state = super().state(x, layer, phase, backend, known)
+        state = super().state(x, layer, phase, backend, known, dim)
         # What was measured here is not the amax of the tensor that the backward pass casts.
         return state if isinstance(state, _Uncast) else CastState(state.seed, state.amax)
 
@@ -225,15 +250,15 @@ class TokenQuantizer(Quantizer):
         self,
         grad: Tensor,
         x: Tensor,
-        cast: Cast,
         dim: int,
         state: CastState,
         rows: Tensor | None = None,
+        always: bool = False,
     ) -> Tensor:
         """As `Quantizer.clip`."""
         if self.measures and state.amax is not None:
             x, state = x / _row_divisors(x, dim, state.amax), _after_division(state)
-        return super().clip(grad, x, cast, dim, state, rows).to(grad.dtype)
+        return super().clip(grad, x, dim, state, rows, always).to(grad.dtype)
 
 
 def _within_rows(cast: Cast) -> Cast:

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from qat.wire.codec import Codec
-from qat_kernels import Cast, pack
-
-_CAST = Cast("bf16", rounding="nearest_away", overflow="nonfinite")
+from qat_kernels.lowering.wire import WireFormat
 
 
 @dataclass(frozen=True)
@@ -18,13 +16,8 @@ class BF16(Codec):
     name = "bf16"
     container = torch.float16
 
-    def encoded_width(self, length: int) -> int:
-        return length
+    def _wire_format(self) -> WireFormat:
+        return WireFormat(self.name)
 
-    def _encode(self, rows: Tensor, seed: Tensor | None) -> Tensor:
-        bits = pack(rows, _CAST).codes.view(torch.int16)
-        # A cast gives every NaN one code, where c10d keeps its sign.
-        return bits.bitwise_or_(rows.signbit().short() << 15).view(torch.float16)
-
-    def _decode(self, rows: Tensor) -> Tensor:
-        return rows.view(torch.bfloat16).float()
+    def _checked_length(self, data: Tensor) -> tuple[int, Tensor | None]:
+        return data.shape[-1], None

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from qat_kernels.checks import known_keys, one_of
 from qat_kernels.compat import in_forward_mode
-from qat_kernels.functional import check_dense
+from qat_kernels.functional import check_dense, checked_seed, default_backend
+from qat_kernels.lowering.wire import WireFormat
+from qat_kernels.ops import wire as ops
 from qat_kernels.ops.autograd import with_tangent_of
-from qat_kernels.ops.library import register
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _KINDS: dict[str, type["Codec"]] = {}
-_BY_KEY: dict[str, "Codec"] = {}
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Codec(ABC):
 
     name: ClassVar[str]
     container: ClassVar[torch.dtype] = torch.uint8
+    # The format as operators take it. Each instance has its own.
+    _fields: ClassVar[tuple[str, int, str]]
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -33,35 +35,22 @@ class Codec(ABC):
 
     def encode(self, x: Tensor, seed: Tensor | None = None) -> Tensor:
         """The encoded rows, with the leading shape of `x`. A stochastic codec takes a `seed`."""
-        check_dense(x)
-        if x.dtype not in _DTYPES:
-            raise TypeError(f"x must have dtype float32, float16 or bfloat16; got {x.dtype}")
-        rows, width = _as_rows(x.detach(), "x"), self.encoded_width(x.shape[-1] if x.dim() else 1)
-        if x.numel() == 0:
-            return x.new_zeros(*x.shape[:-1], width, dtype=self.container)
-        return self._encode(rows, self._seed(x) if seed is None else seed).view(
-            *x.shape[:-1], width
-        )
+        _check_values(x)
+        seed = self._seed(x) if seed is None else checked_seed(x, seed)
+        data = ops.encode(x.detach(), *self._fields, seed, default_backend(x))
+        return _viewed(data, self.container)
 
     def decode(self, data: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values in `data`, worked out in fp32 and rounded once to `dtype`."""
-        if not isinstance(data, Tensor) or data.dtype != self.container:
-            got = getattr(data, "dtype", type(data).__name__)
-            raise TypeError(f"the buffer must be a tensor of {self.container}; got {got}")
-        if dtype not in _DTYPES:
-            raise ValueError(
-                f"dtype must be torch.float32, torch.float16 or torch.bfloat16; got {dtype!r}"
-            )
-        values = self._decode(_as_rows(data, "the buffer"))
-        return values.to(dtype).reshape(*data.shape[:-1], values.shape[1])
+        return self._decode(data, dtype, saturate=False)
 
-    def restore(self, data: Tensor, length: int, dtype: torch.dtype) -> Tensor:
-        """Decode `data` to the `length` and the `dtype` that were encoded. Finite stays finite."""
-        values = self.decode(data)[..., :length]
-        if dtype != torch.float32:
-            largest = torch.finfo(dtype).max
-            values = torch.where(values.isinf(), values, values.clamp(-largest, largest))
-        return values.to(dtype)
+    def restore(self, data: Tensor, length: int, dtype: torch.dtype, check: bool = True) -> Tensor:
+        """Decode `data` to the `length` and the `dtype` that were encoded. Finite stays finite.
+
+        The FP8 formats check their buffer, which waits for the device. With `check=False` they
+        trust it to be what one call of `encode` wrote.
+        """
+        return self._decode(data, dtype, True, None if check else length)[..., :length]
 
     def round_trip(self, x: Tensor, backward: "Codec | None" = None) -> Tensor:
         """`x` as the receiver sees it. The gradient passes straight, or through `backward`."""
@@ -73,9 +62,9 @@ class Codec(ABC):
         """The size of a tensor of this shape, once encoded."""
         return math.prod(shape[:-1]) * self.encoded_width(shape[-1]) * self.container.itemsize
 
-    @abstractmethod
     def encoded_width(self, length: int) -> int:
         """The length of an encoded row of `length` values."""
+        return self._wire_format().row_bytes(length) // self.container.itemsize
 
     @property
     def is_random(self) -> bool:
@@ -98,58 +87,69 @@ class Codec(ABC):
         return kind(**{name: value for name, value in given.items() if name != "codec"})
 
     def __post_init__(self) -> None:
-        # Operators take strings, so each codec is filed under one.
-        object.__setattr__(self, "_key", repr(self))
-        _BY_KEY[repr(self)] = self
+        object.__setattr__(self, "_fields", tuple(self._wire_format()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Codec.from_dict, (self.to_dict(),)
 
     @abstractmethod
-    def _encode(self, rows: Tensor, seed: Tensor | None) -> Tensor: ...
+    def _wire_format(self) -> WireFormat: ...
 
     @abstractmethod
-    def _decode(self, rows: Tensor) -> Tensor: ...
+    def _checked_length(self, data: Tensor) -> tuple[int, Tensor | None]:
+        """The values in a row, and a mask of those to keep if there is padding among them."""
+
+    def _decode(
+        self, data: Tensor, dtype: torch.dtype, saturate: bool, length: int | None = None
+    ) -> Tensor:
+        if not isinstance(data, Tensor) or data.dtype != self.container:
+            got = getattr(data, "dtype", type(data).__name__)
+            raise TypeError(f"the buffer must be a tensor of {self.container}; got {got}")
+        if data.dim() == 0:
+            raise ValueError("the buffer must have at least one dimension")
+        if dtype not in _DTYPES:
+            raise ValueError(
+                f"dtype must be torch.float32, torch.float16 or torch.bfloat16; got {dtype!r}"
+            )
+        length, kept = self._checked_length(data) if length is None else (length, None)
+        backend = default_backend(data.new_empty(0, dtype=dtype))
+        data = _viewed(data.detach(), torch.uint8)
+        values = ops.decode(data, *self._fields, length, dtype, saturate, backend)
+        return values if kept is None else values[..., kept]
 
     def _seed(self, x: Tensor) -> Tensor | None:
         return torch.randint(2**63 - 1, (), device=x.device) if self.is_random else None
 
     def _received(self, x: Tensor) -> Tensor:
-        values = _round_trip(x.detach(), self._key, self._seed(x))  # type: ignore[attr-defined]
+        _check_values(x)
+        values = ops.round_trip(x.detach(), *self._fields, self._seed(x), default_backend(x))
         return with_tangent_of(x, values) if in_forward_mode() else values
 
-    def _split(self, rows: Tensor, size: int, what: str) -> Tensor:
-        if rows.shape[1] % size:
+    def _count(self, data: Tensor, size: int, what: str) -> int:
+        if data.shape[-1] % size:
             raise ValueError(
-                f"a row of {rows.shape[1]} bytes is not a whole number of {size}-byte {what}: "
+                f"a row of {data.shape[-1]} bytes is not a whole number of {size}-byte {what}: "
                 f"the buffer is cut short, or was not written by {self}"
             )
-        return rows.unflatten(1, (rows.shape[1] // size, size))
+        return data.shape[-1] // size
 
 
-def padded_groups(rows: Tensor, size: int) -> Tensor:
-    """fp32 [rows, groups, size], with zeros to fill the last group."""
-    return torch.nn.functional.pad(rows.float(), (0, -rows.shape[1] % size)).unflatten(
-        1, (-1, size)
-    )
-
-
-def _as_rows(x: Tensor, name: str) -> Tensor:
+def _check_values(x: Tensor) -> None:
+    check_dense(x)
+    if x.dtype not in _DTYPES:
+        raise TypeError(f"x must have dtype float32, float16 or bfloat16; got {x.dtype}")
     if x.dim() == 0:
-        raise ValueError(f"{name} must have at least one dimension")
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        raise ValueError("x must have at least one dimension")
 
 
-def _there_and_back(x: Tensor, key: str, seed: Tensor | None) -> Tensor:
-    codec = _BY_KEY[key]
-    return x.new_empty(x.shape).copy_(codec.restore(codec.encode(x, seed), x.shape[-1], x.dtype))
-
-
-_round_trip = register(
-    "round_trip(Tensor x, str codec, Tensor? seed) -> Tensor",
-    _there_and_back,
-    lambda x, *_: x.new_empty(x.shape),
-)
+def _viewed(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same rows of bytes as another dtype. `view` alone is particular about strides."""
+    if data.dtype == dtype:
+        return data
+    shape = *data.shape[:-1], data.shape[-1] * data.itemsize // dtype.itemsize
+    if data.numel() == 0:
+        return data.new_empty(shape, dtype=dtype)
+    return data.contiguous().as_strided((data.numel(),), (1,)).view(dtype).view(shape)
 
 
 class _RoundTrip(torch.autograd.Function):

@@ -141,7 +141,7 @@ def test_the_operators_describe_themselves_truly(dim):
     torch.library.opcheck(ops.fake_quant, (x, *arguments))
     torch.library.opcheck(ops.clip_gradient, (torch.randn(x.shape), x, *arguments))
     torch.library.opcheck(ops.rotate, (x, 4, dim, False, "cpu"))
-    torch.library.opcheck(ops.amax, (x, "cpu"))
+    torch.library.opcheck(ops.amax, (x, None, -1, "cpu"))
 
 
 def test_inductor_compiles_through_the_kernels_with_dynamic_shapes():

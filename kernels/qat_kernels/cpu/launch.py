@@ -13,7 +13,7 @@ from qat_kernels.cpu import job, runtime
 from qat_kernels.cpu.codes import unpack_panels
 from qat_kernels.cpu.kernel import cast_kernel
 from qat_kernels.cpu.rotation import TILE, rotate_tiles
-from qat_kernels.lowering.call import Call, Packing
+from qat_kernels.lowering.call import Call, Packing, needs_own_amax
 from qat_kernels.lowering.layout import Layout
 from qat_kernels.lowering.plan import BOOST, Plan, gain_unit, plan_for
 
@@ -43,7 +43,7 @@ def cast(call: Call) -> None:
     x, out, layout, plan, seed, given_amax, own_amax, rows, grad, packing = call
     measured = _Measured()  # the bits of the tensor's own amax, and the gain of "mse"
     address, row_numbers = ctypes.addressof(measured), 0 if rows is None else rows.data_ptr()
-    if layout.whole or (plan.scale == "e4m3fn" and given_amax is None):
+    if needs_own_amax(layout, plan, given_amax):
         if own_amax is None:
             _measure_amax(x, address, layout if row_numbers else None, row_numbers)
         else:
@@ -84,6 +84,18 @@ def amax(x: Tensor) -> Tensor:
     result = x.new_zeros((), dtype=torch.float32)
     _measure_amax(x, result.data_ptr())
     return result
+
+
+def fuses_rotation(layout: Layout, size: int) -> bool:
+    """Whether `cast` can rotate runs of `size` in the same pass."""
+    return False
+
+
+def rotated_amax(x: Tensor, runs: int, size: int, inner: int) -> Tensor:
+    """The largest magnitude in the rotation of `x`, which is dense as [runs, size, inner]."""
+    out = x.new_empty(x.numel())
+    rotate(x, out, runs, size, inner, False)
+    return amax(out)
 
 
 def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bool) -> None:

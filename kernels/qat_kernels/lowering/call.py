@@ -16,6 +16,10 @@ REPLAYABLE_PASSES = 256
 class Call(NamedTuple):
     """One cast of `x` into `out`, both dense as `layout` says. They may be the same tensor.
 
+    The plan has a rotation only where the back end's `fuses_rotation` allows it, and never with
+    `rows`, `grad` or `packing`. Each amax is then that of the rotated tensor, and `own_amax` is
+    given wherever the cast needs it.
+
     Attributes:
         amax: The amax that sets the tensor-level scale. By default, that of `x`.
         own_amax: The amax of `x`, if it is known already. That saves a pass over `x`.
@@ -34,6 +38,11 @@ class Call(NamedTuple):
     rows: Tensor | None = None
     grad: Tensor | None = None
     packing: "Packing | None" = None
+
+
+def needs_own_amax(layout: Layout, plan: Plan, given_amax: Tensor | None) -> bool:
+    """Whether a cast depends on its whole tensor's amax, and so takes a pass to measure it."""
+    return layout.whole or (plan.scale == "e4m3fn" and given_amax is None)
 
 
 class Packing(NamedTuple):

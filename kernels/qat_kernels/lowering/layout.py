@@ -72,7 +72,8 @@ def layout_of(
     outer, length, inner = split_at(shape, strides, dim)
     rows, along = cast.block_shape(outer * inner, length)
     numel, whole = outer * length * inner, cast.block == "tensor"
-    if not (cast.is_random or gathered):
+    rotates_across = cast.hadamard is not None and inner > 1
+    if not (cast.is_random or gathered or rotates_across):
         # Where nothing depends on a row's number, short rows are joined into one long line.
         if whole:
             return Layout.flat(numel)

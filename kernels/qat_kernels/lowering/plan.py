@@ -102,6 +102,8 @@ class Plan:
         limit: The largest magnitude of a result that has not overflowed.
         target: The element value to which an e4m3fn scale maps a block's amax.
         second_target: The other value that "mse" tries.
+        hadamard: The size of the rotation that comes first, or 0. Its result is rounded to the
+            tensor's dtype, as it would be if it were stored.
     """
 
     grid: Grid
@@ -113,6 +115,7 @@ class Plan:
     limit: float
     target: float
     second_target: float
+    hadamard: int
     scale_grid: ClassVar[Grid] = SCALE_GRID
 
     @property
@@ -158,6 +161,7 @@ def plan_for(cast: Cast, dtype: torch.dtype) -> Plan:
         # Capped, because 448 times the largest value of a format as wide as bf16 overflows.
         target=min(grid.largest, 2.0**16),
         second_target=2.0 ** min(grid.emax, 15),
+        hadamard=cast.hadamard or 0,
     )
 
 

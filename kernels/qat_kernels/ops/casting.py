@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qat_kernels import compat, reference
 from qat_kernels.cast import Cast
-from qat_kernels.lowering.call import Call
+from qat_kernels.lowering.call import Call, needs_own_amax
 from qat_kernels.lowering.layout import Layout, empty_output, laid_out_as, layout_of, split_at
 from qat_kernels.lowering.plan import FP32_MAX, Plan, plan_for
 from qat_kernels.ops.library import backend_module, register
@@ -27,16 +27,25 @@ def run_cast(
     rows: Tensor | None,
     backend: str,
 ) -> Tensor:
-    """The cast of `x`, or of its `rows`; or, with `grad`, that gradient zeroed where x clips."""
+    """The cast of `x`, or of its `rows`; or, with `grad`, that gradient zeroed where x clips.
+
+    A cast that has a rotation applies it to `x` first.
+    """
     if grad is None and rows is None and backend != "reference":
         # The common case, in which a small tensor's time is all spent here and not in the kernel.
-        lowered = _lower_dense(x.shape, x.stride(), x.dtype, key, dim)
+        lowered = _lower_dense(x.shape, x.stride(), x.dtype, key, dim, backend)
         if lowered is not None:
-            out = torch.empty_like(x)
-            backend_module(backend).cast(Call(x, out, *lowered, seed, amax, own_amax))
+            (layout, plan), out = lowered, torch.empty_like(x)
+            if plan.hadamard and own_amax is None and needs_own_amax(layout, plan, amax):
+                own_amax = run_amax(x, plan.hadamard, dim, backend)
+            backend_module(backend).cast(Call(x, out, layout, plan, seed, amax, own_amax))
             return out
 
-    cast, out = Cast.from_key(key), _output(x, key, dim, seed, amax, own_amax, rows, backend)
+    cast = Cast.from_key(key)
+    if cast.hadamard is not None:
+        x, key = _rotate(x, cast.hadamard, dim, False, backend), cast.replace(hadamard=None).key
+        return run_cast(grad, x, key, dim, seed, amax, own_amax, rows, backend)
+    out = _output(x, key, dim, seed, amax, own_amax, rows, backend)
     if grad is not None and (grad.shape, grad.dtype, grad.device) != (out.shape, x.dtype, x.device):
         raise ValueError("grad must have the shape, dtype and device of the cast")
     if out.numel() == 0:
@@ -63,14 +72,22 @@ def run_cast(
 
 @lru_cache(maxsize=4096)
 def _lower_dense(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, key: str, dim: int
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    key: str,
+    dim: int,
+    backend: str,
 ) -> tuple[Layout, Plan] | None:
-    """The launch of a tensor that a kernel can read where it lies; None for any other."""
+    """The launch of a tensor that one kernel can cast where it lies; None for any other."""
     cast = Cast.from_key(key)
     x = torch.empty_strided(shape, strides, device="meta")
     if x.numel() == 0 or empty_output(x, dim, cast).stride() != strides:
         return None
-    return layout_of(shape, strides, dim, key, False), plan_for(cast, dtype)
+    layout, size = layout_of(shape, strides, dim, key, False), cast.hadamard
+    if size and (shape[dim] % size or not backend_module(backend).fuses_rotation(layout, size)):
+        return None
+    return layout, plan_for(cast, dtype)
 
 
 def _output(
@@ -107,8 +124,7 @@ def _check_rows(rows: Tensor, table: Tensor) -> None:
 
 
 def _rotate(x: Tensor, size: int, dim: int, inverse: bool, backend: str) -> Tensor:
-    if x.shape[dim] % size:
-        raise ValueError(f"a rotation of size {size} does not divide a length of {x.shape[dim]}")
+    _check_rotation(x, size, dim)
     out = torch.empty_like(x)
     if x.numel() == 0:
         return out
@@ -120,14 +136,27 @@ def _rotate(x: Tensor, size: int, dim: int, inverse: bool, backend: str) -> Tens
     return out
 
 
-def run_amax(x: Tensor, backend: str) -> Tensor:
-    """The largest magnitude in `x`, as an fp32 scalar."""
+def _check_rotation(x: Tensor, size: int, dim: int) -> None:
+    if x.shape[dim] % size:
+        raise ValueError(f"a rotation of size {size} does not divide a length of {x.shape[dim]}")
+
+
+def run_amax(x: Tensor, hadamard: int | None, dim: int, backend: str) -> Tensor:
+    """The largest magnitude in `x`, after any rotation along `dim`, as an fp32 scalar."""
     if x.numel() == 0:
         return x.new_zeros((), dtype=torch.float32)
+    in_order = x
     if not x.is_contiguous():
-        x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
-    if backend != "reference" and x.is_contiguous():
-        return backend_module(backend).amax(x)
+        in_order = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
+    fused = backend != "reference" and in_order.is_contiguous()
+    if hadamard is not None:
+        if not fused:
+            return run_amax(_rotate(x, hadamard, dim, False, backend), None, dim, backend)
+        _check_rotation(x, hadamard, dim)
+        outer, length, inner = split_at(x.shape, x.stride(), dim)
+        return backend_module(backend).rotated_amax(x, outer * length // hadamard, hadamard, inner)
+    if fused:
+        return backend_module(backend).amax(in_order)
     largest = torch.linalg.vector_norm(x, torch.inf)
     # A finite fp64 value must not become Inf, and the kernels need a NaN's sign bit clear.
     return torch.where(largest.isinf(), torch.inf, largest.float().clamp(max=FP32_MAX)).abs()
@@ -157,7 +186,7 @@ rotate = register(
     lambda x, *_: torch.empty_like(x),
 )
 amax = register(
-    "amax(Tensor x, str backend) -> Tensor",
+    "amax(Tensor x, int? hadamard, int dim, str backend) -> Tensor",
     run_amax,
-    lambda x, _: x.new_empty((), dtype=torch.float32),
+    lambda x, *_: x.new_empty((), dtype=torch.float32),
 )

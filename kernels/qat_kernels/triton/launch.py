@@ -102,6 +102,18 @@ def update_amax(update: AmaxUpdate) -> Tensor:
     return result
 
 
+def fuses_rotation(layout: Layout, size: int) -> bool:
+    """Whether `cast` can rotate runs of `size` in the same pass."""
+    return False
+
+
+def rotated_amax(x: Tensor, runs: int, size: int, inner: int) -> Tensor:
+    """The largest magnitude in the rotation of `x`, which is dense as [runs, size, inner]."""
+    out = x.new_empty(x.numel())
+    rotate(x, out, runs, size, inner, False)
+    return amax(out)
+
+
 def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bool) -> None:
     """Write the rotation of `x`, dense as [runs, size, inner], to `out`."""
     _rotation_launcher(runs, size, inner, inverse)(x, out)
