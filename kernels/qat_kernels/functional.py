@@ -22,6 +22,8 @@ CPU_BACKEND = "cpu"
 class CastState(NamedTuple):
     """What a cast depends on beside its tensor. With the same state, it gives the same result.
 
+    For a stack, each is a vector with an entry for each slice, or a scalar that they share.
+
     Attributes:
         seed: An int64 scalar, for a stochastic cast.
         amax: An fp32 scalar that sets the tensor-level scale. By default, the tensor's own amax.
@@ -106,10 +108,12 @@ def apply_cast(
     backend: str,
     rows: Tensor | None = None,
     after: Tensor | None = None,
+    stacked: bool = False,
 ) -> Tensor:
     """`quantize` with no checks, for layers, which make theirs once for several casts.
 
-    With `after`, a compiled graph runs the cast no earlier than it has that tensor.
+    With `after`, a compiled graph runs the cast no earlier than it has that tensor. With `stacked`,
+    `x` has 3 dimensions, and each slice `x[i]` gets the bits that it would if it were cast alone.
     """
     if (rank := x.dim()) == 0:
         return apply_cast(x[None], cast, 0, state, backend)[0]
@@ -117,7 +121,7 @@ def apply_cast(
         # Apart, the rotation and the cast each have a gradient.
         x, cast = rotate(x, cast.hadamard, dim, backend), cast.replace(hadamard=None)
     seed, amax, own_amax = state
-    arguments = cast.key, dim % rank, seed, amax, own_amax, rows, backend
+    arguments = cast.key, dim % rank, seed, amax, own_amax, rows, backend, stacked
     if in_forward_mode():
         return dual_cast(x, cast.gradient == "clipped", rows, *arguments)
     if rows is None and needs_grad(x):
@@ -130,12 +134,18 @@ def apply_cast(
 
 
 def clip_gradient(
-    grad: Tensor, x: Tensor, cast: Cast, dim: int, state: CastState, rows: Tensor | None = None
+    grad: Tensor,
+    x: Tensor,
+    cast: Cast,
+    dim: int,
+    state: CastState,
+    rows: Tensor | None = None,
+    stacked: bool = False,
 ) -> Tensor:
     """The gradient that `apply_cast` passes back to `x`, or to x's rotation if it has one."""
     if cast.gradient != "clipped":
         return grad
-    arguments = cast.key, dim % x.dim(), *state, rows, default_backend(x)
+    arguments = cast.key, dim % x.dim(), *state, rows, default_backend(x), stacked
     return autograd.clip(grad.to(x.dtype), x.detach(), *arguments)
 
 
@@ -158,9 +168,16 @@ def measure_amax(x: Tensor, backend: str, hadamard: int | None = None, dim: int 
     return (ops.amax if needs_dispatcher(x) else ops.run_amax)(x, hadamard, dim, backend)
 
 
-def draw_seed(cast: Cast, device: torch.device) -> Tensor | None:
-    """A seed from torch's generator, if the cast needs one. It stays on the device."""
-    return torch.randint(2**63 - 1, (), device=device) if cast.is_random else None
+def measure_slices(x: Tensor, backend: str, hadamard: int | None = None, dim: int = -1) -> Tensor:
+    """`measure_amax` of each slice of a stack, as a vector."""
+    x = x.detach() if needs_grad(x) else x
+    measure = ops.slice_amax if needs_dispatcher(x) else ops.run_slice_amax
+    return measure(x, hadamard, dim, backend)
+
+
+def draw_seed(cast: Cast, device: torch.device, shape: tuple[int, ...] = ()) -> Tensor | None:
+    """Seeds from torch's generator, if the cast needs any. They stay on the device."""
+    return torch.randint(2**63 - 1, shape, device=device) if cast.is_random else None
 
 
 def check_dense(x: Tensor) -> None:

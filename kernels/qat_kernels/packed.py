@@ -22,6 +22,7 @@ from qat_kernels.functional import (
     unrotated_cast,
 )
 from qat_kernels.ops import packing
+from qat_kernels.ops.packing import reinterpreted
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,17 +201,8 @@ def packed_nbytes(cast: Cast, shape: Sequence[int]) -> int:
     return sum(_part_sizes(cast, shape, max(len(shape) - 1, 0)))
 
 
-def reinterpreted(data: Tensor, dtype: torch.dtype) -> Tensor:
-    """Bytes as a flat tensor of `dtype`. They are copied, since they may not be aligned."""
-    result = data.new_empty(data.numel() // dtype.itemsize, dtype=dtype)
-    if data.numel():
-        result.view(torch.uint8).view(data.shape).copy_(data)
-    return result
-
-
 def _part_sizes(cast: Cast, shape: Sequence[int], dim: int) -> list[int]:
-    codes, scales, dtype = packing.packed_shapes(cast, *_as_matrix(shape, dim))
-    return [math.prod(codes), math.prod(scales) * dtype.itemsize, 4 * (cast.scale == "e4m3fn")]
+    return packing.part_sizes(cast, *_as_matrix(shape, dim))
 
 
 def _as_matrix(shape: Sequence[int], dim: int) -> tuple[int, int]:

@@ -12,7 +12,8 @@ from qat.wire import Codec
 from qat_kernels import Cast, Packed, pack
 from qat_kernels.cast import CastLike
 from qat_kernels.functional import unrotated_cast
-from qat_kernels.packed import packed_nbytes, reinterpreted
+from qat_kernels.ops.packing import reinterpreted
+from qat_kernels.packed import packed_nbytes
 
 EncodingLike: TypeAlias = CastLike | Codec | None
 

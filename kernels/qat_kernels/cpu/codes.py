@@ -7,6 +7,7 @@ from qat_kernels.cpu.job import BUFFER, E8M0_SCALE, FP32_SCALE, NO_SCALE, PIECE,
 from qat_kernels.cpu.memory import INF, MAGNITUDE, NAN, SIGN, store
 from qat_kernels.cpu.panels import Panel, locate, offset, spread
 from qat_kernels.cpu.runtime import inlined, routine
+from qat_kernels.cpu.scales import tensor_level, two_level_decode
 from qat_kernels.lowering.plan import SCALE_GRID
 
 _SCALE_CODING = SCALE_GRID.normal, SCALE_GRID.anchor, SCALE_GRID.rebias, SCALE_GRID.precision
@@ -33,6 +34,8 @@ def _first_scale(job: Struct, panel: Panel) -> int:
 def write_scales(job: Struct, panel: Panel, stored: Pointer) -> None:
     if job.scale == NO_SCALE or (job.whole and panel.top + panel.left > 0):
         return
+    if job.packed_amax and panel.top + panel.left == 0:
+        pointer(job.packed_amax, int32)[0] = job.tensor_amax
     first = _first_scale(job, panel)
     singles, codes = pointer(job.scales + 4 * first, float32), pointer(job.scales + first, uint8)
     for i in range(panel.blocks):
@@ -45,8 +48,13 @@ def write_scales(job: Struct, panel: Panel, stored: Pointer) -> None:
             codes[i] = _SCALE_NAN if bits > INF else _magnitude_code(bits, *_SCALE_CODING)
 
 
+@inlined
+def _code_address(job: Struct, line: int, column: int) -> int:
+    return job.codes + line * ((job.width * job.slot + 7) >> 3) + (column * job.slot >> 3)
+
+
 @routine
-def write_codes(job: Struct, start: int, count: int, values: Pointer) -> None:
+def write_codes(job: Struct, line: int, column: int, count: int, values: Pointer) -> None:
     codes, coding = stack(BUFFER, int32), (job.normal, job.anchor, job.rebias, job.precision)
     sign, inf_code, nan_code = int32(1 << job.bits - 1), int32(job.top_code + 1), job.nan_code
     is_integer = job.is_integer != 0
@@ -57,7 +65,14 @@ def write_codes(job: Struct, start: int, count: int, values: Pointer) -> None:
         negated = int32(2 * sign - code) if is_integer else int32(code | sign)
         codes[i] = nan_code if magnitude > int32(INF) else negated if bits < int32(0) else code
 
-    address = job.codes + start * job.slot // 8
+    # Codes at the end of a line that do not fill a group of four follow the others, bit by bit.
+    address, grouped = _code_address(job, line, column), count & ~3
+    if job.slot < 8:
+        rest, tail = 0, pointer(address + (grouped * job.slot >> 3), uint8)
+        for i in range(count - grouped):
+            rest |= codes[grouped + i] << i * job.slot
+        for i in range(((count - grouped) * job.slot + 7) >> 3):
+            tail[i] = rest >> 8 * i
     out, halves, words = pointer(address, uint8), pointer(address, uint16), pointer(address, int32)
     if job.slot == 2:
         for i in range(count // 4):
@@ -91,26 +106,52 @@ def unpack_panels(begin: int, end: int, job: Struct) -> None:
     codes, values, decode = stack(BUFFER, int32), stack(BUFFER, float32), stack(BUFFER, float32)
     for index in range(begin, end):
         panel = locate(job, index)
-        first = _first_scale(job, panel)
-        for i in range(panel.blocks):
-            if job.scale == NO_SCALE:
-                decode[i] = 1
-            elif job.scale == FP32_SCALE:
-                decode[i] = pointer(job.scales, float32)[first + i]
-            else:
-                decode[i] = pointer(job.scale_table, float32)[pointer(job.scales, uint8)[first + i]]
+        _read_scales(job, panel, decode)
         spread(panel, decode)
         for line in range(panel.top, panel.bottom):
             for column in range(panel.left, panel.right, PIECE):
                 count, start = min(PIECE, panel.right - column), offset(job, panel, line, column)
-                _read_codes(job, start, count, codes)
+                _read_codes(job, line, column, count, codes)
                 _decode(job, count, codes, decode, values)
                 store(job.dtype, job.result, start, count, values)
 
 
 @routine
-def _read_codes(job: Struct, start: int, count: int, codes: Pointer) -> None:
-    address = job.codes + start * job.slot // 8
+def _read_scales(job: Struct, panel: Panel, decode: Pointer) -> None:
+    """What each block's elements are multiplied by."""
+    first = _first_scale(job, panel)
+    singles, codes = pointer(job.scales + 4 * first, float32), pointer(job.scales + first, uint8)
+    if job.scale == NO_SCALE:
+        decode[0] = 1
+    elif job.scale == FP32_SCALE:
+        for i in range(panel.blocks):
+            decode[i] = singles[i]
+    elif job.scale == E8M0_SCALE:
+        for i in range(panel.blocks):
+            code = int32(codes[i])
+            decode[i] = float_of(NAN if code == 255 else max(code << 23, 1 << 22))
+    else:
+        top, boost, peak = tensor_level(job, pointer(job.packed_amax, int32)[0] & MAGNITUDE)
+        per_top, unboost = float32(1) / top, float32(1) / boost
+        _, anchor, rebias, precision = _SCALE_CODING
+        for i in range(panel.blocks):
+            code = int32(codes[i] & 0x7F)
+            small = float_of(anchor + code) - float_of(anchor)
+            stored = small if code < 1 << precision else float_of((code << 23 - precision) + rebias)
+            stored = float_of(NAN) if code == _SCALE_NAN else stored
+            scale = two_level_decode(stored, peak, per_top, unboost)
+            decode[i] = -scale if codes[i] > 0x7F else scale
+
+
+@routine
+def _read_codes(job: Struct, line: int, column: int, count: int, codes: Pointer) -> None:
+    address, grouped = _code_address(job, line, column), count & ~3
+    if job.slot < 8:
+        rest, tail = 0, pointer(address + (grouped * job.slot >> 3), uint8)
+        for i in range(((count - grouped) * job.slot + 7) >> 3):
+            rest |= int32(tail[i]) << 8 * i
+        for i in range(count - grouped):
+            codes[grouped + i] = rest >> i * job.slot & (1 << job.slot) - 1
     data, halves, words = pointer(address, uint8), pointer(address, uint16), pointer(address, int32)
     if job.slot == 2:
         for i in range(count // 4):

@@ -91,6 +91,17 @@ def vector_fill(_: Any, start: Any, count: Any, value: Any) -> Any:
     return types.void(start, count, start.dtype), generate
 
 
+@intrinsic
+def call_kernel(_: Any, address: Any, begin: Any, end: Any, job: Any) -> Any:
+    """Call the compiled kernel at an address, with a pointer to its job."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kernel = ir.FunctionType(ir.VoidType(), [argument.type for argument in args[1:]])
+        builder.call(builder.inttoptr(args[0], ir.PointerType(kernel)), args[1:])
+
+    return types.void(types.int64, types.int64, types.int64, job), generate
+
+
 def _atomic(operation: str) -> Any:
     @intrinsic
     def update(_: Any, cell: Any, value: Any) -> Any:

@@ -40,10 +40,12 @@ SHAPE_FIELDS = [
 # The rest. Addresses are integers. `tensor_amax` holds bits, and is negative if there is none.
 CALL_FIELDS = _fields(
     i8="stage source result grad rows seed tensor_amax measured_amax measured_gain"
-    " codes slot scales scale_table"
+    " codes slot scales packed_amax"
 )
 
 pack_call = struct.Struct(f"{len(CALL_FIELDS)}q").pack
 CAST_SETUP = np.dtype(PLAN_FIELDS + SHAPE_FIELDS, align=True)
 CAST_JOB = np.dtype(PLAN_FIELDS + SHAPE_FIELDS + CALL_FIELDS, align=True)
+# A cast job to run for each slice of a stack: see `cpu.stacks`.
+STACK_JOB = np.dtype(_fields(i8="kernel job tasks steps seeds tensor_amax"))
 ROTATION_JOB = np.dtype(_fields(i8="dtype source result runs size inner inverse", f8="norm"))

@@ -175,4 +175,4 @@ def _apply(
             if to_codes is None:
                 store(job.dtype, job.result, start, count, result)
             if to_codes is not None:
-                write_codes(job, start, count, result)
+                write_codes(job, line, column, count, result)

@@ -13,6 +13,7 @@ from qat_kernels.cpu import job, runtime
 from qat_kernels.cpu.codes import unpack_panels
 from qat_kernels.cpu.kernel import cast_kernel
 from qat_kernels.cpu.rotation import TILE, rotate_tiles
+from qat_kernels.cpu.stacks import run_slices
 from qat_kernels.lowering.call import Call, Packing, needs_own_amax
 from qat_kernels.lowering.layout import Layout
 from qat_kernels.lowering.plan import BOOST, Plan, gain_unit, plan_for
@@ -41,6 +42,8 @@ _ROTATION_KERNEL = runtime.Kernel(rotate_tiles, job.ROTATION_JOB)
 def cast(call: Call) -> None:
     """Carry out `call`: one pass, after any that measure the whole tensor."""
     x, out, layout, plan, seed, given_amax, own_amax, rows, grad, packing = call
+    if layout.stacked:
+        return _cast_stack(call)
     measured = _Measured()  # the bits of the tensor's own amax, and the gain of "mse"
     address, row_numbers = ctypes.addressof(measured), 0 if rows is None else rows.data_ptr()
     if needs_own_amax(layout, plan, given_amax):
@@ -74,7 +77,18 @@ def cast(call: Call) -> None:
 
 def unpack(packing: Packing, out: Tensor, layout: Layout, plan: Plan) -> None:
     """Write the values that `packing` holds to `out`."""
+    if layout.missing:
+        padded = out.new_empty(layout.numel)
+        unpack(packing, padded, layout._replace(missing=0), plan)
+        out.view(-1).copy_(padded[: out.numel()])
+        return
     fields = 0, out.data_ptr(), 0, 0, 0, -1, 0, 0, *_packing_fields(packing)
+    if layout.stacked:
+        setup, tasks, grain = _setup(plan, out.dtype, layout.slice, runtime.threads())
+        steps = {"result": out.nbytes // layout.batches, **_packing_steps(packing)}
+        first = setup + job.pack_call(job.UNPACK, *fields)
+        run_slices(_UNPACK_KERNEL, first, layout.batches, tasks, grain, steps)
+        return
     setup, tasks, grain = _setup(plan, out.dtype, layout, runtime.threads())
     _UNPACK_KERNEL.run(setup + job.pack_call(job.UNPACK, *fields), tasks, grain)
 
@@ -83,6 +97,19 @@ def amax(x: Tensor) -> Tensor:
     """The largest magnitude of a dense tensor."""
     result = x.new_zeros((), dtype=torch.float32)
     _measure_amax(x, result.data_ptr())
+    return result
+
+
+def slice_amax(x: Tensor, layout: Layout, zeros: Tensor | None = None) -> Tensor:
+    """The largest magnitude of each slice of a dense stack, in `zeros` if that is given."""
+    x, slices = _padded(x, layout), layout.batches
+    result = x.new_zeros(slices, dtype=torch.float32) if zeros is None else zeros
+    fields = x.data_ptr(), 0, 0, 0, 0, -1, result.data_ptr(), 0, *_NO_PACKING
+    flat = Layout.flat(layout.numel // slices)
+    setup, tasks, grain = _setup(_ANY_PLAN, x.dtype, flat, runtime.threads())
+    first = setup + job.pack_call(job.MEASURE_AMAX, *fields)
+    steps = {"source": x.nbytes // slices, "measured_amax": 4}
+    run_slices(_cast_kernel(True), first, slices, tasks, grain, steps)
     return result
 
 
@@ -106,9 +133,51 @@ def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bo
     _ROTATION_KERNEL.run(np.array(fields, job.ROTATION_JOB).tobytes(), tasks, _GRAIN // TILE)
 
 
+def _cast_stack(call: Call) -> None:
+    x, out, layout, plan, seed, given_amax, own_amax, _, grad, packing = call
+    x, slices, layout = _padded(x, layout), layout.batches, layout._replace(missing=0)
+    measured, gains = np.zeros(slices, np.int32), np.zeros(slices, np.int64)
+    if needs_own_amax(layout, plan, given_amax):
+        measured = _magnitudes(slice_amax(x, layout) if own_amax is None else own_amax)
+    tensor_amax = measured if plan.scale == "e4m3fn" else None
+    if given_amax is not None:
+        tensor_amax = _magnitudes(given_amax)
+
+    fields = (
+        *(x.data_ptr(), out.data_ptr(), 0 if grad is None else grad.data_ptr(), 0, 0, -1),
+        *(measured.ctypes.data, gains.ctypes.data),
+        *(_NO_PACKING if packing is None else _packing_fields(packing)),
+    )
+    steps = dict.fromkeys(("source", "result", "grad"), x.nbytes // slices)
+    steps |= {"measured_amax": 4, "measured_gain": 8}
+    steps |= {} if packing is None else _packing_steps(packing)
+    seeds = 0 if seed is None else seed.data_ptr()
+    amax_address = 0 if tensor_amax is None else tensor_amax.ctypes.data
+    stage = job.PACK if packing is not None else job.CAST if grad is None else job.CLIP
+    tiny = tensor_amax is None or bool(tensor_amax.min() < _LEAST_UNBOOSTED)
+    kernel = _kernel_for(plan, stage, given_amax is not None, tiny)
+    setup, tasks, grain = _setup(plan, x.dtype, layout.slice, runtime.threads())
+    for step in (job.MEASURE_GAIN, stage) if layout.whole and plan.rule == "mse" else (stage,):
+        first = setup + job.pack_call(step, *fields)
+        run_slices(kernel, first, slices, tasks, grain, steps, seeds, amax_address)
+
+
+def _padded(x: Tensor, layout: Layout) -> Tensor:
+    return torch.constant_pad_nd(x.view(-1), (0, layout.missing)) if layout.missing else x
+
+
+def _magnitudes(amax: Tensor) -> np.ndarray:
+    return amax.detach().numpy().view(np.int32) & 0x7FFFFFFF
+
+
+def _packing_steps(packing: Packing) -> dict[str, int]:
+    codes, scales = packing.codes.stride(0), packing.scales.stride(0)
+    return {"codes": codes, "scales": scales, "packed_amax": 0 if packing.amax is None else scales}
+
+
 def _packing_fields(packing: Packing) -> tuple[int, ...]:
-    codes, slot, scales, table = packing
-    return codes.data_ptr(), slot, scales.data_ptr(), 0 if table is None else table.data_ptr()
+    codes, slot, scales, amax = packing
+    return codes.data_ptr(), slot, scales.data_ptr(), 0 if amax is None else amax.data_ptr()
 
 
 def _magnitude_bits(amax: Tensor) -> int:

@@ -48,11 +48,12 @@ class Kernel:
 
     def run(self, job: bytes, tasks: int, grain: int) -> None:
         """Call the function on ranges that cover `tasks`, each of `grain` or more."""
-        if _parallel_for(0, tasks, tasks if _forked else grain, self._address, job):
+        if _parallel_for(0, tasks, tasks if _forked else grain, self.address, job):
             raise RuntimeError("torch could not run the kernel on its thread pool")
 
     @cached_property
-    def _address(self) -> int:
+    def address(self) -> int:
+        """Where the compiled function is."""
         return self._compiled.address
 
     @cached_property

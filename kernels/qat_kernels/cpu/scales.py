@@ -23,8 +23,12 @@ _SCALE_GRID = (
 
 @inlined
 def boost_of(job: Struct) -> float:
-    tiny = job.scale == E4M3_SCALE and float_of(job.tensor_amax) < float32(1 / BOOST)
-    return float32(BOOST) if tiny else float32(1)
+    return _boost(job.tensor_amax) if job.scale == E4M3_SCALE else float32(1)
+
+
+@inlined
+def _boost(amax: int) -> float:
+    return float32(BOOST) if float_of(amax) < float32(1 / BOOST) else float32(1)
 
 
 @routine
@@ -100,9 +104,8 @@ def _two_level(
     decode: Pointer,
     kept: Pointer,
 ) -> None:
-    one, boost = float32(1), boost_of(job)
-    top = float32(_SCALE_LARGEST) * job.target
-    tensor_amax = top if job.tensor_amax == 0 else float_of(job.tensor_amax) * boost
+    one = float32(1)
+    top, boost, tensor_amax = tensor_level(job, job.tensor_amax)
     tensor_scale = _quotient(top, tensor_amax)
     per_amax, inverse = tensor_scale * (one / target), _quotient(one, tensor_scale)
     per_top, unboost = one / top, one / boost
@@ -110,6 +113,19 @@ def _two_level(
         wanted = _capped((float_of(amax[i]) * boost) * per_amax, _SCALE_LARGEST)
         stored = round_magnitude(wanted, _SCALE_GRID, False, one)
         encode[i], kept[i] = _quotient(one, stored * inverse), stored
-        scale = (stored * tensor_amax) * per_top
-        scale = stored * (tensor_amax * per_top) if scale > float32(FP32_MAX) else scale
-        decode[i] = _capped(scale * unboost, FP32_MAX)
+        decode[i] = two_level_decode(stored, tensor_amax, per_top, unboost)
+
+
+@inlined
+def tensor_level(job: Struct, amax: int) -> tuple[float, float, float]:
+    """The largest product of scale and element, the boost, and the amax that maps to it."""
+    top, boost = float32(_SCALE_LARGEST) * job.target, _boost(amax)
+    return top, boost, top if amax == 0 else float_of(amax) * boost
+
+
+@inlined
+def two_level_decode(stored: float, peak: float, per_top: float, unboost: float) -> float:
+    """What an element is multiplied by, given the magnitude of its block's e4m3fn scale."""
+    scale = (stored * peak) * per_top
+    scale = stored * (peak * per_top) if scale > float32(FP32_MAX) else scale
+    return _capped(scale * unboost, FP32_MAX)

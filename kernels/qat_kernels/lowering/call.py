@@ -20,6 +20,9 @@ class Call(NamedTuple):
     `rows`, `grad` or `packing`. Each amax is then that of the rotated tensor, and `own_amax` is
     given wherever the cast needs it.
 
+    For a stack, the seed and each amax are contiguous vectors with an entry for each slice. The
+    plan then has no rotation, and there are no `rows`.
+
     Attributes:
         amax: The amax that sets the tensor-level scale. By default, that of `x`.
         own_amax: The amax of `x`, if it is known already. That saves a pass over `x`.
@@ -48,16 +51,19 @@ def needs_own_amax(layout: Layout, plan: Plan, given_amax: Tensor | None) -> boo
 class Packing(NamedTuple):
     """The packed form of a matrix, for a kernel to write or to read.
 
+    For a stack, each tensor is bytes, with a row for each slice. Rows may start at any address,
+    and those of `amax` lie as far apart as those of `scales`.
+
     Attributes:
-        codes: Bytes, `slot` bits to a code, with no gap between rows.
+        codes: Bytes, `slot` bits to a code. Each line is padded to a whole byte.
         scales: One for each block: fp32, or a byte.
-        table: For reading one-byte scales, what each of the 256 stands for.
+        amax: The fp32 amax above e4m3fn scales. Packing writes it, if it is given.
     """
 
     codes: Tensor
     slot: int
     scales: Tensor
-    table: Tensor | None = None
+    amax: Tensor | None = None
 
 
 class AmaxUpdate(NamedTuple):

@@ -18,6 +18,9 @@ class Layout(NamedTuple):
 
     The cast's dimension runs along each line, or, if `across`, from one line to the next. With
     `whole`, all of the tensor is one block.
+
+    With `stacked`, each matrix is a tensor of its own, called a slice. The memory of a stack may
+    end `missing` elements early. They are read as zeros, and are not written.
     """
 
     batches: int
@@ -27,6 +30,8 @@ class Layout(NamedTuple):
     block_width: int
     across: bool
     whole: bool
+    stacked: bool = False
+    missing: int = 0
 
     @property
     def numel(self) -> int:
@@ -47,7 +52,18 @@ class Layout(NamedTuple):
 
     @property
     def block_elements(self) -> int:
-        return self.numel if self.whole else self.block_lines * self.block_width
+        if self.whole:
+            return self.lines * self.width * (1 if self.stacked else self.batches)
+        return self.block_lines * self.block_width
+
+    def stack(self, slices: int, missing: int = 0) -> Layout:
+        """A stack of matrices that each have this layout."""
+        return Layout(slices, *self[1:7], stacked=True, missing=missing)
+
+    @property
+    def slice(self) -> Layout:
+        """The layout of one matrix of a stack."""
+        return Layout(1, *self[1:7])
 
     @staticmethod
     @lru_cache(maxsize=4096)
@@ -99,6 +115,14 @@ def empty_output(x: Tensor, dim: int, cast: Cast) -> Tensor:
     if in_order and not tiles_straddle:
         return torch.empty_like(x)
     return torch.empty_permuted(x.shape, [*others, dim], dtype=x.dtype, device=x.device)
+
+
+def empty_stack(x: Tensor) -> Tensor:
+    """A dense stack for the result. Its matrices are transposed in memory if those of `x` are."""
+    slices, rows, columns = x.shape
+    if x.stride(1) < x.stride(2):
+        return x.new_empty(slices, columns, rows).mT
+    return x.new_empty(slices, rows, columns)
 
 
 def laid_out_as(out: Tensor, x: Tensor) -> bool:

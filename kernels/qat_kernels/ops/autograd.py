@@ -27,7 +27,7 @@ class StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _clip(ctx, grad) if ctx.clipped else grad, *[None] * 8
+        return _clip(ctx, grad) if ctx.clipped else grad, *[None] * 9
 
 
 class Clip(torch.autograd.Function):
@@ -40,7 +40,7 @@ class Clip(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _clip(ctx, grad), *[None] * 8
+        return _clip(ctx, grad), *[None] * 9
 
 
 class Rotate(torch.autograd.Function):
@@ -94,11 +94,12 @@ def _save(
     own_amax: Tensor | None,
     rows: Tensor | None,
     backend: str,
+    stacked: bool,
 ) -> None:
-    ctx.key, ctx.dim, ctx.backend = key, dim, backend
+    ctx.key, ctx.dim, ctx.backend, ctx.stacked = key, dim, backend, stacked
     ctx.save_for_backward(x, seed, amax, own_amax, rows)
 
 
 def _clip(ctx: Any, grad: Tensor) -> Tensor:
     x, *tensors = ctx.saved_tensors
-    return clip(grad, x.detach(), ctx.key, ctx.dim, *tensors, ctx.backend)
+    return clip(grad, x.detach(), ctx.key, ctx.dim, *tensors, ctx.backend, ctx.stacked)

@@ -11,7 +11,14 @@ from torch import Tensor
 from qat_kernels import compat, reference
 from qat_kernels.cast import Cast
 from qat_kernels.lowering.call import Call, needs_own_amax
-from qat_kernels.lowering.layout import Layout, empty_output, laid_out_as, layout_of, split_at
+from qat_kernels.lowering.layout import (
+    Layout,
+    empty_output,
+    empty_stack,
+    laid_out_as,
+    layout_of,
+    split_at,
+)
 from qat_kernels.lowering.plan import FP32_MAX, Plan, plan_for
 from qat_kernels.ops.library import backend_module, register
 
@@ -26,11 +33,17 @@ def run_cast(
     own_amax: Tensor | None,
     rows: Tensor | None,
     backend: str,
+    stacked: bool = False,
 ) -> Tensor:
     """The cast of `x`, or of its `rows`; or, with `grad`, that gradient zeroed where x clips.
 
-    A cast that has a rotation applies it to `x` first.
+    A cast that has a rotation applies it to `x` first. With `stacked`, each `x[i]` is cast as a
+    tensor of its own.
     """
+    if stacked and _slices_differ(x, key, dim, rows):
+        return _cast_stack(grad, x, Cast.from_key(key), dim, seed, amax, own_amax, backend)
+    if stacked:
+        seed = amax = own_amax = None
     if grad is None and rows is None and backend != "reference":
         # The common case, in which a small tensor's time is all spent here and not in the kernel.
         lowered = _lower_dense(x.shape, x.stride(), x.dtype, key, dim, backend)
@@ -46,8 +59,7 @@ def run_cast(
         x, key = _rotate(x, cast.hadamard, dim, False, backend), cast.replace(hadamard=None).key
         return run_cast(grad, x, key, dim, seed, amax, own_amax, rows, backend)
     out = _output(x, key, dim, seed, amax, own_amax, rows, backend)
-    if grad is not None and (grad.shape, grad.dtype, grad.device) != (out.shape, x.dtype, x.device):
-        raise ValueError("grad must have the shape, dtype and device of the cast")
+    _check_gradient(grad, out)
     if out.numel() == 0:
         return out
     if rows is not None:
@@ -68,6 +80,83 @@ def run_cast(
     plan = plan_for(cast, x.dtype)
     backend_module(backend).cast(Call(x, out, layout, plan, seed, amax, own_amax, rows, grad))
     return out
+
+
+def _slices_differ(x: Tensor, key: str, dim: int, rows: Tensor | None) -> bool:
+    """Whether the cast of a stack differs from that of one tensor of its shape."""
+    if x.dim() != 3 or dim == 0 or rows is not None:
+        raise ValueError(
+            "a stack has 3 dimensions, is cast along one of the last two, and takes no rows; "
+            f"got shape {tuple(x.shape)} and dim={dim}"
+        )
+    cast = Cast.from_key(key)
+    return cast.is_random or cast.has_tensor_scale or isinstance(cast.block, tuple)
+
+
+def _cast_stack(
+    grad: Tensor | None,
+    x: Tensor,
+    cast: Cast,
+    dim: int,
+    seed: Tensor | None,
+    amax: Tensor | None,
+    own_amax: Tensor | None,
+    backend: str,
+) -> Tensor:
+    out = empty_stack(x)
+    _check_gradient(grad, out)
+    seed, amax, own_amax = slice_states(x, len(x), seed, amax, own_amax)
+    if cast.hadamard is not None:
+        x, cast = _rotate(x, cast.hadamard, dim, False, backend), cast.replace(hadamard=None)
+    if out.numel() == 0:
+        return out
+    if backend == "reference":
+        for i in range(len(x)):
+            state = entry(seed, i), entry(amax, i), None, None
+            out[i] = run_cast(entry(grad, i), x[i], cast.key, dim - 1, *state, backend)
+        return out
+
+    if grad is not None:
+        grad = _with_strides_of(out, grad)
+    if not laid_out_as(out, x):
+        x = (out if grad is None else torch.empty_like(out)).copy_(x)
+    layout = layout_of(out.shape[1:], out.stride()[1:], dim - 1, cast.key, False).stack(len(x))
+    plan = plan_for(cast, x.dtype)
+    backend_module(backend).cast(Call(x, out, layout, plan, seed, amax, own_amax, None, grad))
+    return out
+
+
+def slice_states(
+    x: Tensor, slices: int, seed: Tensor | None, amax: Tensor | None, own_amax: Tensor | None
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """A stack's seed and each amax as the kernels read them. A scalar serves every slice."""
+
+    def vector(name: str, given: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        if given is None:
+            return None
+        if given.shape not in ((), (slices,)) or (given.dtype, given.device) != (dtype, x.device):
+            raise ValueError(
+                f"{name} must be one {dtype} on {x.device}, or one for each of {slices} slices; "
+                f"got {given.dtype} of shape {tuple(given.shape)} on {given.device}"
+            )
+        return (given if given.dim() else given.expand(slices)).contiguous()
+
+    return (
+        vector("seed", seed, torch.int64),
+        vector("amax", amax, torch.float32),
+        vector("own_amax", own_amax, torch.float32),
+    )
+
+
+def entry(given: Tensor | None, index: int) -> Tensor | None:
+    """What belongs to one slice of a stack, if anything was given."""
+    return None if given is None else given[index]
+
+
+def _check_gradient(grad: Tensor | None, out: Tensor) -> None:
+    wanted = out.shape, out.dtype, out.device
+    if grad is not None and (grad.shape, grad.dtype, grad.device) != wanted:
+        raise ValueError("grad must have the shape, dtype and device of the cast")
 
 
 @lru_cache(maxsize=4096)
@@ -99,7 +188,10 @@ def _output(
     own_amax: Tensor | None,
     rows: Tensor | None,
     backend: str,
+    stacked: bool = False,
 ) -> Tensor:
+    if stacked and _slices_differ(x, key, dim, rows):
+        return empty_stack(x)
     if rows is not None:
         return x.new_empty(rows.shape[0], x.shape[1])
     return empty_output(x, dim, Cast.from_key(key))
@@ -157,14 +249,30 @@ def run_amax(x: Tensor, hadamard: int | None, dim: int, backend: str) -> Tensor:
         return backend_module(backend).rotated_amax(x, outer * length // hadamard, hadamard, inner)
     if fused:
         return backend_module(backend).amax(in_order)
-    largest = torch.linalg.vector_norm(x, torch.inf)
+    return _as_amax(torch.linalg.vector_norm(x, torch.inf))
+
+
+def run_slice_amax(x: Tensor, hadamard: int | None, dim: int, backend: str) -> Tensor:
+    """`run_amax` of each matrix of a stack, as a vector."""
+    if x.dim() != 3:
+        raise ValueError(f"a stack has 3 dimensions; got shape {tuple(x.shape)}")
+    if x.numel() == 0:
+        return x.new_zeros(len(x), dtype=torch.float32)
+    if hadamard is not None:
+        x = _rotate(x, hadamard, dim, False, backend)
+    if backend == "reference" or not (x.is_contiguous() or x.mT.is_contiguous()):
+        return _as_amax(torch.linalg.vector_norm(x, torch.inf, (1, 2)))
+    return backend_module(backend).slice_amax(x, Layout.flat(x.numel() // len(x)).stack(len(x)))
+
+
+def _as_amax(largest: Tensor) -> Tensor:
     # A finite fp64 value must not become Inf, and the kernels need a NaN's sign bit clear.
     return torch.where(largest.isinf(), torch.inf, largest.float().clamp(max=FP32_MAX)).abs()
 
 
 _CAST = (
     "Tensor x, str cast, int dim, Tensor? seed, Tensor? amax, Tensor? own_amax, Tensor? rows, "
-    "str backend"
+    "str backend, bool stacked=False"
 )
 
 fake_quant = register(f"fake_quant({_CAST}) -> Tensor", partial(run_cast, None), _output)
@@ -189,4 +297,9 @@ amax = register(
     "amax(Tensor x, int? hadamard, int dim, str backend) -> Tensor",
     run_amax,
     lambda x, *_: x.new_empty((), dtype=torch.float32),
+)
+slice_amax = register(
+    "slice_amax(Tensor x, int? hadamard, int dim, str backend) -> Tensor",
+    run_slice_amax,
+    lambda x, *_: x.new_empty(x.shape[0], dtype=torch.float32),
 )

@@ -7,6 +7,7 @@ from qat_kernels.triton.launch import (
     fuses_rotation,
     rotate,
     rotated_amax,
+    slice_amax,
     unpack,
     update_amax,
 )
@@ -17,6 +18,7 @@ __all__ = [
     "fuses_rotation",
     "rotate",
     "rotated_amax",
+    "slice_amax",
     "unpack",
     "update_amax",
     "wire",

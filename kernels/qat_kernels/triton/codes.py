@@ -13,7 +13,8 @@ from qat_kernels.triton.numbers import (
     float_of,
     store_rounded,
 )
-from qat_kernels.triton.places import block_numbers, by_block, places
+from qat_kernels.triton.places import block_numbers, by_block, places, slice_of
+from qat_kernels.triton.scales import two_level_decode
 
 
 @triton.jit
@@ -35,11 +36,10 @@ def encode_values(values: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode_values(codes: tl.tensor, decode: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """The value of each code, times `decode`."""
-    GRID: tl.constexpr = PLAN.grid
+def _magnitudes(codes: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
+    """The magnitude of each code's value."""
     SIGN_BIT: tl.constexpr = 1 << (GRID.bits - 1)
-    anchor, limit = tl.full((), GRID.anchor, tl.int32), constant(PLAN.limit)
+    anchor = tl.full((), GRID.anchor, tl.int32)
     if GRID.is_integer:
         magnitude = tl.where(codes >= SIGN_BIT, -codes + 2 * SIGN_BIT, codes)
     else:
@@ -53,37 +53,115 @@ def decode_values(codes: tl.tensor, decode: tl.tensor, PLAN: tl.constexpr) -> tl
         values = tl.where(is_nan, float_of(tl.full((), NAN, tl.int32)), values)
     if GRID.has_inf:
         values = tl.where(magnitude == GRID.top_code + 1, constant(float("inf")), values)
-        limit = tl.where(magnitude == GRID.top_code + 1, values, limit)
+    return values
+
+
+@triton.jit
+def decode_values(codes: tl.tensor, decode: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """The value of each code, times `decode`."""
+    GRID: tl.constexpr = PLAN.grid
+    SIGN_BIT: tl.constexpr = 1 << (GRID.bits - 1)
+    values, limit = _magnitudes(codes, GRID), constant(PLAN.limit)
+    if GRID.has_inf:
+        limit = tl.where(bits_of(values) == INF, values, limit)
     return float_of(
         bits_of(capped(values * decode, limit)) ^ ((codes & SIGN_BIT) << (32 - GRID.bits))
     )
 
 
 @triton.jit
-def _words(
+def _word_pointers(
+    data: tl.tensor, start: tl.tensor, index: tl.tensor, BYTES: tl.constexpr
+) -> tl.tensor:
+    word: tl.constexpr = tl.int32 if BYTES == 4 else tl.int16 if BYTES == 2 else tl.uint8
+    # Counted in words, so that Triton sees which are consecutive.
+    return data.to(tl.pointer_type(word)) + (start // BYTES + index)
+
+
+@triton.jit
+def store_words(
+    data: tl.tensor,
+    start: tl.tensor,
+    index: tl.tensor,
+    words: tl.tensor,
+    mask: tl.tensor,
+    BYTES: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    end: tl.tensor = None,
+) -> None:
+    """Store words of `BYTES` bytes, numbered from the byte `start` of `data`.
+
+    Unless they are `ALIGNED`, they go byte by byte, and stop `end` bytes after `start`.
+    """
+    if ALIGNED and BYTES != 3:
+        pointers = _word_pointers(data, start, index, BYTES)
+        tl.store(pointers, words.to(pointers.dtype.element_ty), mask)
+    else:
+        for byte in tl.static_range(BYTES):
+            place = index * BYTES + byte
+            inside = mask if end is None else mask & (place < end)
+            pointers = _word_pointers(data, start, place, 1)
+            tl.store(pointers, (words >> (8 * byte)).to(tl.uint8), inside)
+
+
+@triton.jit
+def load_words(
+    data: tl.tensor,
+    start: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+    BYTES: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    end: tl.tensor = None,
+) -> tl.tensor:
+    """The inverse of `store_words`, as int32."""
+    if ALIGNED and BYTES != 3:
+        words = tl.load(_word_pointers(data, start, index, BYTES), mask, other=0).to(tl.int32)
+    else:
+        words = 0
+        for byte in tl.static_range(BYTES):
+            place = index * BYTES + byte
+            inside = mask if end is None else mask & (place < end)
+            part = tl.load(_word_pointers(data, start, place, 1), inside, other=0)
+            words |= part.to(tl.int32) << (8 * byte)
+    return words
+
+
+@triton.jit
+def _groups(
+    start: tl.tensor,
     line: tl.tensor,
     line_ok: tl.tensor,
     program: tl.tensor,
     width: tl.tensor,
     block: tl.tensor,
     GROUP: tl.constexpr,
+    SLOT: tl.constexpr,
+    ALIGNED: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The number of each group of codes in the tile, and whether it is in the tensor."""
+) -> tuple[tl.tensor, ...]:
+    """The `start`, `index`, `mask` and `end` of the words that the tile's groups of codes fill."""
     if COLUMNS.exact:
         # Counted in groups from the start, so that Triton sees consecutive words.
         COUNT: tl.constexpr = COLUMNS.places // GROUP
         group = program.to(tl.int64) * COUNT + tl.arange(0, COUNT)
-        inside = group < width // GROUP
+        inside = group < (width // GROUP if ALIGNED else (width - 1) // GROUP + 1)
     else:
-        start, inside = places(program, width, block, COLUMNS, GROUP)
-        group = start // GROUP
-    return (line * (width // GROUP))[:, None] + group[None, :], line_ok[:, None] & inside[None, :]
+        first, inside = places(program, width, block, COLUMNS, GROUP)
+        group = first // GROUP
+    mask = line_ok[:, None] & inside[None, :]
+    if ALIGNED:
+        index, end = line * (width // GROUP) + group[None, :], 0
+    else:
+        end = (tl.cast(width, tl.int64) * SLOT + 7) // 8
+        start, index = start + line * end, group[None, :]
+    return start, index, mask, end
 
 
 @triton.jit
 def store_codes(
     data: tl.tensor,
+    start: tl.tensor,
     codes: tl.tensor,
     line: tl.tensor,
     line_ok: tl.tensor,
@@ -91,18 +169,20 @@ def store_codes(
     width: tl.tensor,
     block: tl.tensor,
     SLOT: tl.constexpr,
+    ALIGNED: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A group of codes fills one word of `data`, or, at six bits each, three bytes."""
+    """A group of codes fills one word of `data`. Its lines count from the byte `start`."""
     GROUP: tl.constexpr = 4 if SLOT == 6 else 8 if SLOT < 8 else 1
-    where, mask = _words(line, line_ok, program, width, block, GROUP, COLUMNS)
+    start, index, mask, end = _groups(
+        start, line, line_ok, program, width, block, GROUP, SLOT, ALIGNED, COLUMNS
+    )
     words = tl.reshape(codes, (codes.shape[0], codes.shape[1] // GROUP, GROUP))
     words = tl.sum(words << (tl.arange(0, GROUP) * SLOT), 2)
-    if SLOT == 6:
-        for byte in tl.static_range(3):
-            tl.store(data + 3 * where + byte, (words >> (8 * byte)).to(tl.uint8), mask)
+    if ALIGNED:
+        store_words(data, start, index, words, mask, GROUP * SLOT // 8, True)
     else:
-        tl.store(data + where, words.to(data.dtype.element_ty), mask)
+        store_words(data, start, index, words, mask, GROUP * SLOT // 8, False, end)
 
 
 @triton.jit
@@ -110,30 +190,40 @@ def unpack_tiles(
     result: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
-    table: tl.tensor,
+    packed_amax: tl.tensor,
     lines: tl.tensor,
     width: tl.tensor,
     block_lines: tl.tensor,
     block_width: tl.tensor,
     bands: tl.tensor,
     per_band: tl.tensor,
+    line_programs: tl.tensor,
     column_programs: tl.tensor,
+    numel: tl.tensor,
+    code_stride: tl.tensor,
+    scale_stride: tl.tensor,
     SLOT: tl.constexpr,
+    ALIGNED: tl.constexpr,
     PLAN: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     LINES: tl.constexpr = TILING.lines
     COLUMNS: tl.constexpr = TILING.columns
     GROUP: tl.constexpr = 4 if SLOT == 6 else 8 if SLOT < 8 else 1
-    line_program, program = tl.program_id(0) // column_programs, tl.program_id(0) % column_programs
+    band, program = tl.program_id(0) // column_programs, tl.program_id(0) % column_programs
+    batch, line_program = 0, band
+    if TILING.batched:
+        batch, line_program = (band // line_programs).to(tl.int64), band % line_programs
     line, line_ok = places(line_program, lines, block_lines, LINES, 1)
-    where, mask = _words(line, line_ok, program, width, block_width, GROUP, COLUMNS)
-    if SLOT == 6:
-        words = tl.zeros(where.shape, tl.int32)
-        for byte in tl.static_range(3):
-            words |= tl.load(data + 3 * where + byte, mask, other=0).to(tl.int32) << (8 * byte)
+    line_slice, own_line = slice_of(batch, line[:, None], lines, TILING)
+    start = line_slice * code_stride
+    start, index, mask, end = _groups(
+        start, own_line, line_ok, program, width, block_width, GROUP, SLOT, ALIGNED, COLUMNS
+    )
+    if ALIGNED:
+        words = load_words(data, start, index, mask, GROUP * SLOT // 8, True)
     else:
-        words = tl.load(data + where, mask, other=0).to(tl.int32)
+        words = load_words(data, start, index, mask, GROUP * SLOT // 8, False, end)
     codes = words[:, :, None] >> (tl.arange(0, GROUP) * SLOT)
     codes = by_block(codes & ((1 << PLAN.grid.bits) - 1), TILING)
 
@@ -141,24 +231,59 @@ def unpack_tiles(
     if PLAN.scale != "none":
         down = block_numbers(line_program, block_lines, LINES)[:, None, None, None]
         along = block_numbers(program, block_width, COLUMNS)[None, None, :, None]
-        decode = tl.load(
-            scales + down * per_band + along, (down < bands) & (along < per_band), other=0
+        band_slice, own_band = slice_of(batch, down, bands, TILING)
+        cell, exists = own_band * per_band + along, (down < bands) & (along < per_band)
+        decode = _load_scales(
+            scales, packed_amax, band_slice * scale_stride, cell, exists, PLAN, ALIGNED
         )
-        if table is not None:
-            decode = tl.load(table + decode.to(tl.int32))
     column, column_ok = places(program, width, block_width, COLUMNS, 1)
     values = tl.reshape(decode_values(codes, decode, PLAN), (LINES.places, COLUMNS.places))
-    store_rounded(result + (line * width)[:, None] + column, values, line_ok[:, None] & column_ok)
+    offsets, inside = (
+        ((batch * lines + line) * width)[:, None] + column,
+        line_ok[:, None] & column_ok,
+    )
+    if TILING.short:
+        inside &= offsets < numel
+    store_rounded(result + offsets, values, inside)
 
 
 @triton.jit
 def store_scales(
-    pointers: tl.tensor, stored: tl.tensor, mask: tl.tensor, PLAN: tl.constexpr
+    scales: tl.tensor,
+    start: tl.tensor,
+    cell: tl.tensor,
+    stored: tl.tensor,
+    mask: tl.tensor,
+    PLAN: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
     GRID: tl.constexpr = PLAN.scale_grid
     if PLAN.scale == "fp32":
-        tl.store(pointers, stored, mask)
+        words = bits_of(stored)
     elif PLAN.scale == "e8m0":
-        tl.store(pointers, (bits_of(stored) >> 23).to(tl.uint8), mask)
+        words = bits_of(stored) >> 23
     else:
-        tl.store(pointers, encode_values(stored, GRID).to(tl.uint8), mask)
+        words = encode_values(stored, GRID)
+    store_words(scales, start, cell, words, mask, PLAN.scale_bytes, ALIGNED)
+
+
+@triton.jit
+def _load_scales(
+    scales: tl.tensor,
+    packed_amax: tl.tensor,
+    start: tl.tensor,
+    cell: tl.tensor,
+    mask: tl.tensor,
+    PLAN: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    """What each block's elements are multiplied by."""
+    GRID: tl.constexpr = PLAN.scale_grid
+    words = load_words(scales, start, cell, mask, PLAN.scale_bytes, ALIGNED)
+    if PLAN.scale == "e8m0":
+        words = tl.where(words == 255, NAN, tl.maximum(words << 23, 1 << 22))
+    elif PLAN.scale == "e4m3fn":
+        amax = load_words(packed_amax, start, 0, True, 4, False) & MAGNITUDE
+        decode = two_level_decode(_magnitudes(words, GRID), amax, PLAN)
+        words = bits_of(decode) ^ ((words & 0x80) << 24)
+    return float_of(words)

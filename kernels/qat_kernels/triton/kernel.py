@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qat_kernels.triton.codes import encode_values, store_codes, store_scales
+from qat_kernels.triton.codes import encode_values, store_codes, store_scales, store_words
 from qat_kernels.triton.lowest_error import second_scale_gain
 from qat_kernels.triton.noise import grouped_noise, random_fraction, scattered_noise
 from qat_kernels.triton.numbers import (
@@ -13,7 +13,7 @@ from qat_kernels.triton.numbers import (
     load_fp32,
     store_rounded,
 )
-from qat_kernels.triton.places import block_numbers, by_block, places
+from qat_kernels.triton.places import block_numbers, by_block, by_element, places, slice_of
 from qat_kernels.triton.rounding import directed_threshold, round_scaled
 from qat_kernels.triton.scales import boosted, choose_scales
 
@@ -30,6 +30,7 @@ def cast_tiles(
     amax_table: tl.tensor,
     gain_table: tl.tensor,
     scales: tl.tensor,
+    packed_amax: tl.tensor,
     lines: tl.tensor,
     width: tl.tensor,
     block_lines: tl.tensor,
@@ -40,7 +41,11 @@ def cast_tiles(
     line_programs: tl.tensor,
     column_programs: tl.tensor,
     gain_unit: float,
+    numel: tl.tensor,
+    code_stride: tl.tensor,
+    scale_stride: tl.tensor,
     SLOT: tl.constexpr,
+    ALIGNED: tl.constexpr,
     PLAN: tl.constexpr,
     TILING: tl.constexpr,
     STAGE: tl.constexpr,
@@ -62,7 +67,9 @@ def cast_tiles(
     column, column_ok = places(column_program, width, block_width, COLUMNS, 1)
     offsets = ((batch * lines + line) * width)[:, None] + column[None, :]
     mask = line_ok[:, None] & column_ok[None, :]
-    if rows is None:
+    if TILING.short:
+        x = by_block(load_fp32(source + offsets, mask & (offsets < numel)), TILING)
+    elif rows is None:
         x = by_block(load_fp32(source + offsets, mask), TILING)
     else:
         line = tl.load(rows + line, line_ok, other=0)
@@ -73,8 +80,14 @@ def cast_tiles(
     # The tile's blocks: where each lies, and its cell in the tables.
     down = block_numbers(line_program, block_lines, LINES)[:, None, None, None]
     along = block_numbers(column_program, block_width, COLUMNS)[None, None, :, None]
-    matrix = 0 if TILING.whole else batch
+    matrix = 0 if TILING.whole and TILING.slices == "" else batch
     cell, exists = (matrix * bands + down) * per_band + along, (down < bands) & (along < per_band)
+
+    # A slice of a stack has its own seed and amax, and counts its rows from zero.
+    band_slice, own_band = slice_of(batch, down, bands, TILING)
+    line_slice, own_line = slice_of(batch, line[:, None], lines, TILING)
+    own_batch = batch if TILING.slices == "" else 0
+    own_matrix = matrix if TILING.slices == "" else 0
 
     if TILING.one_pass or STAGE == "amax":
         # Magnitudes compare as their bits do, and an integer maximum keeps NaN.
@@ -82,9 +95,11 @@ def cast_tiles(
     else:
         amax = tl.load(amax_table + cell, exists, other=0)
     if tensor_amax is not None:
-        tensor_amax = bits_of(tl.load(tensor_amax)) & MAGNITUDE
+        tensor_amax = bits_of(tl.load(tensor_amax + band_slice)) & MAGNITUDE
 
-    if STAGE == "amax":
+    if STAGE == "amax" and TILING.one_pass:
+        tl.store(amax_table + cell, amax, exists)
+    elif STAGE == "amax":
         tl.atomic_max(amax_table + cell, amax, exists, sem="relaxed")
     elif STAGE == "gain":
         gain = second_scale_gain(x, amax, tensor_amax, gain_unit, PLAN)
@@ -92,11 +107,13 @@ def cast_tiles(
     else:
         bump_from = PLAN.threshold_bits
         if PLAN.rule == "stochastic" and TILING.across:
-            bump_from = random_fraction(tl.load(seed), matrix * per_band + along, down)
+            bump_from = random_fraction(
+                tl.load(seed + band_slice), own_matrix * per_band + along, down
+            )
         elif PLAN.rule == "stochastic" and rows is not None and not TILING.whole:
             bump_from = random_fraction(tl.load(seed), line[:, None, None, None], along)
         elif PLAN.rule == "stochastic":
-            bump_from = random_fraction(tl.load(seed), down, along)
+            bump_from = random_fraction(tl.load(seed + band_slice), own_band, along)
         encode, decode, stored = choose_scales(amax, tensor_amax, bump_from, PLAN.target, PLAN)
         if PLAN.rule == "mse":
             if TILING.one_pass:
@@ -108,20 +125,26 @@ def cast_tiles(
             decode = tl.where(gain > 0, other[1], decode)
             stored = tl.where(gain > 0, other[2], stored)
         scaled = tl.reshape(boosted(x, tensor_amax, PLAN) * encode, mask.shape)
-        decode = tl.reshape(tl.broadcast_to(decode, x.shape), mask.shape)
+        decode = by_element(decode, TILING)
 
         # An fp32 scale from an amax that covers the block neither clips nor overflows.
         fits = tl.full((), PLAN.scale == "fp32", tl.int1)
         if PLAN.scale == "fp32" and tensor_amax is not None:
-            fits = tl.load(amax_table) <= tensor_amax
+            if TILING.slices == "lines":
+                fits = by_element(amax <= tensor_amax, TILING)
+            else:
+                fits = tl.load(amax_table + band_slice) <= tensor_amax
 
         threshold = directed_threshold(scaled, PLAN)
         if PLAN.rounding == "stochastic" and TILING.across:
             starts, _ = places(line_program, lines, block_lines, LINES, 8)
-            threshold = _noise(seed, batch * width + column, line, starts, LINES, GRID, True)
+            threshold = _noise(
+                seed + line_slice, own_batch * width + column, line, starts, LINES, GRID, True
+            )
         elif PLAN.rounding == "stochastic":
             starts, _ = places(column_program, width, block_width, COLUMNS, 8)
-            threshold = _noise(seed, line, column, starts, COLUMNS, GRID, False)
+            row = line * 0 if TILING.slices == "lines" else line
+            threshold = _noise(seed + line_slice, row, column, starts, COLUMNS, GRID, False)
 
         if STAGE == "clip":
             clipped = (tl.abs(scaled) > constant(GRID.largest)) & ~fits
@@ -129,10 +152,26 @@ def cast_tiles(
             store_rounded(result + offsets, passed, mask)
         elif STAGE == "pack":
             if PLAN.scale != "none":
-                store_scales(scales + cell, stored, exists, PLAN)
+                start, own_cell = band_slice * scale_stride, own_band * per_band + along
+                store_scales(scales, start, own_cell, stored, exists, PLAN, ALIGNED)
+                if packed_amax is not None:
+                    first = exists & (own_cell == 0)
+                    store_words(packed_amax, start, own_cell, tensor_amax, first, 4, False)
             codes = encode_values(round_scaled(scaled, None, threshold, fits, PLAN), GRID)
+            if not ALIGNED:
+                codes = tl.where(mask, codes, 0)  # a line's last byte is padded with zeros
             store_codes(
-                result, codes, line, line_ok, column_program, width, block_width, SLOT, COLUMNS
+                result,
+                line_slice * code_stride,
+                codes,
+                own_line,
+                line_ok,
+                column_program,
+                width,
+                block_width,
+                SLOT,
+                ALIGNED,
+                COLUMNS,
             )
         else:
             store_rounded(

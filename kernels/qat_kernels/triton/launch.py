@@ -17,13 +17,13 @@ from qat_kernels.triton.kernel import cast_tiles
 from qat_kernels.triton.numbers import INTERPRETED
 from qat_kernels.triton.rotation import rotate_tiles
 from qat_kernels.triton.stored_amax import update_row
-from qat_kernels.triton.tiling import TILE, tiling_of
+from qat_kernels.triton.tiling import TILE, as_tiled, tiling_of
 
 # A fused multiply-add would round once where the other back ends round twice.
 OPTIONS = {"enable_fp_fusion": False}
 # Measuring does not depend on the format, so every cast shares this plan's compiled kernel.
 _MEASURING = plan_for(Cast("e4m3fn", "tensor"), torch.float32)
-_WORDS = {2: torch.int16, 4: torch.int32, 16: torch.int16, 32: torch.int32}
+_NO_PACKING = 0, 0, 0, True
 
 
 class Launcher:
@@ -64,7 +64,7 @@ def cast(call: Call) -> None:
     x, out, layout, plan, seed, tensor_amax, own_amax, rows, grad, packing = call
     table_rows = 0 if rows is None else len(x)
     if plan.scale == "e4m3fn" and tensor_amax is None:
-        tensor_amax = own_amax = amax(x) if own_amax is None else own_amax
+        tensor_amax = own_amax = _own_amax(x, layout) if own_amax is None else own_amax
     amax_table = gain_table = None
     if not tiling_of(layout).one_pass:
         known = layout.whole and own_amax is not None
@@ -72,25 +72,35 @@ def cast(call: Call) -> None:
         if plan.rule == "mse":
             gain_table = x.new_zeros(layout.blocks, dtype=torch.int64)
             measure_gain = _stage("gain", layout, plan, table_rows)
-            measure_gain(x, None, None, rows, seed, tensor_amax, amax_table, gain_table, None)
+            measure_gain(x, None, None, rows, seed, tensor_amax, amax_table, gain_table, None, None)
     if packing is None:
-        scales, launch = None, _stage("cast" if grad is None else "clip", layout, plan, table_rows)
+        scales = kept = None
+        launch = _stage("cast" if grad is None else "clip", layout, plan, table_rows)
     else:
-        out, scales = _as_words(packing), packing.scales
-        launch = _stage("pack", layout, plan, table_rows, packing.slot)
-    launch(x, out, grad, rows, seed, tensor_amax, amax_table, gain_table, scales)
+        out, _, scales, kept = packing
+        launch = _stage("pack", layout, plan, table_rows, _packing_numbers(packing, layout, plan))
+    launch(x, out, grad, rows, seed, tensor_amax, amax_table, gain_table, scales, kept)
 
 
 def unpack(packing: Packing, out: Tensor, layout: Layout, plan: Plan) -> None:
     """Write the values that `packing` holds to `out`."""
-    launch = _unpack_launcher(layout, plan, packing.slot)
-    launch(out, _as_words(packing), packing.scales, packing.table)
+    launch = _unpack_launcher(layout, plan, _packing_numbers(packing, layout, plan))
+    launch(out, packing.codes, packing.scales, packing.amax)
 
 
 def amax(x: Tensor) -> Tensor:
     """The largest magnitude of a dense tensor."""
     result = x.new_zeros((), dtype=torch.float32)
-    _tensor_amax_stage(x.numel())(x, None, None, None, None, None, result, None, None)
+    _tensor_amax_stage(x.numel())(x, None, None, None, None, None, result, None, None, None)
+    return result
+
+
+def slice_amax(x: Tensor, layout: Layout, zeros: Tensor | None = None) -> Tensor:
+    """The largest magnitude of each slice of a dense stack, in `zeros` if that is given."""
+    flat = Layout.flat(layout.lines * layout.width).stack(layout.batches, layout.missing)
+    allocate = x.new_empty if tiling_of(flat).one_pass else x.new_zeros
+    result = allocate(layout.batches, dtype=torch.float32) if zeros is None else zeros
+    _stage("amax", flat, _MEASURING, 0)(x, None, None, None, None, None, result, None, None, None)
     return result
 
 
@@ -119,23 +129,29 @@ def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bo
     _rotation_launcher(runs, size, inner, inverse)(x, out)
 
 
+def _own_amax(x: Tensor, layout: Layout) -> Tensor:
+    return slice_amax(x, layout) if layout.stacked else amax(x)
+
+
 def _block_amax(x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
     """Each block's largest magnitude."""
     if layout.whole and rows is None:
-        return amax(x)
+        return _own_amax(x, layout)
     table = x.new_zeros(layout.blocks, dtype=torch.float32)
     measure = _stage("amax", layout, _MEASURING, 0 if rows is None else len(x))
-    measure(x, None, None, rows, None, None, table, None, None)
+    measure(x, None, None, rows, None, None, table, None, None, None)
     return table
 
 
 @lru_cache(maxsize=4096)
-def _stage(stage: str, layout: Layout, plan: Plan, table_rows: int, slot: int = 0) -> Launcher:
-    tiling = tiling_of(layout)
+def _stage(
+    stage: str, layout: Layout, plan: Plan, table_rows: int, packing: tuple[int, ...] = _NO_PACKING
+) -> Launcher:
+    tiling, layout = tiling_of(layout), as_tiled(layout)
     down, along = tiling.programs(layout)
     sizes = *_sizes(layout), table_rows, down, along, gain_unit(layout.block_elements)
-    programs = layout.batches * down * along
-    return Launcher(cast_tiles, programs, tiling.warps, *sizes, slot, plan, tiling, stage)
+    numbers = *sizes, _short_numel(layout), *packing, plan, tiling, stage
+    return Launcher(cast_tiles, layout.batches * down * along, tiling.warps, *numbers)
 
 
 @lru_cache(maxsize=4096)
@@ -144,11 +160,11 @@ def _tensor_amax_stage(numel: int) -> Launcher:
 
 
 @lru_cache(maxsize=4096)
-def _unpack_launcher(layout: Layout, plan: Plan, slot: int) -> Launcher:
-    tiling = tiling_of(layout)
+def _unpack_launcher(layout: Layout, plan: Plan, packing: tuple[int, ...]) -> Launcher:
+    tiling, layout = tiling_of(layout), as_tiled(layout)
     down, along = tiling.programs(layout)
-    numbers = *_sizes(layout), along, slot, plan, tiling
-    return Launcher(unpack_tiles, down * along, tiling.warps, *numbers)
+    numbers = *_sizes(layout), down, along, _short_numel(layout), *packing, plan, tiling
+    return Launcher(unpack_tiles, layout.batches * down * along, tiling.warps, *numbers)
 
 
 @lru_cache(maxsize=4096)
@@ -170,7 +186,19 @@ def _sizes(layout: Layout) -> tuple[int, ...]:
     return *matrix, layout.bands, layout.blocks_per_band
 
 
-def _as_words(packing: Packing) -> Tensor:
-    """The codes as the words that the kernels move. A slice of a buffer may need aligning."""
-    word, codes = _WORDS.get(packing.slot, torch.uint8), packing.codes.view(-1)
-    return (codes.clone() if codes.storage_offset() % word.itemsize else codes).view(word)
+def _short_numel(layout: Layout) -> int:
+    """Zero where the kernel does not read it, since Triton compiles anew for some values."""
+    return layout.numel - layout.missing if layout.missing else 0
+
+
+def _packing_numbers(packing: Packing, layout: Layout, plan: Plan) -> tuple[int, ...]:
+    """The strides of a stack's codes and scales, the slot, and whether whole words can be moved."""
+    codes, slot, scales, _ = packing
+    strides = (codes.stride(0), scales.stride(0)) if layout.batches > 1 else (0, 0)
+    word = {2: 2, 4: 4, 16: 2, 32: 4}.get(slot, 1)
+    aligned = (
+        (codes.data_ptr() | strides[0]) % word == 0
+        and (scales.data_ptr() | strides[1]) % (plan.scale_bytes or 1) == 0
+        and (slot >= 8 or layout.width % 8 == 0)
+    )
+    return *strides, slot, aligned

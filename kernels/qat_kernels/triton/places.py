@@ -47,3 +47,29 @@ def by_block(x: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     return tl.reshape(
         x, (TILING.lines.count, TILING.lines.span, TILING.columns.count, TILING.columns.span)
     )
+
+
+@triton.jit
+def by_element(values: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """A value for each block as one for each element of the tile."""
+    LINES: tl.constexpr = TILING.lines
+    COLUMNS: tl.constexpr = TILING.columns
+    values = tl.broadcast_to(values, (LINES.count, LINES.span, COLUMNS.count, COLUMNS.span))
+    return tl.reshape(values, (LINES.places, COLUMNS.places))
+
+
+@triton.jit
+def slice_of(
+    batch: tl.tensor, line: tl.tensor, lines: tl.tensor, TILING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The slice of a stack that each line is in, and the line's number there.
+
+    Lines past the end count as the last slice, so that what a slice has can be read with no mask.
+    """
+    if TILING.slices == "lines":
+        index, line = tl.minimum(line, lines - 1), line * 0
+    elif TILING.slices == "batches":
+        index = batch
+    else:
+        index = 0
+    return index, line

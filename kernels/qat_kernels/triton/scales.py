@@ -81,12 +81,26 @@ def _two_level(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     GRID: tl.constexpr = PLAN.scale_grid
     TOP: tl.constexpr = GRID.largest * PLAN.target
-    peak = tl.where(tensor_amax == 0, TOP, boosted(float_of(tensor_amax), tensor_amax, PLAN))
-    tensor_scale = quotient(TOP, peak)
+    tensor_scale = quotient(TOP, _peak(tensor_amax, PLAN))
     wanted = boosted(float_of(amax), tensor_amax, PLAN) * (tensor_scale * constant(1 / TARGET))
     stored = round_magnitude(capped(wanted, constant(GRID.largest)), None, GRID)
     encode = quotient(1.0, stored * quotient(1.0, tensor_scale))
+    return encode, two_level_decode(stored, tensor_amax, PLAN), stored
+
+
+@triton.jit
+def _peak(tensor_amax: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """The amax that maps to the largest product of scale and element."""
+    TOP: tl.constexpr = PLAN.scale_grid.largest * PLAN.target
+    return tl.where(tensor_amax == 0, TOP, boosted(float_of(tensor_amax), tensor_amax, PLAN))
+
+
+@triton.jit
+def two_level_decode(stored: tl.tensor, tensor_amax: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """What an element is multiplied by, given the magnitude of its block's e4m3fn scale."""
+    TOP: tl.constexpr = PLAN.scale_grid.largest * PLAN.target
+    peak = _peak(tensor_amax, PLAN)
     decode = (stored * peak) * constant(1 / TOP)
     decode = tl.where(decode > FP32_MAX, stored * (peak * constant(1 / TOP)), decode)
     decode = decode * tl.where(float_of(tensor_amax) < 1 / _BOOST, 1 / _BOOST, 1.0)
-    return encode, capped(decode, constant(FP32_MAX)), stored
+    return capped(decode, constant(FP32_MAX))

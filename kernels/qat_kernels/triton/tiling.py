@@ -43,11 +43,20 @@ class Side:
 
 @dataclass(frozen=True)
 class Tiling:
+    """How the programs cover the layout that `as_tiled` gives.
+
+    Attributes:
+        slices: For a stack, whether its slices are the "batches" or the "lines". Otherwise empty.
+        short: The tensor's memory ends before its last matrix does.
+    """
+
     lines: Side
     columns: Side
     batched: bool
     across: bool
     whole: bool
+    slices: str
+    short: bool
 
     @property
     def one_pass(self) -> bool:
@@ -65,8 +74,17 @@ class Tiling:
         return max(1, self.lines.places * self.columns.places // (32 * per_thread))
 
 
+def as_tiled(layout: Layout) -> Layout:
+    """Slices of one line become the lines of one matrix, so that a tile can hold many."""
+    if layout.stacked and layout.lines == 1:
+        return layout._replace(batches=1, lines=layout.batches, whole=False, stacked=False)
+    return layout
+
+
 @lru_cache(maxsize=4096)
 def tiling_of(layout: Layout) -> Tiling:
+    slices = "" if not layout.stacked else "lines" if layout.lines == 1 else "batches"
+    layout = as_tiled(layout)
     line_span, column_span = map(next_power_of_2, (layout.block_lines, layout.block_width))
     narrowest = min(_NARROWEST, next_power_of_2(layout.width))
     if layout.whole or line_span * max(column_span, narrowest) > LARGEST_TILE:
@@ -92,6 +110,8 @@ def tiling_of(layout: Layout) -> Tiling:
         layout.batches > 1,
         layout.across,
         layout.whole,
+        slices,
+        layout.missing > 0,
     )
 
 
