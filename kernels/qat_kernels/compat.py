@@ -13,12 +13,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-# Without reference counting, which raw pointers do not need, LLVM can vectorise the loops.
-NUMBA_NO_RUNTIME = {"_nrt": False}
-# For code that only kernels call. Leaving out the Python wrappers halves the compile time.
-NUMBA_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-
-
 _KEYS = torch._C.DispatchKey
 _ORDINARY_KEYS = (
     *(_KEYS.CPU, _KEYS.AutogradCPU, _KEYS.AutocastCPU, _KEYS.ADInplaceOrView),

@@ -33,7 +33,7 @@ def test_random_casts_shapes_strides_and_dtypes(fused, seed, large):
     draws = random.Random(seed)
     # Each Triton case is either interpreted or compiled anew.
     for _ in range({"cpu": (500, 40), "triton": (25, 4)}[fused][large]):
-        # The default rounding has a loop of its own on the CPU, so it is drawn more often.
+        # The default rounding has code of its own on the CPU, so it is drawn more often.
         usual = {"rounding": "nearest_even", "overflow": "saturate"} if draws.random() < 0.3 else {}
         cast, x = draw_cast(draws, **usual), draw_tensor(draws, large=large)
         dim, noise = draws.randrange(x.dim()), draws.getrandbits(63)

@@ -1,6 +1,7 @@
-"""The kernels among threads, forks, caches, the compiler and very large tensors."""
+"""The kernels among threads, forks, processors, the compiler and very large tensors."""
 
 import os
+import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,17 +10,16 @@ from torch.profiler import ProfilerActivity, profile
 
 import qat
 from qat import Cast
+from qat_kernels.cpu import launch, runtime
+from qat_kernels.functional import quantize
 from qat_kernels.ops import casting as ops
-from support import assert_same_bits, run_python
+from support import assert_same_bits, every_value, run_python
 
 STOCHASTIC = Cast.preset("nvfp4", rounding="stochastic")
-ONE_CAST = (
-    "import torch, qat; assert qat.fake_quant(torch.tensor([6, 2.6]), 'mxfp4').tolist() == [6, 3]"
-)
 
 
 def test_importing_loads_no_slow_library():
-    slow = {"triton", "numba", "lightning", "transformers"}
+    slow = {"triton", "llvmlite", "lightning", "transformers"}
     code = f"import sys, qat; print(sorted({slow} & set(sys.modules)))"
     assert run_python("-c", code).strip() == "[]"
 
@@ -90,23 +90,35 @@ assert os.waitpid(child, 0)[1] == 0
     run_python("-c", code, OMP_NUM_THREADS=2)
 
 
-def test_the_kernel_is_cached_on_disk(tmp_path):
-    first, second = (
-        run_python("-c", ONE_CAST, NUMBA_CACHE_DIR=tmp_path, NUMBA_DEBUG_CACHE=1) for _ in range(2)
-    )
-    assert "data saved" in first
-    assert "data loaded" in second
-    assert "data saved" not in second
+def test_a_new_size_compiles_no_new_kernel(monkeypatch):
+    casts = [Cast.preset("fp8_row"), STOCHASTIC, Cast.preset("mxfp4", hadamard=32)]
+
+    def cast_all(rows, length):
+        for cast in casts:
+            quantize(torch.randn(rows, 32 * length), cast)
+            quantize(torch.randn(32 * length, rows), cast, 0)
+
+    cast_all(70, 3)
+    monkeypatch.setattr(runtime, "Kernel", None)
+    cast_all(1001, 7)
 
 
-def test_it_runs_where_no_cache_can_be_written(tmp_path):
-    # Root can write to a read-only folder, but nobody can make a folder inside a file.
-    (tmp_path / "file").touch()
-    locked = {
-        "NUMBA_CACHE_DIR": tmp_path / "file/cache",
-        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
-    }
-    assert "data" not in run_python("-c", ONE_CAST, NUMBA_DEBUG_CACHE=1, **locked)
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize("processor", [("x86-64", ""), ("haswell", "+f16c")], ids=lambda p: p[0])
+def test_older_processors_give_the_same_bits(processor, monkeypatch):
+    if processor[1] and "+avx2" not in runtime.processor()[1]:
+        pytest.skip("needs AVX2")
+    monkeypatch.setattr(runtime, "processor", lambda: processor)
+    for name, cached in vars(launch).items():
+        if hasattr(cached, "cache_clear") and cached.__module__ == launch.__name__:
+            monkeypatch.setattr(launch, name, cached.__wrapped__)
+    for dtype in (torch.float16, torch.bfloat16):
+        x = every_value(dtype)[1:].view(255, 257)
+        for cast in (Cast("e5m2", overflow="nonfinite"), Cast.preset("fp8_row", block=3)):
+            assert_same_bits(qat.fake_quant(x, cast), qat.fake_quant(x, cast, -1, "reference"))
+    x, cast = torch.randn(64, 50).half(), STOCHASTIC.replace(hadamard=32)
+    assert_same_bits(quantize(x, cast, 0, seed=1), quantize(x, cast, 0, "reference", seed=1))
+    assert_same_bits(qat.pack(x, "mxfp6").unpack(), qat.fake_quant(x, "mxfp6", -1, "reference"))
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "fp8_row"])
@@ -187,15 +199,15 @@ def test_offsets_reach_past_two_to_the_31(fused, dim, monkeypatch):
 def _interpret_only_the_last_program(monkeypatch):
     from triton.runtime.interpreter import interpreter_builder
 
-    from qat_kernels.triton import launch
+    from qat_kernels.triton.launch import Launcher
 
-    def launch_last(launcher, *tensors, launch_all=launch.Launcher.__call__):
+    def launch_last(launcher, *tensors, launch_all=Launcher.__call__):
         programs = launcher.programs
         monkeypatch.setattr(
             interpreter_builder,
             "set_grid_idx",
             lambda *_: setattr(interpreter_builder, "grid_idx", (programs - 1, 0, 0)),
         )
-        launch_all(launch.Launcher(launcher.kernel, 1, launcher.warps, *launcher.numbers), *tensors)
+        launch_all(Launcher(launcher.kernel, 1, launcher.warps, *launcher.numbers), *tensors)
 
-    monkeypatch.setattr(launch.Launcher, "__call__", launch_last)
+    monkeypatch.setattr(Launcher, "__call__", launch_last)

@@ -1,4 +1,4 @@
-"""The CPU back end: Numba kernels that LLVM vectorises, run on torch's own threads."""
+"""The CPU back end: vector kernels that LLVM compiles for each cast, run on torch's threads."""
 
 from qat_kernels.cpu.launch import (
     amax,
@@ -8,9 +8,9 @@ from qat_kernels.cpu.launch import (
     rotated_amax,
     slice_amax,
     unpack,
+    wire,
 )
 from qat_kernels.cpu.stored_amax import update_amax
-from qat_kernels.reference.wire import wire
 
 __all__ = [
     "amax",

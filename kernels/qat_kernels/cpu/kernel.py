@@ -1,178 +1,286 @@
-"""The cast kernel. Each panel is measured, given its scales and rounded while it is in cache.
+"""The cast kernel. Every option is a compile-time constant, so each cast pays only for itself."""
 
-The options are branches around whole loops, so a compilation serves every format and dtype.
-"""
-
+import math
+import operator
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from numba import float32, int32, int64, uint32
+import torch
 
-from qat_kernels.cpu.codes import write_codes, write_scales
-from qat_kernels.cpu.intrinsics import atomic_add, atomic_max, float_of, pointer, stack
-from qat_kernels.cpu.job import (
-    BUFFER,
-    BY_CHANCE,
-    CLIP,
-    DIRECTED,
-    FP32,
-    FP32_SCALE,
-    MEASURE_AMAX,
-    MEASURE_GAIN,
-    NEAREST_EVEN,
-    NO_SCALE,
-    PIECE,
-    STOCHASTIC,
+from qat_kernels.cpu.codes import Packed, encode_values, store_codes
+from qat_kernels.cpu.memory import FRACTION, INF, MAGNITUDE, Elements
+from qat_kernels.cpu.noise import Noise, random_fraction
+from qat_kernels.cpu.panels import Lines, Panel, Place, Task, panels
+from qat_kernels.cpu.rotation import rotated_task
+from qat_kernels.cpu.rounding import rescaled, round_scaled, sign_of
+from qat_kernels.cpu.scales import Scales, boost_of, choose_scales
+from qat_kernels.cpu.tiling import Shape, Sizes
+from qat_kernels.cpu.vectors import (
+    F32,
+    I8,
+    I32,
+    I64,
+    Operand,
     Pointer,
-    Struct,
+    Value,
+    constant,
+    lane_numbers,
+    maximum,
+    minimum,
+    when,
+    where,
 )
-from qat_kernels.cpu.lowest_error import prefer_lower_error
-from qat_kernels.cpu.memory import INF, load, store
-from qat_kernels.cpu.noise import NOISE_WORDS, random_thresholds
-from qat_kernels.cpu.panels import (
-    Panel,
-    block_amax,
-    locate,
-    offset,
-    random_fractions,
-    read,
-    source_line,
-    spread,
-)
-from qat_kernels.cpu.rounding import round_nearest_saturating, round_values, thresholds_by_sign
-from qat_kernels.cpu.runtime import inlined
-from qat_kernels.cpu.scales import boost_of, choose_scales
+from qat_kernels.lowering.plan import SCALE_GRID, Plan
 
 
-def cast_kernel(fast_path: bool, by_error: bool, packs: bool) -> Callable[[int, int, Struct], None]:
-    """The kernel with only the code that some casts need, so that it compiles quickly.
+class Variant(NamedTuple):
+    """What one cast kernel is compiled for.
 
-    Args:
-        fast_path: Only nearest-even rounding with saturation, which also runs faster.
-        by_error: With the "mse" scale rule.
-        packs: Write codes and scales, and not values.
+    Attributes:
+        stage: "cast", "clip" or "pack"; or "gain", which tries both scales of "mse" on a tensor.
+        slot: The bits of a packed code.
+        gathered: Whether the source is a table, of which some rows are taken.
+        has_tensor_amax: Whether an amax is given for the whole tensor.
+        moderate: Whether that amax is known to need no boost, and to keep results in range.
     """
-    # Numba drops a branch on whether an argument is None.
-    to_codes = True if packs else None
 
-    def cast_panels(begin: int, end: int, job: Struct) -> None:
-        buffer, amax = stack(BUFFER, float32), stack(BUFFER, int32)
-        encode, decode = stack(BUFFER, float32), stack(BUFFER, float32)
-        bump_from, stored = stack(BUFFER, int32), stack(BUFFER, float32)
-        measure = job.stage == MEASURE_AMAX or (job.scale != NO_SCALE and not job.whole)
-        peak, gain = int32(0), 0
-        amax[0] = 0 if measure else pointer(job.measured_amax, int32)[0]
-        for index in range(begin, end):
-            panel = locate(job, index)
-            if measure:
-                block_amax(job, panel, buffer, amax)
-            if job.stage == MEASURE_AMAX:
-                peak = max(peak, amax[0])
-                continue
-            # A block that spans panels has the same scale in each.
-            if measure or job.stage == MEASURE_GAIN or index == begin:
-                for i in range(panel.blocks):
-                    bump_from[i] = job.threshold
-                if not fast_path:  # noqa: SIM102 (Numba drops only a branch on a bare constant)
-                    if job.rule == BY_CHANCE:
-                        random_fractions(job, panel, bump_from)
-                choose_scales(
-                    job, panel.blocks, amax, bump_from, job.target, encode, decode, stored
-                )
-                spread(panel, encode)
-                spread(panel, decode)
-                if by_error:
-                    gain += prefer_lower_error(job, panel, amax, encode, decode, stored)
-            if job.stage == MEASURE_GAIN:
-                continue
-            if packs:
-                write_scales(job, panel, stored)
-                for i in range(panel.blocks * panel.run):
-                    decode[i] = 1
-            if fast_path:
-                _apply_fast_path(job, panel, buffer, encode, decode)
-            else:
-                _apply(job, panel, buffer, encode, decode, to_codes)
-        if job.stage == MEASURE_AMAX:
-            atomic_max(pointer(job.measured_amax, int32), peak)
-        elif job.stage == MEASURE_GAIN:
-            atomic_add(pointer(job.measured_gain, int64), gain)
-
-    return cast_panels
+    stage: str
+    plan: Plan
+    dtype: torch.dtype
+    shape: Shape
+    slot: int
+    gathered: bool
+    has_tensor_amax: bool
+    moderate: bool
 
 
-@inlined
-def _apply_fast_path(
-    job: Struct, panel: Panel, buffer: Pointer, encode: Pointer, decode: Pointer
+class Arguments(NamedTuple):
+    """The addresses of a call's tensors, and then the bits of `gain_unit` as an fp32."""
+
+    source: Any
+    result: Any
+    grad: Any
+    rows: Any
+    seed: Any
+    tensor_amax: Any
+    own_amax: Any
+    gain: Any
+    gain_unit: Any
+
+
+def cast_task(
+    variant: Variant, number: Value, sizes: Sizes, arguments: Arguments, packed: Packed
 ) -> None:
-    spare = stack(BUFFER, float32)
-    one_piece = panel.bottom - panel.top == 1 and panel.right - panel.left <= PIECE
-    widened = one_piece and job.dtype != FP32 and not job.whole
-    # LLVM would not vectorise a loop that wrote where it reads.
-    direct = job.dtype == FP32 and job.source != job.result
-    for line in range(panel.top, panel.bottom):
-        for column in range(panel.left, panel.right, PIECE):
-            count, start = min(PIECE, panel.right - column), offset(job, panel, line, column)
-            values = buffer if widened else read(job, panel, line, column, count, buffer)
-            result = pointer(job.result + 4 * start, float32) if direct else spare
-            round_nearest_saturating(job, count, values, encode, decode, result)
-            if not direct:
-                store(job.dtype, job.result, start, count, spare)
+    cast = _Cast(variant, Task.numbered(number, sizes), sizes, arguments, packed)
+    for panel in panels(cast.task, variant.shape, sizes):
+        scales = None if variant.plan.scale == "none" else cast.scale(panel)
+        if variant.stage != "gain":
+            cast.apply(panel, scales)
 
 
-@inlined
-def _apply(
-    job: Struct,
-    panel: Panel,
-    buffer: Pointer,
-    encode: Pointer,
-    decode: Pointer,
-    to_codes: bool | None,
-) -> None:
-    result, spare, words = (
-        stack(BUFFER, float32),
-        stack(BUFFER, float32),
-        stack(NOISE_WORDS, uint32),
-    )
-    boost, directed = boost_of(job), job.rounding != NEAREST_EVEN
-    # An fp32 scale from an amax that covers the block neither clips nor overflows.
-    fits = job.scale == FP32_SCALE and (
-        job.tensor_amax < 0 or pointer(job.measured_amax, int32)[0] <= job.tensor_amax
-    )
-    saturate = fits or job.overflow == job.largest
-    # Codes are not scaled back, and so meet no dtype's limit.
-    limit = job.limit if to_codes is None else float_of(INF)
-    largest = float_of(INF) if fits else job.largest
-    for line in range(panel.top, panel.bottom):
-        for column in range(panel.left, panel.right, PIECE):
-            count, start = min(PIECE, panel.right - column), offset(job, panel, line, column)
-            values = read(job, panel, line, column, count, buffer)
-            if job.stage == CLIP:
-                grad = load(job.dtype, job.grad, start, count, spare)
-                for i in range(count):
-                    clipped, passed = abs((values[i] * boost) * encode[i]) > largest, grad[i]
-                    result[i] = float32(0) if clipped else passed
+class _Cast:
+    """Emits the cast of one task."""
+
+    def __init__(
+        self, variant: Variant, task: Task, sizes: Sizes, arguments: Arguments, packed: Packed
+    ) -> None:
+        self.packed = packed.slice(task.batch)
+        self.variant, self.task, self.sizes, self.arguments = variant, task, sizes, arguments
+        self.plan, self.shape = plan, shape = variant.plan, variant.shape
+        # The matrices of a stack are tensors of their own. Any others continue one tensor's rows.
+        zero = constant(0, I64)
+        self.slice, self.matrix = (task.batch, zero) if shape.stacked else (zero, task.batch)
+        table = self._lines(arguments.source)
+        self.source: Lines = lambda line: table(self._source_line(line))
+        if plan.hadamard:
+            rotation = plan.hadamard, shape.across, shape.ragged
+            self.source = rotated_task(self.source, task, sizes, *rotation)
+        self.tensor_amax = self.fits = None
+        if variant.has_tensor_amax:
+            self.tensor_amax = self._amax_at(arguments.tensor_amax)
+        if plan.scale == "fp32":
+            # An fp32 scale from an amax that covers the block neither clips nor overflows.
+            self.fits = constant(0, I32) == 0
+            if self.tensor_amax is not None:
+                self.fits = self._amax_at(arguments.own_amax) <= self.tensor_amax
+        self.boost = None
+        if variant.moderate:
+            self.plan = replace(plan, limit=math.inf)
+        elif plan.scale == "e4m3fn" and self.tensor_amax is not None:
+            self.boost = boost_of(self.tensor_amax)
+
+    def scale(self, panel: Panel) -> "_ScaleBuffers":
+        """Choose the scales of the panel's blocks."""
+        plan, scales = self.plan, _ScaleBuffers(panel)
+        if self.shape.whole:
+            own = self._amax_at(self.arguments.own_amax).broadcast()
+            amax: Callable[[Value], Value] = lambda _: own  # noqa: E731
+        else:
+            amax = panel.amax(self.source)
+        for index in panel.block_vectors():
+            bump_from = self._bump_from(panel, index)
+            scales[index] = choose_scales(
+                amax(index), self.tensor_amax, bump_from, plan.target, plan
+            )
+        if plan.rule == "mse":
+            self._prefer_lower_error(panel, amax, scales)
+        if self.variant.stage == "pack":
+            self._store_scales(panel, scales)
+        return scales
+
+    def apply(self, panel: Panel, scales: "_ScaleBuffers | None") -> None:
+        """Round the panel's elements, and write them out."""
+        plan, stage, noise = self.plan, self.variant.stage, None
+        if plan.rounding == "stochastic" and stage != "clip":
+            noise = Noise(self._seed(), self.shape.across, panel.right)
+        for line in panel.lines():
+            source, result = self.source(line), self._lines(self.arguments.result)(line)
+            row = self._source_line(line)
+            if noise is not None:
+                noise.start_line(line, panel.left)
+            for place in panel.places(line):
+                _, column, count, _ = place
+                if not plan.hadamard:
+                    (source.pointer + (column + self.sizes.ahead)).prefetch()
+                scaled, decode = self._scaled(source.load(column, count), place, scales)
+                if stage == "clip":
+                    self._clip(scaled, place, result)
+                    continue
+                thresholds = None
+                if noise is not None:
+                    first_row = self.matrix * self.sizes.width
+                    thresholds = noise.thresholds(first_row, row, column, count, plan.grid)
+                rounded = round_scaled(scaled, plan, thresholds, self.fits)
+                if stage == "pack":
+                    self._store_codes(scaled, rounded, place)
+                else:
+                    values = rescaled(scaled, rounded, decode, plan)
+                    result.store(column, count, values, _stays_in_bf16(plan))
+
+    def _scaled(
+        self, values: Value, place: Place, scales: "_ScaleBuffers | None"
+    ) -> tuple[Value, Value | None]:
+        """The values in units of their scale, and what takes them back."""
+        if scales is None:
+            return values, None
+        encode, decode = scales.at(place)
+        return (values if self.boost is None else values * self.boost) * encode, decode
+
+    def _clip(self, scaled: Value, place: Place, result: Elements) -> None:
+        clipped = abs(scaled) > self.plan.grid.largest
+        if self.fits is not None:
+            clipped = clipped & ~self.fits
+        grad = self._lines(self.arguments.grad)(place.line).pointer + place.column
+        (result.pointer + place.column).store(where(clipped, 0, grad.load(place.used)), place.used)
+
+    def _store_codes(self, scaled: Value, rounded: Value, place: Place) -> None:
+        grid, slot = self.plan.grid, self.variant.slot
+        codes = encode_values(rounded, sign_of(scaled, rounded, grid), grid)
+        data = self.packed.codes_at(place.line, place.column, self.sizes.width, slot)
+        store_codes(data, codes, place.used, slot)
+
+    def _store_scales(self, panel: Panel, scales: "_ScaleBuffers") -> None:
+        cell = panel.band * self.sizes.blocks_per_band + panel.first_block
+        is_first = panel.top + panel.left == 0
+        if self.plan.scale == "e4m3fn" and self.tensor_amax is not None and self.shape.stacked:
+            with when(is_first):
+                Pointer(self.packed.amax, I32)[0] = self.tensor_amax
+        for index in panel.block_vectors():
+            stored = scales[index].stored
+            if self.plan.scale == "e8m0":
+                stored = (stored.view(I32) >> 23).to(I8)
+            elif self.plan.scale == "e4m3fn":
+                stored = encode_values(stored, None, SCALE_GRID).to(I8)
+            table = Pointer(self.packed.scales, stored.element)
+            if self.shape.whole:
+                with when(is_first):
+                    table[0] = stored.lane(0)
             else:
-                if job.rounding == DIRECTED:
-                    thresholds_by_sign(job, count, values, spare)
-                elif job.rounding == STOCHASTIC:
-                    row = panel.batch * job.width + column if job.across else source_line(job, line)
-                    along = line if job.across else column
-                    fresh = line == panel.top or panel.right - panel.left > PIECE
-                    random_thresholds(job, row, along, count, fresh, words, spare)
-                round_values(
-                    job,
-                    count,
-                    values,
-                    boost,
-                    encode,
-                    decode,
-                    directed,
-                    spare,
-                    saturate,
-                    limit,
-                    result,
-                )
-            if to_codes is None:
-                store(job.dtype, job.result, start, count, result)
-            if to_codes is not None:
-                write_codes(job, line, column, count, result)
+                (table + (cell + index)).store(stored, panel.blocks - index)
+
+    def _prefer_lower_error(
+        self, panel: Panel, amax: Callable[[Value], Value], scales: "_ScaleBuffers"
+    ) -> None:
+        """The "mse" rule: put the second scale in place of the first where it gains."""
+        plan, others, norms = self.plan, _ScaleBuffers(panel), panel.per_block(F32)
+        for index in panel.block_vectors():
+            largest = amax(index)
+            others[index] = choose_scales(largest, self.tensor_amax, 0, plan.second_target, plan)
+            # Errors are in units that put the block's amax in [2, 4).
+            (norms + index).store((INF - maximum(largest & INF, FRACTION + 1)).view(F32))
+
+        def error(values: Value, place: Place, tried: _ScaleBuffers) -> Value:
+            scaled, decode = self._scaled(values, place, tried)
+            cast = rescaled(scaled, round_scaled(scaled, plan.trial), decode, plan.trial)
+            return (values - cast) * panel.at(norms, place)
+
+        def gain(place: Place) -> Value:
+            values = self.source(place.line).load(place.column, place.used)
+            before, after = error(values, place, scales), error(values, place, others)
+            clamped = maximum(minimum((before - after) * (before + after), 16), -16)
+            return (clamped * self.arguments.gain_unit.to(I32).view(F32)).to(I64)
+
+        total = Pointer(self.arguments.gain, I64) + self.slice
+        if self.shape.whole and self.variant.stage != "gain":
+            gains: Callable[[Value], Value] = lambda _: total[0]  # noqa: E731
+        else:
+            gains = panel.reduce(I64, gain, operator.add)
+        if self.variant.stage == "gain":
+            total.atomic("add", gains(constant(0, I64)).lane(0))
+            return
+        for index in panel.block_vectors():
+            better, pairs = gains(index) > 0, zip(others[index], scales[index], strict=True)
+            scales[index] = Scales(*(where(better, *pair) for pair in pairs))
+
+    def _bump_from(self, panel: Panel, index: Value) -> Operand:
+        """The fraction bits of amax from which an e8m0 scale goes up a step."""
+        if self.plan.rule != "stochastic":
+            return self.plan.threshold_bits
+        row = block = constant(0, I64)
+        blocks = panel.first_block + index + lane_numbers(I64)
+        if self.shape.across and not self.shape.whole:
+            row, block = self.matrix * self.sizes.blocks_per_band + blocks, panel.band
+        elif not self.shape.whole:
+            row, block = self._source_line(panel.band), blocks
+        return random_fraction(self._seed(), row, block) + 1
+
+    def _lines(self, address: Value) -> Lines:
+        return self.task.lines_of(Elements.at(address, self.variant.dtype), self.sizes)
+
+    def _source_line(self, line: Value) -> Value:
+        return Pointer(self.arguments.rows, I64)[line] if self.variant.gathered else line
+
+    def _amax_at(self, address: Value) -> Value:
+        return Pointer(address, I32)[self.slice] & MAGNITUDE
+
+    def _seed(self) -> Value:
+        return Pointer(self.arguments.seed, I64)[self.slice]
+
+
+class _ScaleBuffers:
+    """The scales of a panel's blocks, which are read and written a vector at a time."""
+
+    def __init__(self, panel: Panel) -> None:
+        self._panel, self._parts = panel, [panel.per_block(F32) for _ in Scales._fields]
+
+    def __getitem__(self, index: Value) -> Scales:
+        return Scales(*((part + index).load() for part in self._parts))
+
+    def __setitem__(self, index: Value, scales: Scales) -> None:
+        for part, values in zip(self._parts, scales, strict=True):
+            (part + index).store(values.broadcast())
+
+    def at(self, place: Place) -> tuple[Value, Value]:
+        """The encode and decode of each lane."""
+        return self._panel.at(self._parts[0], place), self._panel.at(self._parts[1], place)
+
+
+def _stays_in_bf16(plan: Plan) -> bool:
+    """Whether a bf16 value is still one after this cast, so that it needs no second rounding.
+
+    Under a power of two, the result is the value itself, one of fewer bits, or the largest.
+    """
+    grid = plan.grid
+    few_bits = grid.bits <= 8 and grid.precision <= 7 and grid.emax - grid.precision >= -6
+    return plan.scale in ("none", "e8m0") and few_bits

@@ -1,13 +1,25 @@
-"""Moving a run of elements between a tensor and an fp32 buffer."""
+"""Moving vectors between a tensor's dtype and fp32."""
 
-from numba import float32, int32, uint16
+from typing import NamedTuple
 
-from qat_kernels.cpu.intrinsics import bits_of, float_of, pointer
-from qat_kernels.cpu.job import BF16, FP32, Pointer
-from qat_kernels.cpu.runtime import inlined, routine
+import torch
 
-SIGN = -0x80000000
+from qat_kernels.cpu import runtime
+from qat_kernels.cpu.vectors import (
+    F16,
+    F32,
+    I16,
+    I32,
+    LANES,
+    Pointer,
+    Value,
+    minimum,
+    where,
+)
+
+SIGN = 0x80000000
 MAGNITUDE = 0x7FFFFFFF
+FRACTION = 0x7FFFFF
 INF = 0x7F800000
 NAN = 0x7FC00000
 # fp32's exponent bias less fp16's, and fp16's smallest normal number, as fp32 bits.
@@ -15,64 +27,66 @@ _REBIAS = 112 << 23
 _FP16_NORMAL = 113 << 23
 
 
-@routine
-def load(dtype: int, address: int, start: int, count: int, buffer: Pointer) -> Pointer:
-    """The elements as fp32: where they lie if they are that already, and otherwise in `buffer`."""
-    if dtype == FP32:
-        return pointer(address + 4 * start, float32)
-    halves = pointer(address + 2 * start, uint16)
-    if dtype == BF16:
-        for i in range(count):
-            buffer[i] = float_of(int32(halves[i]) << 16)
-    else:
-        for i in range(count):
-            buffer[i] = _from_fp16(int32(halves[i]))
-    return buffer
+class Elements(NamedTuple):
+    """Memory that holds values of `dtype`. The pointer is to integers of that size."""
+
+    pointer: Pointer
+    dtype: torch.dtype
+
+    @classmethod
+    def at(cls, address: Value, dtype: torch.dtype) -> "Elements":
+        return cls(Pointer(address, I32 if dtype == torch.float32 else I16), dtype)
+
+    def load(self, index: Value, count: Value | None) -> Value:
+        """A vector as fp32. Lanes past `count` are zero, which changes no maximum and no error."""
+        return widened((self.pointer + index).load(count), self.dtype)
+
+    def magnitudes(self, index: Value, count: Value | None, lanes: int = LANES) -> Value:
+        """Bits less their sign. They compare as magnitudes do, and their maximum keeps NaN."""
+        mask = MAGNITUDE if self.dtype == torch.float32 else 0x7FFF
+        return (self.pointer + index).load(count, lanes) & mask
+
+    def store(self, index: Value, count: Value | None, values: Value, exact: bool = False) -> None:
+        """Round to the dtype, unless the values are known to be `exact` in it."""
+        (self.pointer + index).store(narrowed(values, self.dtype, exact), count)
 
 
-@routine
-def store(dtype: int, address: int, start: int, count: int, values: Pointer) -> None:
-    """Round to the dtype, ties to even. Every NaN becomes the same quiet NaN."""
-    if dtype == FP32:
-        words = pointer(address + 4 * start, int32)
-        for i in range(count):
-            words[i] = _quiet_bits(values[i])
-        return
-    halves = pointer(address + 2 * start, uint16)
-    if dtype == BF16:
-        for i in range(count):
-            halves[i] = _shift_to_nearest(_quiet_bits(values[i]), 16)
-    else:
-        for i in range(count):
-            halves[i] = _to_fp16(_quiet_bits(values[i]))
+def widened(bits: Value, dtype: torch.dtype) -> Value:
+    """The fp32 values that the bits of `dtype` stand for."""
+    if dtype == torch.float32:
+        return bits.view(F32)
+    if dtype == torch.bfloat16:
+        return (bits.to(I32) << 16).view(F32)
+    return bits.view(F16).to(F32) if runtime.converts_fp16() else _from_fp16(bits.to(I32))
 
 
-@inlined
-def _quiet_bits(value: float) -> int:
-    return bits_of(value) if value == value else int32(NAN)
+def narrowed(values: Value, dtype: torch.dtype, exact: bool = False) -> Value:
+    """The bits in `dtype`, with ties to even. For bf16, the low 16 bits of a NaN must be zero."""
+    bits = values.view(I32)
+    if dtype == torch.float32:
+        return bits
+    if dtype == torch.bfloat16:
+        return (bits >> 16 if exact else _shifted_to_nearest(bits, 16)).to(I16)
+    return values.to(F16).view(I16) if runtime.converts_fp16() else _to_fp16(bits).to(I16)
 
 
-@inlined
-def _shift_to_nearest(bits: int, shift: int) -> int:
-    return int32(bits + ((1 << shift - 1) - 1) + ((bits >> shift) & 1)) >> shift
+def _shifted_to_nearest(bits: Value, shift: int) -> Value:
+    below_half = bits + ((1 << shift - 1) - 1)
+    return where((bits & 1 << shift) != 0, below_half + 1, below_half) >> shift
 
 
-# fp16 goes through integers because LLVM's half type needs F16C, or a library that Numba lacks.
-@inlined
-def _from_fp16(half: int) -> float:
-    magnitude = int32(half & 0x7FFF)
-    bits = int32((magnitude << 13) + _REBIAS)
-    bits = int32(bits | INF) if magnitude >= 0x7C00 else bits
-    bits = bits_of(float32(magnitude) * float32(2.0**-24)) if magnitude < 0x400 else bits
-    return float_of(bits | (half << 16) & SIGN)
+def _from_fp16(half: Value) -> Value:
+    magnitude = half & 0x7FFF
+    bits = (magnitude << 13) + _REBIAS
+    bits = where(magnitude >= 0x7C00, bits | INF, bits)
+    bits = where(magnitude < 0x400, (magnitude.to(F32) * 2.0**-24).view(I32), bits)
+    return (bits | (half << 16) & SIGN).view(F32)
 
 
-@inlined
-def _to_fp16(bits: int) -> int:
-    magnitude = int32(bits & MAGNITUDE)
-    half = min(int32(_shift_to_nearest(int32(magnitude - _REBIAS), 13)), int32(0x7C00))
+def _to_fp16(bits: Value) -> Value:
+    magnitude = bits & MAGNITUDE
+    half = minimum(_shifted_to_nearest(magnitude - _REBIAS, 13), 0x7C00)
     # Next to 0.5, fp32 values lie as far apart as fp16's subnormals.
-    subnormal = int32(bits_of(float_of(magnitude) + float32(0.5)) - bits_of(float32(0.5)))
-    half = subnormal if magnitude < _FP16_NORMAL else half
-    half = int32(0x7E00) if magnitude > INF else half
+    subnormal = (magnitude.view(F32) + 0.5).view(I32) - (126 << 23)
+    half = where(magnitude > INF, 0x7E00, where(magnitude < _FP16_NORMAL, subnormal, half))
     return half | (bits >> 16) & 0x8000

@@ -1,127 +1,176 @@
-"""Panels, the unit of work: where one lies, and the amax and the scales of its blocks."""
+"""Walking through a task, its panels and their vectors, and reducing over each block."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
-from numba import int32, int64, uint32
-
-from qat_kernels.cpu.intrinsics import (
-    advance,
-    pointer,
-    reinterpret,
-    stack,
-    vector_amax,
-    vector_fill,
+from qat_kernels.cpu.memory import Elements, widened
+from qat_kernels.cpu.tiling import PANEL_BLOCKS, PANEL_COLUMNS, Shape, Sizes
+from qat_kernels.cpu.vectors import (
+    I32,
+    LANES,
+    Element,
+    Pointer,
+    Value,
+    Variable,
+    buffer,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    vectors,
+    when,
 )
-from qat_kernels.cpu.job import BUFFER, PIECE, Pointer, Struct
-from qat_kernels.cpu.memory import MAGNITUDE, load
-from qat_kernels.cpu.noise import NOISE_WORDS, generate
-from qat_kernels.cpu.runtime import inlined, routine
+
+# Gives the memory of a line, which a column then indexes.
+Lines: TypeAlias = Callable[[Value], Elements]
 
 
-class Panel(NamedTuple):
-    """Lines [top, bottom) and columns [left, right) of a matrix, holding `blocks` blocks.
+class Task(NamedTuple):
+    """Lines [top, bottom) and columns [left, right) of one matrix."""
 
-    It is at most a piece wide, unless it is a single block. Within a piece, a block is `run` long.
+    batch: Value
+    top: Value
+    bottom: Value
+    left: Value
+    right: Value
+
+    @classmethod
+    def numbered(cls, number: Value, sizes: Sizes) -> "Task":
+        row = number // sizes.tasks_along
+        top = row % sizes.tasks_down * sizes.task_lines
+        left = number % sizes.tasks_along * sizes.task_width
+        bottom = minimum(top + sizes.task_lines, sizes.lines)
+        right = minimum(left + sizes.task_width, sizes.width)
+        return cls(row // sizes.tasks_down, top, bottom, left, right)
+
+    def lines_of(self, tensor: Elements, sizes: Sizes) -> Lines:
+        """This task's matrix within a dense tensor."""
+        return lambda line: tensor._replace(
+            pointer=tensor.pointer + (self.batch * sizes.lines + line) * sizes.width
+        )
+
+
+class Place(NamedTuple):
+    """A vector in a panel. `used` counts its lanes unless it is full, and `block` counts from the panel's."""
+
+    line: Value
+    column: Value
+    used: Value | None
+    block: Value
+
+
+class Panel:
+    """One band of a task's blocks, side by side.
+
+    Attributes:
+        blocks: How many it holds.
+        band: The number of its band in the matrix.
+        first_block: The number of its first block in that band.
     """
 
-    batch: int
-    top: int
-    bottom: int
-    left: int
-    right: int
-    blocks: int
-    run: int
+    def __init__(self, task: Task, top: Value, left: Value, shape: Shape, sizes: Sizes) -> None:
+        self.shape, self.top, self.left = shape, top, left
+        self.bottom = minimum(top + sizes.block_lines, task.bottom)
+        self.right = minimum(left + sizes.panel_width, task.right)
+        self.block_width = shape.span or sizes.block_width
+        self.blocks = (self.right - left - 1) // self.block_width + 1
+        self.band, self.first_block = top // sizes.block_lines, left // self.block_width
 
+    def lines(self) -> Iterator[Value]:
+        return loop(self.top, self.bottom) if self.shape.tall else iter([self.top])
 
-@inlined
-def locate(job: Struct, index: int) -> Panel:
-    band, left = index // job.panels_per_band, index % job.panels_per_band * job.panel_width
-    top = band % job.bands * job.block_lines
-    right = min(left + job.panel_width, job.width)
-    blocks = (right - left + job.block_width - 1) // job.block_width
-    bottom = min(top + job.block_lines, job.lines)
-    return Panel(band // job.bands, top, bottom, left, right, blocks, min(job.block_width, PIECE))
-
-
-@inlined
-def offset(job: Struct, panel: Panel, line: int, column: int) -> int:
-    return (panel.batch * job.lines + line) * job.width + column
-
-
-@inlined
-def source_line(job: Struct, line: int) -> int:
-    """The line of the source that a line of the result comes from."""
-    return pointer(job.rows, int64)[line] if job.rows else line
-
-
-@inlined
-def read(job: Struct, panel: Panel, line: int, column: int, count: int, buffer: Pointer) -> Pointer:
-    start = offset(job, panel, source_line(job, line), column)
-    return load(job.dtype, job.source, start, count, buffer)
-
-
-@routine
-def block_amax(job: Struct, panel: Panel, buffer: Pointer, amax: Pointer) -> None:
-    """Magnitudes compare as their bits do, and an integer maximum keeps NaN.
-
-    A panel of one piece that had to be widened to fp32 is left in `buffer`.
-    """
-    places = panel.blocks * panel.run
-    if panel.bottom - panel.top == 1 and panel.right - panel.left == places:
-        columns = reinterpret(read(job, panel, panel.top, panel.left, places, buffer), int32)
-    else:
-        columns = stack(BUFFER, int32)
-        for i in range(places):
-            columns[i] = 0
-        for line in range(panel.top, panel.bottom):
-            for column in range(panel.left, panel.right, PIECE):
-                count = min(PIECE, panel.right - column)
-                bits = reinterpret(read(job, panel, line, column, count, buffer), int32)
-                for i in range(count):
-                    columns[i] = max(columns[i], int32(bits[i] & MAGNITUDE))
-
-    for block in range(panel.blocks):
-        run = advance(columns, block * panel.run)
-        if panel.run == 32:
-            amax[block] = vector_amax(run, 32)
-        elif panel.run == 16:
-            amax[block] = vector_amax(run, 16)
-        elif panel.run == 1:
-            amax[block] = run[0] & MAGNITUDE
+    def places(self, line: Value) -> Iterator[Place]:
+        """The vectors of a line, from left to right."""
+        if self.shape.span == 1:
+            for column, count in vectors(self.left, self.right, self.shape.ragged):
+                yield Place(line, column, count, column - self.left)
         else:
-            peak = int32(0)
-            for i in range(panel.run):
-                peak = max(peak, int32(run[i] & MAGNITUDE))
-            amax[block] = peak
+            for _, places in self._runs(line):
+                yield from places
+
+    def per_block(self, element: Element) -> Pointer:
+        """A buffer with a value for each block."""
+        return buffer(element, PANEL_COLUMNS if self.shape.span == 1 else PANEL_BLOCKS)
+
+    def block_vectors(self) -> Iterator[Value]:
+        """Where each vector starts in such a buffer. Lanes past the last block mean nothing."""
+        return loop(0, self.blocks, LANES)
+
+    def at(self, values: Pointer, place: Place) -> Value:
+        """The value of each lane's block."""
+        return (values + place.block).load() if self.shape.span == 1 else values[place.block]
+
+    def reduce(
+        self, element: Element, term: Callable[[Place], Value], combine: Callable[..., Value]
+    ) -> Callable[[Value], Value]:
+        """Combine the terms of each block, from zero. Gives the totals of a `block_vectors`."""
+        zeros, by_column = constant(0, element, LANES), self.shape.span == 1
+        totals = buffer(element, PANEL_COLUMNS if by_column else PANEL_BLOCKS * LANES)
+        if by_column:
+            for index in self.block_vectors():
+                (totals + index).store(zeros)
+            for line in self.lines():
+                for place in self.places(line):
+                    cell = totals + place.block
+                    cell.store(combine(cell.load(), term(place)))
+            return lambda index: (totals + index).load()
+
+        # Each block is reduced to one vector, and then 16 of those to a lane each.
+        if self.shape.tall:
+            for block in loop(0, self.blocks):
+                (totals + block * LANES).store(zeros)
+        for line in self.lines():
+            for block, places in self._runs(line):
+                cell = totals + block * LANES
+                total = Variable(cell.load() if self.shape.tall else zeros)
+                for place in places:
+                    total.set(combine(total.get(), term(place)))
+                cell.store(total.get())
+        return lambda index: _lane_for_each(
+            [(totals + (index + i) * LANES).load() for i in range(LANES)], combine
+        )
+
+    def amax(self, source: Lines) -> Callable[[Value], Value]:
+        """As `reduce`, for the fp32 bits of each block's largest magnitude."""
+        pointer, dtype = source(self.top)
+        totals = self.reduce(
+            pointer.element, lambda at: source(at.line).magnitudes(at.column, at.used), maximum
+        )
+        return lambda index: widened(totals(index), dtype).view(I32)
+
+    def _runs(self, line: Value) -> Iterator[tuple[Value, Iterator[Place]]]:
+        """Each block, and its vectors in one line."""
+        span = self.shape.span
+        if not span:
+            for block in loop(0, self.blocks):
+                yield block, self._run(line, block)
+            return
+        full = (self.right - self.left) // span
+        for block in loop(0, full):
+            start = self.left + block * span
+            yield block, (Place(line, start + i, None, block) for i in range(0, span, LANES))
+        if self.shape.ragged:
+            with when(full < self.blocks):
+                yield full, self._run(line, full)
+
+    def _run(self, line: Value, block: Value) -> Iterator[Place]:
+        start = self.left + block * self.block_width
+        stop = minimum(start + self.block_width, self.right)
+        for column, count in vectors(start, stop, self.shape.ragged):
+            yield Place(line, column, count, block)
 
 
-@routine
-def spread(panel: Panel, values: Pointer) -> None:
-    """Turn a value for each block into a value for each column, in place."""
-    if panel.run == 1:
-        return
-    for block in range(panel.blocks - 1, -1, -1):
-        value, run = values[block], advance(values, block * panel.run)
-        if panel.run == 32:
-            vector_fill(run, 32, value)
-        elif panel.run == 16:
-            vector_fill(run, 16, value)
-        else:
-            for i in range(panel.run):
-                run[i] = value
+def panels(task: Task, shape: Shape, sizes: Sizes) -> Iterator[Panel]:
+    for top in loop(task.top, task.bottom, sizes.block_lines):
+        for left in loop(task.left, task.right, sizes.panel_width):
+            yield Panel(task, top, left, shape, sizes)
 
 
-@inlined
-def random_fractions(job: Struct, panel: Panel, fractions: Pointer) -> None:
-    """An integer in [1, 2^23] for each block, to compare with the fraction bits of its amax."""
-    words = stack(NOISE_WORDS, uint32)
-    band, first = panel.top // job.block_lines, panel.left // job.block_width
-    if job.whole:
-        row, block = int64(0), int64(0)
-    elif job.across:
-        row, block = panel.batch * job.blocks_per_band + first, band
-    else:
-        row, block = source_line(job, band), first
-    generate(job.seed, row, job.across, ~block, job.across - 1, panel.blocks, words)
-    for i in range(panel.blocks):
-        fractions[i] = (words[4 * i] >> 9) + 1
+def _lane_for_each(parts: list[Value], combine: Callable[..., Value]) -> Value:
+    """Lane i of the result combines the lanes of `parts[i]`. Each step halves their number."""
+    while (half := len(parts) // 2) > 0:
+        lower = [lane - half + LANES if lane & half else lane for lane in range(LANES)]
+        upper = [lane + half for lane in lower]
+        pairs = zip(parts[:half], parts[half:], strict=True)
+        parts = [combine(a.take(lower, b), a.take(upper, b)) for a, b in pairs]
+    return parts[0]

@@ -1,27 +1,19 @@
-"""Compiling kernels once per machine, and running them on torch's thread pool.
+"""Compiling a kernel for this machine, and running it on torch's thread pool.
 
-Numba's own threading layers are either unsafe in threads or unsafe after a fork, and a second
-pool would compete with torch's workers, which spin for a while after each operator.
+A pool of our own would compete with torch's workers, which spin for a while after each operator.
 """
 
-import hashlib
 import os
 from collections.abc import Callable
-from functools import cached_property
-from pathlib import Path
+from functools import cache
 from typing import Any
 
-import numba
-import numpy as np
 import torch
+from llvmlite import binding as llvm
+from llvmlite import ir
 
 from qat_kernels import compat
-
-_OPTIONS = {"error_model": "numpy", **compat.NUMBA_NO_RUNTIME}
-
-# Decorators for code that only kernels call.
-routine = numba.njit(**compat.NUMBA_NO_WRAPPERS, **_OPTIONS)
-inlined = numba.njit(forceinline=True, **compat.NUMBA_NO_WRAPPERS, **_OPTIONS)
+from qat_kernels.cpu.vectors import BUILDER, I64, Pointer, Value, loop
 
 _parallel_for = compat.torch_parallel_for()
 _forked = False
@@ -41,35 +33,64 @@ def threads() -> int:
 
 
 class Kernel:
-    """A function of (begin, end, job), compiled on first use. A job is a struct's bytes."""
+    """A compiled function of a task's number and a job, which is a string of int64 fields.
 
-    def __init__(self, function: Callable[..., None], job: np.dtype) -> None:
-        self._function, self._job = function, job
+    Args:
+        emit: Emits the code of one task. It takes that number, and then each part of the job.
+        parts: The named tuples whose fields make up the job, in order.
+    """
+
+    def __init__(self, emit: Callable[..., None], *parts: Any) -> None:
+        module = ir.Module()
+        signature = ir.FunctionType(ir.VoidType(), [I64, I64, ir.PointerType()])
+        function = ir.Function(module, signature, "kernel")
+        builder = ir.IRBuilder(function.append_basic_block())
+        body = builder.append_basic_block()
+        builder.branch(body)  # the entry block is kept for the stack's buffers
+        builder.position_at_end(body)
+        token = BUILDER.set(builder)
+        try:
+            begin, end, job = function.args
+            fields = (Pointer(job, I64)[i] for i in range(sum(len(p._fields) for p in parts)))
+            arguments = [part(*[next(fields) for _ in part._fields]) for part in parts]
+            for task in loop(Value(begin), Value(end)):
+                emit(task, *arguments)
+            builder.ret_void()
+        finally:
+            BUILDER.reset(token)
+        self.source = str(module)
+        self._engine = _compile(self.source)  # the code lives as long as its engine
+        self._address = self._engine.get_function_address("kernel")
 
     def run(self, job: bytes, tasks: int, grain: int) -> None:
-        """Call the function on ranges that cover `tasks`, each of `grain` or more."""
-        if _parallel_for(0, tasks, tasks if _forked else grain, self.address, job):
+        """Carry out each of `tasks`. A thread takes at least `grain` of them."""
+        if _parallel_for(0, tasks, tasks if _forked else grain, self._address, job):
             raise RuntimeError("torch could not run the kernel on its thread pool")
 
-    @cached_property
-    def address(self) -> int:
-        """Where the compiled function is."""
-        return self._compiled.address
 
-    @cached_property
-    def _compiled(self) -> Any:
-        function = self._function
-        signature = numba.void(numba.int64, numba.int64, numba.from_dtype(self._job))
-        # Numba would notice a change to the kernel's own file only, so all sources go in its name.
-        function.__qualname__ = f"{function.__name__}_{_source_digest()}"
-        try:
-            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-        except (RuntimeError, OSError):
-            # Neither the package's folder nor the user's cache folder can be written.
-            return numba.cfunc(signature, **_OPTIONS)(function)
+@cache
+def processor() -> tuple[str, str]:
+    """This machine's processor and its features, by LLVM's names."""
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
-def _source_digest() -> str:
-    folder = Path(__file__).parent
-    sources = [*sorted(folder.glob("*.py")), folder.parent / "lowering/plan.py"]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+def converts_fp16() -> bool:
+    """Whether the processor does. LLVM would otherwise call a library that may not be loaded."""
+    return bool({"+f16c", "+neon"} & set(processor()[1].split(",")))
+
+
+def _compile(source: str) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name, features = processor()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine = target.create_target_machine(name, features, opt=2, jit=True)
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine

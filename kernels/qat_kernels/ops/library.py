@@ -37,5 +37,5 @@ def needs_dispatcher(x: Tensor) -> bool:
 
 @cache
 def backend_module(backend: str) -> ModuleType:
-    """A back end's package. Numba and Triton are slow to import, so this waits for first use."""
+    """A back end's package. LLVM and Triton are slow to import, so this waits for first use."""
     return import_module(f"qat_kernels.{backend}")

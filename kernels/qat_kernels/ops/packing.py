@@ -204,7 +204,8 @@ def _lower(key: str, rows: int, length: int) -> tuple[Layout, int]:
     if layout.width != length and length * bits % 8:
         # Each row is padded to a whole byte, so rows cannot be joined into one line.
         layout = layout_of((rows, length), (length, 1), 1, key, True)
-    aligned = layout.block_width % 8 == 0 or layout.block_width in (1, 2, 4, layout.width)
+    width = layout.block_width
+    aligned = width % 8 == 0 or width in (1, 4, layout.width) or (width, bits) == (2, 4)
     if aligned and layout.width >= 8 and bits in (2, 4, 6):
         return layout, bits
     return layout, next(slot for slot in _SLOT_DTYPES if slot >= bits)

@@ -100,6 +100,6 @@ def folder_for(settings: Any, identity: dict[str, Any]) -> Path:
 
 def versions() -> dict[str, str]:
     """The versions that a result is stored with."""
-    libraries = ("torch", "numba", "lightning", "torchmetrics", "transformers")
+    libraries = ("torch", "llvmlite", "lightning", "torchmetrics", "transformers")
     own = {"qat": qat.__version__, "python": sys.version.split()[0]}
     return own | {name: version(name) for name in libraries}

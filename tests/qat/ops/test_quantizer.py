@@ -45,8 +45,8 @@ def test_an_observer_sees_its_own_tensor_and_only_within_the_block():
 @pytest.fixture
 def measurements(monkeypatch):
     """Each pass over a tensor for its amax, by an operator of its own or inside a cast."""
-    calls, measure = [], launch._measure_amax
-    monkeypatch.setattr(launch, "_measure_amax", lambda *args: calls.append(1) or measure(*args))
+    calls, measure = [], launch._measured
+    monkeypatch.setattr(launch, "_measured", lambda *args: calls.append(1) or measure(*args))
     return calls
 
 
