@@ -30,8 +30,12 @@ def sync_amax(model: nn.Module, group: Any = None) -> None:
         return
     joined = torch.cat([buffer.flatten() for buffer in buffers])
     dist.all_reduce(joined, dist.ReduceOp.MAX, group)
-    for buffer, values in zip(buffers, joined.split([x.numel() for x in buffers]), strict=True):
-        buffer.copy_(values.view_as(buffer))
+    sizes = [buffer.numel() for buffer in buffers]
+    if all(buffer.dtype == joined.dtype and buffer.is_contiguous() for buffer in buffers):
+        torch.split_with_sizes_copy(joined, sizes, out=[buffer.view(-1) for buffer in buffers])
+    else:  # some trainers put their own buffers in the place of ours
+        for buffer, values in zip(buffers, joined.split(sizes), strict=True):
+            buffer.copy_(values.view_as(buffer))
 
 
 def sync_after_running_ddp() -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.autograd.function import once_differentiable
 
-from qat.distributed.encoding import Encoding, EncodingLike
+from qat.distributed.encoding import Encoding, EncodingLike, as_matrices
 from qat_kernels import Cast
 from qat_kernels.checks import integer
 from qat_kernels.functional import (
@@ -17,8 +17,9 @@ from qat_kernels.functional import (
     checked_amax,
     checked_backend,
     clip_gradient,
-    draw_seed,
+    default_backend,
 )
+from qat_kernels.ops.sums import sum_rows
 
 
 def all_gather(
@@ -92,50 +93,44 @@ def all_to_all(
     return _AllToAll.apply(x, forward, backward, sent, received, group)
 
 
-def exchange(
-    pieces: Sequence[Tensor],
-    rows: Sequence[int],
-    encoding: Encoding,
-    group: Any,
-    seeds: Sequence[Tensor | None] = (),
-) -> list[Tensor]:
-    """Send piece i to rank i, and return the piece that each rank sends, of `rows[i]` rows."""
-    dtype, shapes = pieces[0].dtype, [(count, *pieces[0].shape[1:]) for count in rows]
-    encoded = [
-        encoding.encode(piece, seeds[i] if seeds else None) for i, piece in enumerate(pieces)
-    ]
-    sizes = [encoding.nbytes(shape, dtype) for shape in shapes]
-    data = encoded[0].new_empty(sum(sizes))
-    dist.all_to_all_single(data, torch.cat(encoded), sizes, [len(part) for part in encoded], group)
-    return [
-        encoding.decode(part, shape, dtype)
-        for part, shape in zip(data.split(sizes), shapes, strict=True)
-    ]
+def gather_rows(own: Tensor, group: Any, async_op: bool = False) -> tuple[Tensor, Any]:
+    """Every rank's one row of bytes as a matrix, and with `async_op` the work that fills it."""
+    data = own.new_empty(dist.get_world_size(group), own.numel())
+    # Later versions of torch warn of the old name.
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    return data, gather(data.view(-1), own.view(-1), group, async_op)
 
 
-def wide_sum(pieces: Sequence[Tensor]) -> Tensor:
-    """The sum in fp32 or wider, in the ranks' order."""
-    total = pieces[0].to(torch.promote_types(pieces[0].dtype, torch.float32), copy=True)
-    for piece in pieces[1:]:
-        total += piece
-    return total
+def swap_rows(data: Tensor, group: Any) -> Tensor:
+    """Send row i of a matrix of bytes to rank i, and return the row that each rank sends."""
+    received = torch.empty_like(data)
+    dist.all_to_all_single(received, data, group=group)
+    return received
 
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: Encoding, backward: Encoding, group: Any) -> Tensor:
-        (seed,) = _remember(ctx, x, forward, backward, group, [len(x)])
-        own = forward.encode(x, seed)
-        parts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
-        dist.all_gather(parts, own, group)
-        return torch.cat([forward.decode(part, x.shape, x.dtype) for part in parts])
+        seeds = _remember(ctx, x, forward, backward, group, [len(x)])
+        data, _ = gather_rows(forward.encode(x[None], seeds), group)
+        return _joined([forward.decode(data, x.shape, x.dtype)])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows = ctx.rows * dist.get_world_size(ctx.group)
-        total = wide_sum(exchange(grad.split(rows), rows, ctx.backward_encoding, ctx.group))
-        return _clipped(ctx, [total.to(grad.dtype)]), None, None, None
+        encoding, ranks = ctx.backward_encoding, dist.get_world_size(ctx.group)
+        pieces = grad.unflatten(0, (ranks, ctx.rows[0]))
+        data = swap_rows(
+            encoding.encode(pieces, encoding.draw_seeds(ranks, grad.device)), ctx.group
+        )
+        shape = pieces.shape[1:]
+        parts = encoding.decode(data, shape, grad.dtype).flatten(1)
+        return (
+            _clipped(ctx, sum_rows(parts, 1, default_backend(grad)).view(shape)),
+            None,
+            None,
+            None,
+        )
 
 
 class _AllToAll(torch.autograd.Function):
@@ -150,36 +145,83 @@ class _AllToAll(torch.autograd.Function):
         group: Any,
     ) -> Tensor:
         ctx.received, seeds = received, _remember(ctx, x, forward, backward, group, sent)
-        return torch.cat(exchange(x.split(sent), received, forward, group, seeds))
+        return _exchange(x, sent, received, forward, seeds, group)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        pieces = exchange(grad.split(ctx.received), ctx.rows, ctx.backward_encoding, ctx.group)
-        return _clipped(ctx, pieces), *[None] * 5
+        encoding = ctx.backward_encoding
+        seeds = encoding.draw_seeds(len(ctx.received), grad.device)
+        grad = _exchange(grad, ctx.received, ctx.rows, encoding, seeds, ctx.group)
+        return _clipped(ctx, grad), *[None] * 5
+
+
+def _exchange(
+    x: Tensor,
+    sent: list[int],
+    received: list[int],
+    encoding: Encoding,
+    seeds: Tensor | None,
+    group: Any,
+) -> Tensor:
+    """Send `sent[i]` rows of `x` to rank i, and join the `received[i]` that come from it."""
+    encoded = [encoding.encode(*stack).view(-1) for stack in _seeded_stacks(x, sent, seeds)]
+    size = {rows: encoding.nbytes((rows, *x.shape[1:]), x.dtype) for rows in {*sent, *received}}
+    sizes, sent_sizes = [size[rows] for rows in received], [size[rows] for rows in sent]
+    data = encoded[0].new_empty(sum(sizes))
+    own = encoded[0] if len(encoded) == 1 else torch.cat(encoded)
+    dist.all_to_all_single(data, own, sizes, sent_sizes, group)
+    stacks = _stacks(data, sizes, equal=len(set(received)) == 1)
+    pairs = zip(stacks, received, strict=False)
+    return _joined([encoding.decode(part, (rows, *x.shape[1:]), x.dtype) for part, rows in pairs])
+
+
+def _stacks(x: Tensor, rows: list[int], equal: bool) -> list[Tensor]:
+    """Equal pieces of `x` as one stack, which one launch serves; others as a stack each."""
+    if equal:
+        return [x.unflatten(0, (len(rows), rows[0]))]
+    return [piece[None] for piece in x.split(rows)]
+
+
+def _seeded_stacks(
+    x: Tensor, rows: list[int], seeds: Tensor | None
+) -> list[tuple[Tensor, Tensor | None]]:
+    stacks = _stacks(x, rows, equal=len(set(rows)) == 1)
+    shares = [None] * len(stacks) if seeds is None else seeds.chunk(len(stacks))
+    return list(zip(stacks, shares, strict=True))
+
+
+def _joined(stacks: list[Tensor]) -> Tensor:
+    pieces = [stack.flatten(0, 1) for stack in stacks]
+    # Autograd would not let the caller change in place a view that a function returned.
+    return pieces[0].detach() if len(pieces) == 1 else torch.cat(pieces)
 
 
 def _remember(
     ctx: Any, x: Tensor, forward: Encoding, backward: Encoding, group: Any, rows: list[int]
-) -> list[Tensor | None]:
+) -> Tensor | None:
     """Keep what the backward pass needs, and return a seed for each piece."""
-    cast = forward.cast if isinstance(forward.cast, Cast) else None
+    cast = forward.cast
     ctx.backward_encoding, ctx.group, ctx.rows = backward, group, rows
-    ctx.seeds = [None if cast is None else draw_seed(cast, x.device) for _ in rows]
-    ctx.clipping = cast if cast is not None and cast.gradient == "clipped" else None
+    ctx.seeds = forward.draw_seeds(len(rows), x.device)
+    ctx.clipping = cast if isinstance(cast, Cast) and cast.gradient == "clipped" else None
     if ctx.clipping is not None:
         ctx.save_for_backward(x)
     return ctx.seeds
 
 
-def _clipped(ctx: Any, grads: list[Tensor]) -> Tensor:
-    if ctx.clipping is not None:
-        (x,) = ctx.saved_tensors
-        amax = checked_amax(x, ctx.clipping, None)
-        states = [CastState(seed, amax) for seed in ctx.seeds]
-        pieces = zip(grads, x.split(ctx.rows), states, strict=True)
-        grads = [clip_gradient(grad, x, ctx.clipping, -1, state) for grad, x, state in pieces]
-    return torch.cat(grads)
+def _clipped(ctx: Any, grad: Tensor) -> Tensor:
+    if ctx.clipping is None:
+        return grad
+    (x,), cast, clipped = ctx.saved_tensors, ctx.clipping, []
+    amax, grads = checked_amax(x, cast, None), _seeded_stacks(grad, ctx.rows, None)
+    for (pieces, seeds), (part, _) in zip(
+        _seeded_stacks(x, ctx.rows, ctx.seeds), grads, strict=True
+    ):
+        matrices = as_matrices(part), as_matrices(pieces)
+        part = clip_gradient(*matrices, cast, -1, CastState(seeds, amax), stacked=True)
+        clipped.append(part.reshape(pieces.shape))
+    return _joined(clipped)
 
 
 def _checked(

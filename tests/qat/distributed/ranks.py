@@ -6,6 +6,7 @@ import sys
 import traceback
 import warnings
 from datetime import timedelta
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +22,10 @@ from torch.testing import assert_close
 import qat
 from qat import Cast, Spec, fake_quant, wire
 from qat.distributed import all_gather, all_to_all, register_ddp_hook
+from qat_kernels.cast import CAST_PRESETS
 from support.models import llama, mlp, tokens
+
+GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
 def of_rank(rank, *shape):
@@ -106,7 +110,7 @@ def check_all_to_all_with_uneven_splits_and_its_gradient(rank, _):
 def check_the_bytes_that_are_sent(rank, _):
     x = of_rank(rank, 8, 256).requires_grad_()
     with (
-        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+        mock.patch.object(dist, GATHER, wraps=getattr(dist, GATHER)) as gather,
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as scatter,
         warnings.catch_warnings(action="error"),
     ):
@@ -152,6 +156,55 @@ def check_the_ddp_hook_averages(rank, _):
     register_ddp_hook(model, Cast("fp16"))
     model(torch.arange(33.0) * (1 + 2 * rank)).backward()
     assert torch.equal(model.module.weight.grad[0], torch.arange(33.0) * 2)
+
+
+def check_the_ddp_hook_casts_each_share_and_then_their_mean(rank, _):
+    casts = [*CAST_PRESETS, Cast.preset("fp8", amax=2.0), Cast.preset("nvfp4", amax=2.0)]
+    codecs = [wire.FP8Rowwise(), wire.PaddedFP8Rowwise(row_dim=16), wire.MX4(), wire.BF16()]
+    cases = [(torch.float32, 301), (torch.bfloat16, 256), (torch.float16, 1), (torch.float64, 75)]
+    for (dtype, length), cast in product(cases, casts + codecs):
+        if dtype == torch.float64 and cast in codecs:
+            continue
+        layer = nn.Linear(length, 1, bias=False, dtype=dtype)
+        model = DistributedDataParallel(layer, gradient_as_bucket_view=length == 301)
+        register_ddp_hook(model, cast)
+        both = torch.stack([of_rank(r, length).to(dtype) for r in range(2)])
+        with warnings.catch_warnings(action="ignore"):  # the smallest shares grow when packed
+            model(both[rank]).backward()
+        means = []
+        for share in nn.functional.pad(both, (0, length % 2)).chunk(2, 1):
+            wide = torch.promote_types(dtype, torch.float32)
+            total = sum(received(row, cast).to(wide) for row in share)
+            means.append(received((total / 2).to(dtype), cast))
+        assert torch.equal(layer.weight.grad[0], torch.cat(means)[:length]), (cast, dtype)
+
+
+def check_equal_pieces_are_each_cast_alone_and_can_be_changed_in_place(rank, _):
+    clipping = Cast.preset("nvfp4", block=(2, 16), amax=2.0, gradient="clipped")
+    for cast, backward in [*PAIRS, ("fp8", "nvfp4"), (clipping, "fp8"), (None, None)]:
+        x = of_rank(rank, 6, 50).requires_grad_()
+        y = all_to_all(x, cast, backward_cast=backward)
+        theirs = [of_rank(r, 6, 50).chunk(2)[rank] for r in range(2)]
+        assert torch.equal(y, torch.cat([received(piece, cast) for piece in theirs]))
+        y.mul_(2).backward(of_rank(rank + 2, 6, 50))
+        for r, piece in enumerate(x.detach().chunk(2)):
+            grad = received(2 * of_rank(r + 2, 6, 50).chunk(2)[rank], backward)
+            if cast is clipping:
+                (grad,) = torch.autograd.grad(fake_quant(piece.requires_grad_(), cast), piece, grad)
+            assert torch.equal(x.grad.chunk(2)[r], grad)
+        all_gather(x, cast).mul_(2)
+        for shape in ((0,), (0, 32), (2, 0)):
+            empty = torch.ones(shape, requires_grad=True)
+            (all_gather(empty, cast).sum() + all_to_all(empty, cast).sum()).backward()
+            assert empty.grad.shape == shape
+
+
+def check_amax_buffers_of_another_dtype_are_synced(rank, _):
+    model = qat.calibrate(qat.prepare(mlp(), "fp8"), [torch.full((4, 32), 2.0 + rank)])
+    model[0].input_amax = model[0].input_amax.bfloat16()
+    qat.distributed.sync_amax(model)
+    assert model[0].input_amax == 3
+    assert all(same_on_both(buffer.float()) for buffer in model.buffers())
 
 
 def check_two_ranks_match_one_process(rank, _):
