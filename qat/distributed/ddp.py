@@ -17,6 +17,9 @@ from qat_kernels.ops.library import backend_module
 from qat_kernels.ops.packing import pack_slices, unpack_slices
 from qat_kernels.ops.sums import run_sum_rows
 
+# A GPU writes a row byte by byte unless it starts on a multiple of this.
+_ROW_ALIGNMENT = 16
+
 
 def register_ddp_hook(ddp_model: DistributedDataParallel, cast: EncodingLike) -> None:
     """Have DDP average its gradients through a cast.
@@ -102,12 +105,13 @@ def _packed_mean(
         layout = Layout.flat(length).stack(ranks, ranks * length - len(gradients))
         backend_module(backend).slice_amax(gradients, layout, own_amax)
 
-    sent = pack_slices(gradients, shape, cast, seeds[0], amax, own_amax, backend)
+    sent = pack_slices(gradients, shape, cast, seeds[0], amax, own_amax, backend, _ROW_ALIGNMENT)
     shares = gradients.new_empty(ranks, length)
     # This is not asynchronous, because a collective started from a callback could run out of turn.
     unpack_slices(swap_rows(sent, group), shares, shape, cast, backend)
     mean = run_sum_rows(shares, ranks, backend, own_mean_amax)
-    return pack_slices(mean, (1, 1, length), cast, seeds[1], mean_amax, own_mean_amax, backend)
+    state = seeds[1], mean_amax, own_mean_amax
+    return pack_slices(mean, (1, 1, length), cast, *state, backend, _ROW_ALIGNMENT)
 
 
 def _encoded_mean(

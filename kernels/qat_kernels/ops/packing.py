@@ -134,12 +134,17 @@ def pack_slices(
     amax: Tensor | None,
     own_amax: Tensor | None,
     backend: str,
+    align: int = 1,
 ) -> Tensor:
-    """The fused `run_pack_stack` of contiguous `x`, padded with zeros to `shape`."""
+    """The fused `run_pack_stack` of contiguous `x`, padded with zeros to `shape`.
+
+    Each row of the result is a multiple of `align` bytes long. Its padding is left unset.
+    """
     (slices, rows, length), bits = shape, cast.format.bits
     (layout, slot), sizes = _lower(cast.key, rows, length), part_sizes(cast, rows, length)
-    data = x.new_empty(slices, sum(sizes), dtype=torch.uint8)
-    codes, scales, kept = data.split_with_sizes(sizes, 1)
+    padding = -sum(sizes) % align
+    data = x.new_empty(slices, sum(sizes) + padding, dtype=torch.uint8)
+    codes, scales, kept, _ = data.split_with_sizes([*sizes, padding], 1)
     slots = codes if slot == bits else x.new_empty(slices, rows * length, dtype=_SLOT_DTYPES[slot])
     packing = Packing(slots.view(torch.uint8), slot, scales, kept if sizes[2] else None)
     layout, plan = layout.stack(slices, math.prod(shape) - x.numel()), plan_for(cast, x.dtype)
@@ -181,7 +186,7 @@ def unpack_slices(
     """The fused `run_unpack_stack`, into contiguous `out`, which may end short of `shape`."""
     (slices, rows, length), bits = shape, cast.format.bits
     (layout, slot), sizes = _lower(cast.key, rows, length), part_sizes(cast, rows, length)
-    codes, scales, kept = data.split_with_sizes(sizes, 1)
+    codes, scales, kept, _ = data.split_with_sizes([*sizes, data.shape[1] - sum(sizes)], 1)
     if slot != bits:
         codes = reference.split_bits(codes.reshape(slices * rows, -1), bits, length)
         codes = codes.to(_SLOT_DTYPES[slot]).contiguous().view(slices, -1).view(torch.uint8)

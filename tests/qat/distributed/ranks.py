@@ -160,6 +160,7 @@ def check_the_ddp_hook_averages(rank, _):
 
 def check_the_ddp_hook_casts_each_share_and_then_their_mean(rank, _):
     casts = [*CAST_PRESETS, Cast.preset("fp8", amax=2.0), Cast.preset("nvfp4", amax=2.0)]
+    casts += [Cast(qat.Format.integer(3), 7), Cast("fp16")]
     codecs = [wire.FP8Rowwise(), wire.PaddedFP8Rowwise(row_dim=16), wire.MX4(), wire.BF16()]
     cases = [(torch.float32, 301), (torch.bfloat16, 256), (torch.float16, 1), (torch.float64, 75)]
     for (dtype, length), cast in product(cases, casts + codecs):
