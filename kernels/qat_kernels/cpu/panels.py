@@ -51,7 +51,7 @@ class Task(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A vector in a panel. `used` counts its lanes unless it is full, and `block` counts from the panel's."""
+    """A vector, and the number of its block in the panel. `used` is None if all lanes are."""
 
     line: Value
     column: Value

@@ -57,7 +57,7 @@ def amax_task(
         for column, count in vectors(task.left, task.right, True, lanes):
             peak.set(maximum(peak.get(), values.magnitudes(column, count, lanes)))
     address = arguments.result + 4 * task.batch if stacked else arguments.result
-    _raise_amax(address, _largest_lane(peak.get()), dtype)
+    raise_amax(address, largest_lane(peak.get()), dtype)
 
 
 def rotated_amax_task(
@@ -69,7 +69,7 @@ def rotated_amax_task(
         (source(line).pointer + (column + sizes.ahead)).prefetch()
         peak.set(maximum(peak.get(), values.view(I32) & MAGNITUDE))
     # Rounding keeps their order, so only the largest need be rounded to the dtype.
-    _raise_amax(arguments.result, narrowed(_largest_lane(peak.get()).view(F32), dtype), dtype)
+    raise_amax(arguments.result, narrowed(largest_lane(peak.get()).view(F32), dtype), dtype)
 
 
 def rotate_task(
@@ -131,11 +131,11 @@ def _decode_of(stored: Value, tensor_amax: Value, plan: Plan) -> Value:
     return where(stored != stored, constant(NAN, I32).view(F32), stored)
 
 
-def _largest_lane(values: Value) -> Value:
+def largest_lane(values: Value) -> Value:
     return intrinsic("vector.reduce.smax", values, result=values.element)
 
 
-def _raise_amax(address: Value, magnitude: Value, dtype: torch.dtype) -> None:
+def raise_amax(address: Value, magnitude: Value, dtype: torch.dtype) -> None:
     amax, bits = Pointer(address, I32), widened(magnitude, dtype).view(I32)
     with when(bits > amax[0]):  # threads would otherwise contend for it at every task
         amax.atomic("max", bits)

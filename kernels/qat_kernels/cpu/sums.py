@@ -1,49 +1,63 @@
 """The sum of a matrix's rows, in their order, and its amax in the same pass."""
 
-import numpy as np
+import struct
+from functools import cache, partial
+from typing import NamedTuple
+
 import torch
-from numba import float32, int32
 from torch import Tensor
 
 from qat_kernels.cpu import runtime
-from qat_kernels.cpu.intrinsics import atomic_max, bits_of, pointer, stack
-from qat_kernels.cpu.job import BF16, BUFFER, FP16, FP32, PIECE, Struct
-from qat_kernels.cpu.memory import MAGNITUDE, load, store
+from qat_kernels.cpu.memory import MAGNITUDE, Elements, narrowed
+from qat_kernels.cpu.passes import largest_lane, raise_amax
+from qat_kernels.cpu.vectors import (
+    F32,
+    I32,
+    LANES,
+    Value,
+    Variable,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    vectors,
+    when,
+)
 
-_DTYPES = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
-_FIELDS = "dtype", "source", "result", "amax", "rows", "width", "divisor"
-_JOB = np.dtype([(name, "i8") for name in _FIELDS])
-# Fewer pieces than this are not worth waking another thread for.
-_LEAST_PIECES = 32
+_COLUMNS = 8192
+
+
+class _Arguments(NamedTuple):
+    source: Value
+    result: Value
+    amax: Value
+    rows: Value
+    width: Value
+    divisor: Value
 
 
 def sum_rows(x: Tensor, out: Tensor, divisor: int, amax: Tensor | None) -> None:
     """Write the sum of x's rows over `divisor` to `out`, and raise `amax` to its amax."""
-    (rows, width), cell = x.shape, 0 if amax is None else amax.data_ptr()
-    fields = _DTYPES[x.dtype], x.data_ptr(), out.data_ptr(), cell, rows, width, divisor
-    _KERNEL.run(np.array(fields, _JOB).tobytes(), -(-width // PIECE), -(-_LEAST_PIECES // rows))
+    addresses = x.data_ptr(), out.data_ptr(), 0 if amax is None else amax.data_ptr()
+    job = struct.pack("6q", *addresses, *x.shape, divisor)
+    _kernel(x.dtype).run(job, -(-out.numel() // _COLUMNS), 1)
 
 
-def sum_pieces(begin: int, end: int, job: Struct) -> None:
-    total, buffer = stack(BUFFER, float32), stack(BUFFER, float32)
-    divisor, peak = float32(job.divisor), int32(0)
-    for column in range(begin * PIECE, end * PIECE, PIECE):
-        count = min(PIECE, job.width - column)
-        for i in range(count):
-            total[i] = -0.0  # adding to it changes nothing, not even a zero's sign
-        for row in range(job.rows):
-            values = load(job.dtype, job.source, row * job.width + column, count, buffer)
-            for i in range(count):
-                total[i] += values[i]
-        for i in range(count):
-            total[i] /= divisor
-        store(job.dtype, job.result, column, count, total)
-        if job.amax:
-            rounded = load(job.dtype, job.result, column, count, buffer)
-            for i in range(count):
-                peak = max(peak, int32(bits_of(rounded[i]) & MAGNITUDE))
-    if job.amax:
-        atomic_max(pointer(job.amax, int32), peak)
+@cache
+def _kernel(dtype: torch.dtype) -> runtime.Kernel:
+    return runtime.Kernel(partial(_sum_task, dtype), _Arguments)
 
 
-_KERNEL = runtime.Kernel(sum_pieces, _JOB)
+def _sum_task(dtype: torch.dtype, number: Value, job: _Arguments) -> None:
+    source, result = Elements.at(job.source, dtype), Elements.at(job.result, dtype)
+    left, peak = number * _COLUMNS, Variable(constant(0, I32, LANES))
+    for column, count in vectors(left, minimum(left + _COLUMNS, job.width), True):
+        total = Variable(source.load(column, count))
+        for row in loop(1, job.rows):
+            total.set(total.get() + source.load(row * job.width + column, count))
+        values = total.get() / job.divisor.to(F32)
+        result.store(column, count, values)
+        peak.set(maximum(peak.get(), values.view(I32) & MAGNITUDE))
+    with when(job.amax != 0):
+        # Rounding keeps their order, so only the largest need be rounded to the dtype.
+        raise_amax(job.amax, narrowed(largest_lane(peak.get()).view(F32), dtype), dtype)
