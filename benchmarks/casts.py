@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -15,59 +14,81 @@ from torch import Tensor
 
 import qat
 from qat import Cast
-from qat_kernels.functional import quantize, rotate
+from qat_kernels.functional import quantize
 
 Row = dict[str, Any]
 
 
 class Case(NamedTuple):
-    """A cast, and the most time that it should take over a copy on a CPU and on an H100."""
+    """A cast, and the most time that it should take over a copy: on an H100, and on a CPU."""
 
     name: str
     cast: Cast
-    cpu_target: float | None
     gpu_target: float | None
+    cpu_targets: tuple[float | None, float | None] = None, None  # in bf16 and in fp32
     dim: int = -1
-    dtype: torch.dtype | None = None
 
 
 ONE_PASS, STOCHASTIC, TWO_PASS = 1 / 0.9, 1 / 0.8, 1 / 0.6
 preset = Cast.preset
 CASES = [
-    Case("mxfp4", preset("mxfp4"), 1.5, ONE_PASS),
-    Case("mxfp8", preset("mxfp8"), 1.5, ONE_PASS),
-    Case("mxfp4, dim 0", preset("mxfp4"), 2, ONE_PASS, dim=0),
-    Case("mxfp4, bf16", preset("mxfp4"), 2.5, ONE_PASS, dtype=torch.bfloat16),
-    Case("mxfp4, fp16", preset("mxfp4"), None, ONE_PASS, dtype=torch.float16),
-    Case("fp8_row", preset("fp8_row"), 2, ONE_PASS),
-    Case("fp8", preset("fp8"), 2.5, TWO_PASS),
-    Case("fp8, 128x128", preset("fp8", block=(128, 128)), None, ONE_PASS),
-    Case("nvfp4", preset("nvfp4"), 2.5, TWO_PASS),
-    Case("nvfp4, 16x16", preset("nvfp4", block=(16, 16)), None, TWO_PASS),
-    Case("mxfp4, toward_zero", preset("mxfp4", rounding="toward_zero"), None, ONE_PASS),
-    Case("mxfp4, stochastic", preset("mxfp4", rounding="stochastic"), 4, STOCHASTIC),
-    Case("mxfp4, mse", preset("mxfp4", scale_rounding="mse"), None, None),
+    Case("mxfp4", preset("mxfp4"), ONE_PASS, (2, 1.5)),
+    Case("mxfp8", preset("mxfp8"), ONE_PASS, (None, 1.5)),
+    Case("mxfp4, dim 0", preset("mxfp4"), ONE_PASS, (None, 2), dim=0),
+    Case("fp8_row", preset("fp8_row"), ONE_PASS, (None, 2)),
+    Case("fp8", preset("fp8"), TWO_PASS, (None, 2.5)),
+    Case("fp8, 128x128", preset("fp8", block=(128, 128)), ONE_PASS),
+    Case("nvfp4", preset("nvfp4"), TWO_PASS, (3, 2.5)),
+    Case("nvfp4, 16x16", preset("nvfp4", block=(16, 16)), TWO_PASS),
+    Case("nvfp4, stochastic, dim 0", preset("nvfp4", rounding="stochastic"), TWO_PASS, dim=0),
+    Case("mxfp4, toward_zero", preset("mxfp4", rounding="toward_zero"), ONE_PASS),
+    Case("mxfp4, stochastic", preset("mxfp4", rounding="stochastic"), STOCHASTIC, (None, 4)),
+    Case("mxfp4, mse", preset("mxfp4", scale_rounding="mse"), None),
 ]
+ROTATED = [
+    (preset("nvfp4", hadamard=16), 0),
+    (preset("nvfp4", hadamard=16, rounding="stochastic"), 0),
+    (preset("mxfp4", hadamard=32), 0),
+    (preset("nvfp4", hadamard=16), 1),
+    (preset("mxfp4", hadamard=32), 1),
+]
+
+
+def sources(size: int, device: torch.device) -> dict[str, Tensor]:
+    x = torch.randn(size, size, device=device)
+    return {"bf16": x.bfloat16(), "fp32": x}
 
 
 def cast_rows(size: int, device: torch.device, rounds: int) -> Iterator[Row]:
     on_gpu = device.type == "cuda"
-    source = _source(size, device)
-    for case in CASES:
-        x = source.to(case.dtype or source.dtype)
-        ours = partial(qat.fake_quant, x, case.cast, case.dim)
-        yield _over_a_copy(
-            case.name, x, ours, rounds, case.gpu_target if on_gpu else case.cpu_target
-        )
+    for index, (dtype, x) in enumerate(sources(size, device).items()):
+        over_a_copy = partial(_over_a_copy, dtype, rounds)
+        for case in CASES:
+            target = case.gpu_target if on_gpu else case.cpu_targets[index]
+            yield over_a_copy(case.name, x, partial(qat.fake_quant, x, case.cast, case.dim), target)
+        for name in ("mxfp4", "mxfp6", "mxfp8"):
+            target = None if on_gpu else 3
+            yield over_a_copy(f"pack {name}", x, partial(qat.pack, x, name), target)
+            yield over_a_copy(f"unpack {name}", x, qat.pack(x, name).unpack, target)
+    target = ONE_PASS if on_gpu else None
+    half, uneven = x.half(), torch.randn(size, size + 8, device=device).bfloat16()
+    for dtype, name, y in (("fp16", "mxfp4", half), ("bf16", f"mxfp4, {size + 8} wide", uneven)):
+        yield _over_a_copy(dtype, rounds, name, y, partial(qat.fake_quant, y, "mxfp4"), target)
 
-    def rotated_cast() -> Tensor:
-        return quantize(rotate(source, 16, 0), preset("nvfp4"), 0)
 
-    yield _over_a_copy("nvfp4, hadamard, dim 0", source, rotated_cast, rounds, None)
-    for name in ("mxfp4", "mxfp6", "mxfp8"):
-        steps = {"pack": partial(qat.pack, source, name), "unpack": qat.pack(source, name).unpack}
-        for step, function in steps.items():
-            yield _over_a_copy(f"{step} {name}", source, function, rounds, None if on_gpu else 3)
+def rotation_rows(size: int, device: torch.device, rounds: int) -> Iterator[Row]:
+    for dtype, x in sources(size, device).items():
+        for cast, dim in ROTATED:
+            casts = {"plain": cast.replace(hadamard=None), "rotated": cast}
+            calls = {name: partial(quantize, x, each, dim) for name, each in casts.items()}
+            times = interleaved(calls, device, rounds, 10 if x.is_cuda else 1)
+            yield {
+                "case": f"{cast}, dim {dim}",
+                "dtype": dtype,
+                "plain ms": times["plain"] * 1e3,
+                "value": times["rotated"] / times["plain"],
+                "target": 1.4,
+            }
 
 
 def overhead_rows(size: int, device: torch.device, rounds: int) -> Iterator[Row]:
@@ -96,15 +117,15 @@ def overhead_rows(size: int, device: torch.device, rounds: int) -> Iterator[Row]
     }
     if device.type == "cpu":
         yield {
-            "case": "first call with a cold cache, seconds",
-            "value": _cold_start(),
+            "case": "the first call in a process, seconds",
+            "value": _first_call(),
             "target": 10,
         }
 
 
 def peer_rows(size: int, device: torch.device, rounds: int) -> Iterator[Row]:
-    """These come last: torchao's temporaries change what memory the allocator has at hand."""
-    x = _source(size, device)
+    """In bf16. These come last: torchao's temporaries change what the allocator has at hand."""
+    x = sources(size, device)["bf16"]
     for name, peer in _torchao().items():
         compiled = torch.compile(peer, fullgraph=True, dynamic=False)
         functions = {"copy": x.clone, "ours": partial(qat.fake_quant, x, name)}
@@ -121,17 +142,12 @@ def peer_rows(size: int, device: torch.device, rounds: int) -> Iterator[Row]:
         }
 
 
-def _source(size: int, device: torch.device) -> Tensor:
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    return torch.randn(size, size, device=device, dtype=dtype)
-
-
 def _over_a_copy(
-    name: str, x: Tensor, ours: Callable[[], object], rounds: int, target: float | None
+    dtype: str, rounds: int, name: str, x: Tensor, ours: Callable[[], object], target: float | None
 ) -> Row:
     times = interleaved({"copy": x.clone, "ours": ours}, x.device, rounds, 10 if x.is_cuda else 1)
-    ratio = times["ours"] / times["copy"]
-    return {"case": name, "copy ms": times["copy"] * 1e3, "value": ratio, "target": target}
+    copy, ratio = times["copy"] * 1e3, times["ours"] / times["copy"]
+    return {"case": name, "dtype": dtype, "copy ms": copy, "value": ratio, "target": target}
 
 
 def _torchao() -> dict[str, Callable[[Tensor], Tensor]]:
@@ -164,11 +180,10 @@ def _torchao() -> dict[str, Callable[[Tensor], Tensor]]:
     return {"mxfp4": mxfp4, "mxfp8": mxfp8, "nvfp4": nvfp4, **scaled}
 
 
-def _cold_start() -> float:
+def _first_call() -> float:
     code = (
         "import time, torch, qat; x = torch.ones(32, 32); started = time.perf_counter(); "
         "qat.fake_quant(x, 'mxfp4'); print(time.perf_counter() - started)"
     )
-    with tempfile.TemporaryDirectory() as empty:
-        variables = os.environ | {"NUMBA_CACHE_DIR": empty, "PYTHONPATH": os.pathsep.join(sys.path)}
-        return float(subprocess.check_output([sys.executable, "-c", code], env=variables))
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return float(subprocess.check_output([sys.executable, "-c", code], env=variables))

@@ -11,17 +11,23 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "kernels")]
 
 import torch  # noqa: E402
-from casts import cast_rows, overhead_rows, peer_rows  # noqa: E402
+from casts import cast_rows, overhead_rows, peer_rows, rotation_rows  # noqa: E402
 from host import compiled_rows, host_rows  # noqa: E402
-from steps import step_rows  # noqa: E402
+from steps import generation_rows, step_rows  # noqa: E402
+from timing import reuse_memory  # noqa: E402
+from wire import codec_rows, original_rows  # noqa: E402
 
 SECTIONS = {
-    "casts": ("Time over x.clone()", cast_rows, 11),
-    "overheads": ("Overheads", overhead_rows, 11),
+    "casts": ("Casts, over x.clone()", cast_rows, 31),
+    "rotations": ("A rotated cast, over the same cast without", rotation_rows, 31),
+    "codecs": ("Wire codecs, over x.clone()", codec_rows, 31),
+    "steps": ("Forward and backward, over float", step_rows, 31),
+    "generation": ("Generation with weights cast once, over float", generation_rows, 7),
     "host": ("Host time, over nn.Linear", host_rows, 21),
     "compiled": ("Host time when compiled, over eager", compiled_rows, 11),
-    "steps": ("Training, over float", step_rows, 7),
-    "torchao": ("Against torchao, where it is installed", peer_rows, 5),
+    "overheads": ("Overheads", overhead_rows, 11),
+    "originals": ("Against the codecs' originals", original_rows, 5),
+    "torchao": ("Against torchao's casts, where it is installed", peer_rows, 5),
 }
 
 
@@ -32,6 +38,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args(arguments)
+    reuse_memory()
     device = torch.device(options.device)
     on_gpu = device.type == "cuda"
     size = options.size or (16384 if on_gpu else 4096)

@@ -1,117 +1,115 @@
-"""What the casts add to a training step: its time, and the bytes held for the backward pass."""
+"""What the casts add to a model: a training step, the bytes that it holds, and generation."""
 
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from timing import interleaved
 from torch import Tensor, nn
-from torch.nn import functional
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import qat
 
-
-class Block(nn.Module):
-    """A Llama block with grouped queries, less the rotary embedding."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norms = nn.ModuleList(nn.RMSNorm(width) for _ in range(2))
-        self.q, self.k, self.v, self.o = (
-            nn.Linear(width, width // n, bias=False) for n in (1, 3, 3, 1)
-        )
-        self.gate, self.up = (nn.Linear(width, width * 8 // 3, bias=False) for _ in range(2))
-        self.down = nn.Linear(width * 8 // 3, width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        normed = self.norms[0](x)
-        q, k, v = (
-            layer(normed).unflatten(2, (-1, 64)).transpose(1, 2)
-            for layer in (self.q, self.k, self.v)
-        )
-        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        x = x + self.o(attended.transpose(1, 2).flatten(2))
-        normed = self.norms[1](x)
-        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+Row = dict[str, Any]
+STEP_TARGETS = {"mxfp4": 1.12, "fp8": 1.18, "nvfp4": 1.2, "nvfp4_pretrain": 1.3}
+SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
+TOY = {"hidden_size": 288, "intermediate_size": 64, "vocab_size": 100}
 
 
-class LanguageModel(nn.Module):
-    def __init__(self, width: int, depth: int, vocabulary: int) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(vocabulary, width)
-        nn.init.normal_(self.embedding.weight, std=0.02)
-        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)), nn.RMSNorm(width))
-
-    def forward(self, ids: Tensor) -> Tensor:
-        logits = self.blocks(self.embedding(ids)) @ self.embedding.weight.T
-        return functional.cross_entropy(logits.flatten(0, 1), ids.roll(-1, 1).flatten())
-
-
-def step_rows(size: int, device: torch.device, rounds: int) -> Iterator[dict[str, Any]]:
-    """From a `size` of 4096 the model has SmolLM2-135M's shape. Below that it is a toy."""
+def step_rows(size: int, device: torch.device, rounds: int) -> Iterator[Row]:
+    """Forward and backward of four blocks in bf16. Below a `size` of 4096 the model is a toy."""
     on_gpu = device.type == "cuda"
-    dtype = torch.bfloat16 if on_gpu else torch.float32
-    shape = (576, 30, 49152) if size >= 4096 else (192, 1, 100)
-    model = LanguageModel(*shape).to(device, dtype)
-    ids = torch.randint(shape[2], (16, 1024) if on_gpu else (2, 256), device=device)
-    models = {"float": model, "mxfp4": qat.prepare(copy.deepcopy(model), None, {"blocks": "mxfp4"})}
-    held = {name: _held_bytes(m, ids) for name, m in models.items()}
-    times = interleaved(
-        {name: _step(m, partial(m, ids)) for name, m in models.items()}, device, rounds
-    )
-    target = None if on_gpu else 1.15
-    yield {
-        "case": "Llama step, mxfp4, time",
-        "float ms": times["float"] * 1e3,
-        "value": times["mxfp4"] / times["float"],
-        "target": target,
-    }
-    yield {
-        "case": "Llama step, mxfp4, weights and saved bytes",
-        "value": held["mxfp4"] / held["float"],
-        "target": 1.05,
-    }
-
-    width = size // (2 if on_gpu else 4)
-    x = torch.randn(width, width, device=device, dtype=dtype, requires_grad=True)
-    specs = "mxfp4", "fp8", "nvfp4", "mxfp8_pretrain", "nvfp4_pretrain"
-    layers = {
-        spec: qat.layers.QuantLinear(width, width, False, device, dtype, spec=spec)
-        for spec in (None, *specs)
-    }
-    steps = {
-        str(spec): _step(layer, lambda layer=layer: layer(x).square().mean())
-        for spec, layer in layers.items()
-    }
-    times = interleaved(steps, device, 3 * rounds)
-    for spec in specs:
+    blocks = _llama(size, 4, device).model
+    del blocks.embed_tokens
+    tokens = (16, 1024) if on_gpu else (2, min(size // 4, 256))
+    x = torch.randn(*tokens, blocks.config.hidden_size, device=device, dtype=torch.bfloat16)
+    ours = {spec: qat.prepare(copy.deepcopy(blocks), spec) for spec in STEP_TARGETS}
+    models = {"float": blocks, **ours}
+    steps = {name: partial(_step, model, x.requires_grad_()) for name, model in models.items()}
+    times = interleaved(steps, device, rounds)
+    held = {name: _held_bytes(model, x) for name, model in models.items()}
+    for spec, target in STEP_TARGETS.items():
         yield {
-            "case": f"{width}-wide Linear step, {spec}, time",
-            "float ms": times["None"] * 1e3,
-            "value": times[spec] / times["None"],
+            "case": spec,
+            "float ms": times["float"] * 1e3,
+            "value": times[spec] / times["float"],
+            "target": None if on_gpu else target,
+            "weights and saved bytes": held[spec] / held["float"],
+        }
+    theirs = {name: partial(_step, model, x) for name, model in _torchao_models(blocks)}
+    times = interleaved({"float": steps["float"], **theirs}, device, max(rounds // 4, 1))
+    for name in theirs:
+        yield {
+            "case": name,
+            "float ms": times["float"] * 1e3,
+            "value": times[name] / times["float"],
         }
 
 
-def _step(model: nn.Module, loss: Callable[..., Tensor]) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+def generation_rows(size: int, device: torch.device, rounds: int) -> Iterator[Row]:
+    """Greedy generation of 16 tokens in bf16, after a prompt of 16."""
+    model = _llama(size, 30, device).eval()
+    prompt = torch.randint(model.config.vocab_size, (1, 16), device=device)
 
-    def step() -> None:
-        optimizer.zero_grad()
-        loss().backward()
-        optimizer.step()
+    def generate(model: Any) -> Callable[[], object]:
+        return partial(model.generate, prompt, min_new_tokens=16, max_new_tokens=16, pad_token_id=0)
 
-    return step
+    for spec in ("mxfp4", "fp8", "nvfp4"):
+        once, each_time = (qat.prepare(copy.deepcopy(model), spec) for _ in range(2))
+        with qat.cached_weights(once):
+            models = {"float": model, "once": once, "each time": each_time}
+            times = interleaved({name: generate(m) for name, m in models.items()}, device, rounds)
+        yield {
+            "case": spec,
+            "float ms": times["float"] * 1e3,
+            "value": times["once"] / times["float"],
+            "target": 1.3,
+            "cast for each token": times["each time"] / times["float"],
+        }
 
 
-def _held_bytes(model: nn.Module, ids: Tensor) -> int:
-    storages = {weight.data_ptr(): weight.nbytes for weight in model.parameters()}
+def _llama(size: int, depth: int, device: torch.device) -> Any:
+    """Random weights in the shape of SmolLM2-135M."""
+    shape, depth = (SMOLLM2, depth) if size >= 4096 else (TOY, 1)
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    config = LlamaConfig(**shape, **heads, num_hidden_layers=depth, tie_word_embeddings=True)
+    return LlamaForCausalLM(config).to(device, torch.bfloat16)
 
-    def note(x: Tensor) -> Tensor:
-        storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
-        return x.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        model(ids)
+def _step(blocks: nn.Module, x: Tensor) -> None:
+    y = blocks(inputs_embeds=x, use_cache=False).last_hidden_state
+    torch.autograd.grad(y, [x, *blocks.parameters()], x)
+
+
+def _torchao_models(blocks: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The same blocks under torchao's QAT. Its NVFP4 needs a Blackwell GPU, and is left out."""
+    if find_spec("torchao") is None:
+        return
+    from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode
+    from torchao.prototype.qat import MXFakeQuantizeConfig
+    from torchao.quantization import PerRow, quantize_
+    from torchao.quantization.qat import Float8FakeQuantizeConfig, QATConfig
+
+    configs = {
+        "torchao, mxfp4": MXFakeQuantizeConfig(scaling_mode=ScaleCalculationMode.EVEN),
+        "torchao, fp8 by rows": Float8FakeQuantizeConfig(granularity=PerRow()),
+    }
+    for name, config in configs.items():
+        model = copy.deepcopy(blocks)
+        quantize_(model, QATConfig(activation_config=config, weight_config=config, step="prepare"))
+        yield name, model
+
+
+def _held_bytes(blocks: nn.Module, x: Tensor) -> int:
+    storages = {weight.data_ptr(): weight.nbytes for weight in blocks.parameters()}
+
+    def note(saved: Tensor) -> Tensor:
+        storages[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+        return saved.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+        blocks(inputs_embeds=x, use_cache=False)
     return sum(storages.values())

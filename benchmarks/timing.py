@@ -1,5 +1,6 @@
 """Timing several functions in turn, so that a busy machine slows them all alike."""
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -21,6 +22,14 @@ def interleaved(
             _wait(device)
             samples[name].append((time.perf_counter() - started) / calls)
     return {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
+
+
+def reuse_memory() -> None:
+    """Have glibc keep what is freed. A copy into fresh memory is mostly page faults."""
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, -1)
+    mallopt(mmap_max, 0)
 
 
 def _wait(device: torch.device) -> None:
