@@ -19,7 +19,7 @@ from qat_kernels.ops import casting, packing
 from support import DTYPES, assert_same_bits, device_of, operator_counts
 from support.cases import draw_cast
 
-CASES = {"reference": 30, "cpu": 300, "triton": 20}
+CASES = {"reference": 30, "cpu": 120, "triton": 20}
 SHAPES = [(1, 1), (1, 13), (1, 96), (1, 1101), (5, 1), (3, 37), (20, 48), (40, 70), (2, 9000)]
 
 

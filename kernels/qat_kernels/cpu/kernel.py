@@ -215,8 +215,8 @@ class _Cast:
             cast = rescaled(scaled, round_scaled(scaled, plan.trial), decode, plan.trial)
             return (values - cast) * panel.at(norms, place)
 
-        def gain(place: Place) -> Value:
-            values = self.source(place.line).load(place.column, place.used)
+        def gain(line: Elements, place: Place) -> Value:
+            values = line.load(place.column, place.used)
             before, after = error(values, place, scales), error(values, place, others)
             clamped = maximum(minimum((before - after) * (before + after), 16), -16)
             return (clamped * self.arguments.gain_unit.to(I32).view(F32)).to(I64)
@@ -225,7 +225,7 @@ class _Cast:
         if self.shape.whole and self.variant.stage != "gain":
             gains: Callable[[Value], Value] = lambda _: total[0]  # noqa: E731
         else:
-            gains = panel.reduce(I64, gain, operator.add)
+            gains = panel.reduce(self.source, gain, operator.add, I64)
         if self.variant.stage == "gain":
             total.atomic("add", gains(constant(0, I64)).lane(0))
             return

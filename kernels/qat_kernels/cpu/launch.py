@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -137,7 +137,7 @@ def _fields(packing: Packing) -> tuple[int, ...]:
     return *addresses, codes.stride(0), scales.stride(0)
 
 
-@lru_cache(maxsize=1024)
+@cache
 def _compiled(parts: tuple[Any, ...], emit: Callable[..., None], *constants: Any) -> runtime.Kernel:
     return runtime.Kernel(partial(emit, *constants), Sizes, *parts)
 

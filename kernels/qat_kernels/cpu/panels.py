@@ -101,7 +101,11 @@ class Panel:
         return (values + place.block).load() if self.shape.span == 1 else values[place.block]
 
     def reduce(
-        self, element: Element, term: Callable[[Place], Value], combine: Callable[..., Value]
+        self,
+        source: Lines,
+        term: Callable[[Elements, Place], Value],
+        combine: Callable[..., Value],
+        element: Element,
     ) -> Callable[[Value], Value]:
         """Combine the terms of each block, from zero. Gives the totals of a `block_vectors`."""
         zeros, by_column = constant(0, element, LANES), self.shape.span == 1
@@ -110,9 +114,10 @@ class Panel:
             for index in self.block_vectors():
                 (totals + index).store(zeros)
             for line in self.lines():
+                values = source(line)
                 for place in self.places(line):
                     cell = totals + place.block
-                    cell.store(combine(cell.load(), term(place)))
+                    cell.store(combine(cell.load(), term(values, place)))
             return lambda index: (totals + index).load()
 
         # Each block is reduced to one vector, and then 16 of those to a lane each.
@@ -120,11 +125,12 @@ class Panel:
             for block in loop(0, self.blocks):
                 (totals + block * LANES).store(zeros)
         for line in self.lines():
+            values = source(line)
             for block, places in self._runs(line):
                 cell = totals + block * LANES
                 total = Variable(cell.load() if self.shape.tall else zeros)
                 for place in places:
-                    total.set(combine(total.get(), term(place)))
+                    total.set(combine(total.get(), term(values, place)))
                 cell.store(total.get())
         return lambda index: _lane_for_each(
             [(totals + (index + i) * LANES).load() for i in range(LANES)], combine
@@ -134,7 +140,7 @@ class Panel:
         """As `reduce`, for the fp32 bits of each block's largest magnitude."""
         pointer, dtype = source(self.top)
         totals = self.reduce(
-            pointer.element, lambda at: source(at.line).magnitudes(at.column, at.used), maximum
+            source, lambda line, at: line.magnitudes(at.column, at.used), maximum, pointer.element
         )
         return lambda index: widened(totals(index), dtype).view(I32)
 

@@ -3,7 +3,9 @@
 A pool of our own would compete with torch's workers, which spin for a while after each operator.
 """
 
+import itertools
 import os
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -16,15 +18,21 @@ from qat_kernels import compat
 from qat_kernels.cpu.vectors import BUILDER, I64, Pointer, Value, loop
 
 _parallel_for = compat.torch_parallel_for()
+_numbers = itertools.count()
+_compiling = threading.Lock()
 _forked = False
 
 
 def _note_fork() -> None:
     global _forked
     _forked = True
+    _compiling.release()
 
 
-os.register_at_fork(after_in_child=_note_fork)
+# A child must not be born while another thread is inside LLVM.
+os.register_at_fork(
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_note_fork
+)
 
 
 def threads() -> int:
@@ -43,7 +51,7 @@ class Kernel:
     def __init__(self, emit: Callable[..., None], *parts: Any) -> None:
         module = ir.Module()
         signature = ir.FunctionType(ir.VoidType(), [I64, I64, ir.PointerType()])
-        function = ir.Function(module, signature, "kernel")
+        function = ir.Function(module, signature, f"kernel_{next(_numbers)}")
         builder = ir.IRBuilder(function.append_basic_block())
         body = builder.append_basic_block()
         builder.branch(body)  # the entry block is kept for the stack's buffers
@@ -58,9 +66,7 @@ class Kernel:
             builder.ret_void()
         finally:
             BUILDER.reset(token)
-        self.source = str(module)
-        self._engine = _compile(self.source)  # the code lives as long as its engine
-        self._address = self._engine.get_function_address("kernel")
+        self._address = _compile(str(module), function.name)
 
     def run(self, job: bytes, tasks: int, grain: int) -> None:
         """Carry out each of `tasks`. A thread takes at least `grain` of them."""
@@ -79,18 +85,34 @@ def converts_fp16() -> bool:
     return bool({"+f16c", "+neon"} & set(processor()[1].split(",")))
 
 
-def _compile(source: str) -> Any:
+def _compile(source: str, name: str) -> int:
+    """The address of the function `name`. Its code, a few kilobytes, is never freed."""
+    machine = _target_machine(*processor())
+    with _compiling, llvm.create_context() as scope, llvm.parse_assembly(source, scope) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        # The code is vectorised and unrolled already. LLVM's whole pipeline would double the wait.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_aggressive_dce_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        _linker().add_object_file(llvm.ObjectFileRef.from_data(machine.emit_object(module)))
+        _linker().finalize_object()
+        return int(_linker().get_function_address(name))
+
+
+@cache
+def _target_machine(name: str, features: str) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    name, features = processor()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = target.create_target_machine(name, features, opt=2, jit=True)
-    module = llvm.parse_assembly(source, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
-    engine = llvm.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    return engine
+    return target.create_target_machine(name, features, opt=2, jit=True)
+
+
+@cache
+def _linker() -> Any:
+    # An engine takes over the machine that it is given, so this one is not the cached one.
+    machine = _target_machine.__wrapped__(*processor())
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)

@@ -78,17 +78,18 @@ def grouped_task(variant: Variant, number: Value, sizes: Sizes, arguments: Argum
             groups.read_scales()
         else:
             groups.choose_scales(source)
+        values_in, values_out = source(panel.top), result(panel.top)
         for place in panel.places(panel.top):
             if variant.stage == "encode":
-                groups.write_codes(groups.scaled(source(place.line), place), place)
+                groups.write_codes(groups.scaled(values_in, place), place)
                 continue
             if variant.stage == "decode":
                 magnitude, sign = groups.read_codes(place)
             else:
-                scaled = groups.scaled(source(place.line), place)
+                scaled = groups.scaled(values_in, place)
                 magnitude, sign = round_scaled(scaled, groups.write), scaled.view(I32) & SIGN
             values = groups.restored(magnitude, sign, place)
-            result(place.line).store(place.column, place.used, values, is_exact)
+            values_out.store(place.column, place.used, values, is_exact)
         if variant.stage == "encode":
             groups.finish()
 
