@@ -8,6 +8,7 @@ from qat import distributed, layers, testing, utils, wire
 from qat.exporting import export, load, quantized_weights
 from qat.layers.base import quantized_layers
 from qat.model import wrapped_methods as _wrapped_methods
+from qat.model.caching import cached_weights
 from qat.model.calibrate import calibrate
 from qat.model.modes import disabled
 from qat.model.prepare import prepare, restore
@@ -30,6 +31,7 @@ __all__ = [
     "Format",
     "Packed",
     "Spec",
+    "cached_weights",
     "calibrate",
     "contract",
     "disabled",

@@ -79,6 +79,37 @@ def test_autograd():
     assert compat.write_count(y) + 1 == compat.write_count(y.add_(1))
 
 
+def test_storage():
+    x = torch.ones(4)
+    address, alias = x.data_ptr(), x.data
+    assert compat.storage_users(x.untyped_storage()) == 2
+    assert compat.mark_copy_on_write(x)
+    assert (x.sum(), compat.is_copy_on_write(x)) == (4, True)
+    alias.mul_(2)
+    assert (compat.is_copy_on_write(x), x.data_ptr()) == (False, address)
+    assert not compat.mark_copy_on_write(torch.from_numpy(x.numpy()))
+    layer = nn.Linear(2, 2)
+    assert compat.own_parameter(layer, "weight") is layer.weight
+    assert compat.own_parameter(nn.utils.parametrizations.orthogonal(layer), "weight") is None
+
+
+def test_what_records_operators():
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils.checkpoint import create_selective_checkpoint_contexts
+    from torch.utils.flop_counter import FlopCounterMode
+
+    seen, x = [], torch.ones(1)
+    note = lambda x: seen.append(compat.is_recording()) or x + 1  # noqa: E731
+    with FlopCounterMode(display=False):
+        assert (len(compat.dispatch_modes()), compat.is_recording()) == (1, False)
+    torch.jit.trace(note, x, check_trace=False)
+    torch.func.vmap(note)(x)
+    make_fx(note)(x)
+    selective = lambda: create_selective_checkpoint_contexts([])  # noqa: E731
+    checkpoint(note, x, use_reentrant=False, context_fn=selective)
+    assert seen == [True] * 4
+
+
 def test_operators():
     import transformers.integrations.moe  # noqa: F401 (registers its operator)
 

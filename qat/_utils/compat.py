@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -58,7 +59,44 @@ def write_count(x: Tensor) -> int:
     return x._version
 
 
+# ---- torch: storage
+
+
+def mark_copy_on_write(x: Tensor) -> bool:
+    """Mark x's storage until its address is next taken. False if torch did not allocate it."""
+    try:
+        torch._lazy_clone(x.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie in this storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 # ---- torch: operators
+
+
+def dispatch_modes() -> list[TorchDispatchMode]:
+    """The dispatch modes that this thread is in."""
+    return _get_current_dispatch_mode_stack()
+
+
+def is_recording() -> bool:
+    """Whether a tracer, `torch.func` or selective checkpointing is following each operator."""
+    return (
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or any(
+            mode.is_infra_mode() or type(mode).__module__ == "torch.utils.checkpoint"
+            for mode in dispatch_modes()
+        )
+    )
 
 
 def is_exporting() -> bool:
@@ -140,6 +178,11 @@ def remove_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
         for key in [key for key, held in hooks.items() if held == hook]:
             del hooks[key]
             module._forward_hooks_always_called.pop(key, None)
+
+
+def own_parameter(module: nn.Module, name: str) -> Tensor | None:
+    """The parameter of this name; None if a parametrization or a hook makes that tensor."""
+    return module._parameters.get(name)
 
 
 def pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:

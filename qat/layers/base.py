@@ -11,7 +11,9 @@ from qat._utils import compat
 from qat.layers.quantizers import LayerQuantizers
 from qat.ops.autograd import quantized_product
 from qat.ops.products import MATMUL, TRANSPOSED_MATMUL
-from qat.ops.quantizer import UNKNOWN, KnownAmax
+from qat.ops.quantizer import UNKNOWN, KnownAmax, ProductQuantizers
+from qat.ops.reuse import may_reuse
+from qat.ops.weight_cache import WeightCache
 from qat.spec import Spec, SpecLike, as_spec
 from qat_kernels.functional import check_dense
 
@@ -55,18 +57,25 @@ class Block:
         self.enabled, self.calibrating = enabled, calibrating
 
 
-class _OpenBlocks:
-    """The blocks that a layer is in, oldest first. Threads may close them in any order."""
+class OpenBlocks:
+    """The blocks that a layer is in, oldest first. Threads may close them in any order.
+
+    Attributes:
+        blocks: Those that set its mode.
+        caching: How many blocks of `qat.cached_weights` are open.
+        cache: What they keep.
+    """
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
+        self.caching, self.cache = 0, WeightCache()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _OpenBlocks, ()  # no block would ever let go of a copy
+        return OpenBlocks, ()  # no block would ever let go of a copy
 
 
 # Stays empty: a layer gets its own before it enters a block.
-_NO_BLOCKS = _OpenBlocks()
+_NO_BLOCKS = OpenBlocks()
 
 
 class QuantLayer(compat.SkipsEntry):
@@ -93,7 +102,7 @@ class QuantLayer(compat.SkipsEntry):
     skipped_entry = CHECKPOINT_MARKER
     _enabled: bool = True
     _calibrating: bool = False
-    _blocks: _OpenBlocks = _NO_BLOCKS
+    _blocks: OpenBlocks = _NO_BLOCKS
     _spec: Spec = Spec()
     _casts_something: bool = False
 
@@ -103,7 +112,7 @@ class QuantLayer(compat.SkipsEntry):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A shallow copy would otherwise share these with its original.
-        super().__setstate__(state | {"_blocks": _OpenBlocks(), "recompute_guard": None})
+        super().__setstate__(state | {"_blocks": OpenBlocks(), "recompute_guard": None})
 
     @property
     def spec(self) -> Spec:
@@ -116,7 +125,8 @@ class QuantLayer(compat.SkipsEntry):
         quantizers = self.build_quantizers(spec)
         quantizers.install(self, replaced=self.quantizers)
         self._spec, self.quantizers, self._casts_something = spec, quantizers, not spec.is_float
-        open_blocks(self)  # made now, so that two threads cannot each make their own
+        # Made now, so that two threads cannot each make their own.
+        open_blocks(self).cache.clear()
         compat.remove_hook(self, _stay_visible)
         if self._casts_something and isinstance(self, nn.Linear | nn.MultiheadAttention):
             self.register_forward_pre_hook(_stay_visible)
@@ -156,6 +166,13 @@ class QuantLayer(compat.SkipsEntry):
         if self.recompute_guard is not None:
             self.recompute_guard()
         return self.enabled and self._casts_something
+
+    @property
+    def weight_cache(self) -> WeightCache | None:
+        """What `qat.cached_weights` keeps for the layer, or None if this call may not use it."""
+        if torch.is_grad_enabled() or not may_reuse():
+            return None
+        return self._blocks.cache if self._blocks.caching else None
 
     @property
     def amax_buffers(self) -> dict[str, Tensor]:
@@ -210,18 +227,25 @@ class QuantLayer(compat.SkipsEntry):
         Raises:
             ValueError: `x` does not have the weight's number of features.
         """
+        known = {"input_amax": input_amax, "weight_amax": weight_amax}
+        return self._linear(self.quantizers.products[product, expert], x, weight, bias, **known)
+
+    def _linear(
+        self,
+        quantizers: ProductQuantizers,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        **options: Any,
+    ) -> Tensor:
+        """`linear`, with the options of `quantized_product`."""
         check_dense(x)
         shape = x.shape
         if not shape or shape[-1] != weight.shape[-1]:
             raise ValueError(f"expected {weight.shape[-1]} input features; got {tuple(shape)}")
-        quantizers = self.quantizers.products[product, expert]
         tokens = x if len(shape) == 2 else x.reshape(math.prod(shape[:-1]), shape[-1])
         matmul = MATMUL if weight.stride(-1) == 1 else TRANSPOSED_MATMUL
-        result = quantized_product(
-            *(matmul, quantizers, self, (tokens,), weight, bias),
-            input_amax=input_amax,
-            weight_amax=weight_amax,
-        )
+        result = quantized_product(matmul, quantizers, self, (tokens,), weight, bias, **options)
         result = quantizers.cast_output(result, self)
         return result if len(shape) == 2 else result.view(*shape[:-1], weight.shape[0])
 
@@ -270,11 +294,11 @@ def _stay_visible(*_: object) -> None:
     """Torch's encoder layers have a fast path that skips their children, unless one has a hook."""
 
 
-def open_blocks(layer: QuantLayer) -> list[Block]:
-    """The blocks that `layer` is in. To enter one, append it; to leave, remove it."""
+def open_blocks(layer: QuantLayer) -> OpenBlocks:
+    """The blocks that `layer` is in, for those that open and close one."""
     if layer._blocks is _NO_BLOCKS:
-        layer._blocks = _OpenBlocks()
-    return layer._blocks.blocks
+        layer._blocks = OpenBlocks()
+    return layer._blocks
 
 
 def is_switched_off(layer: QuantLayer) -> bool:

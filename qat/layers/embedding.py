@@ -1,5 +1,6 @@
 """Embeddings: rows of the cast table, at a cost that follows the batch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
 from qat.ops.quantizer import Quantizer, phase_of
+from qat.ops.weight_cache import Sources
 from qat.spec import Spec
 from qat_kernels import Cast
 from qat_kernels.functional import CastState, clip_gradient, default_backend
@@ -68,18 +70,29 @@ class _QuantTable(QuantLayer):
         if indices.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"indices must be int32 or int64; got {indices.dtype}")
         quantizer, table = self.quantizers.products["", 0].weight_unless_precast, self.weight
-        if quantizer is None or _casts_table(quantizer.cast):
-            table = table if quantizer is None else quantizer(table, self)
-            options = self.padding_idx, None, 2.0, self.scale_grad_by_freq, self.sparse
+        options = self.padding_idx, None, 2.0, self.scale_grad_by_freq, self.sparse
+        if quantizer is None:
             return nn.functional.embedding(indices, table, *options)
+        cache = self.weight_cache if self.max_norm is None else None
+
+        def kept(compute: Callable[[], Any]) -> Any:
+            if cache is None:
+                return compute()
+            return cache.get(quantizer, self, Sources([table], []), compute)
+
+        if _casts_table(quantizer.cast):
+            return nn.functional.embedding(indices, kept(lambda: quantizer(table, self)), *options)
 
         indices, backend = indices.long(), default_backend(table)
         if quantizer.measures:
-            state = quantizer.state(table, self, phase_of(self), backend)
+            state = kept(lambda: quantizer.state(table, self, phase_of(self), backend))
         else:
             # Nothing is read of the table but the rows that are looked up.
             state = quantizer.state(table[:0], self, phase_of(self), backend)
             state = CastState(state.seed, state.amax)
+        if cache is not None and quantizer.is_repeatable:
+            # Our kernel would take the table's address, which counts as a write to it.
+            return quantizer.apply(nn.functional.embedding(indices, table), 1, state, backend)
         for_clipping = None
         if quantizer.cast.gradient == "clipped":
             # A later lookup's `max_norm` changes other rows in place, which autograd would refuse.

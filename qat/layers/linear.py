@@ -11,7 +11,8 @@ from qat.layers.quantizers import LayerQuantizers
 from qat.layers.siblings import FusedSiblings
 from qat.ops.autograd import quantized_product
 from qat.ops.products import BILINEAR
-from qat.ops.quantizer import UNKNOWN
+from qat.ops.quantizer import UNKNOWN, KnownAmax
+from qat.ops.weight_cache import LazyWeight, Sources
 from qat.spec import ROLES, Spec, SpecLike
 
 
@@ -89,17 +90,38 @@ class LinearLayer(QuantLayer):
             )
         return super().linear(x, weight, bias, **options)
 
+    def add_sources(self, sources: Sources) -> None:
+        """Add to `sources` all that the effective weight is made from."""
+        sources.tensors.append(compat.own_parameter(self, "weight"))
+        if self.lora_link is not None:
+            self.lora_link.add_sources(sources)
+
     def _with_own_weight(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        matrix = self.as_matrix(self.effective_weight(self.weight))
-        input_amax = weight_amax = UNKNOWN
-        if self.fused_siblings is not None:
-            quantizers = self.quantizers.products["", 0]
-            (for_input,), for_weight = quantizers.input, quantizers.weight_unless_precast
-            if for_input is not None and for_input.measures:
-                input_amax = self.fused_siblings.input_amax(for_input, x)
-            if for_weight is not None and for_weight.measures:
-                weight_amax = self.fused_siblings.weight_amax(self, for_weight, matrix)
-        return super().linear(x, matrix, bias, input_amax=input_amax, weight_amax=weight_amax)
+        quantizers, siblings = self.quantizers.products["", 0], self.fused_siblings
+        (for_input,), for_weight = quantizers.input, quantizers.weight_unless_precast
+        options: dict[str, Any] = {}
+        if siblings is not None and for_input is not None and for_input.measures:
+            options["input_amax"] = siblings.input_amax(for_input, x)
+        if siblings is None or for_weight is None or not for_weight.measures:
+            siblings = None
+
+        def weight_and_amax(afresh: bool = True) -> tuple[Tensor, KnownAmax]:
+            matrix = self.as_matrix(self.effective_weight(stored))
+            if siblings is None or for_weight is None:
+                return matrix, UNKNOWN
+            return matrix, siblings.weight_amax(self, for_weight, matrix, afresh)
+
+        stored = self.weight
+        if self.weight_cache is None:
+            matrix, options["weight_amax"] = weight_and_amax(afresh=False)
+        else:
+            matrix, sources = self.as_matrix(stored), Sources([], [])
+            self.add_sources(sources)
+            for sibling in () if siblings is None else siblings.sharing():
+                if sibling is not self:
+                    sibling.add_sources(sources)
+            options["lazy_weight"] = LazyWeight(sources, weight_and_amax)
+        return self._linear(quantizers, x, matrix, bias, **options)
 
 
 class QuantLinear(LinearLayer, nn.Linear):

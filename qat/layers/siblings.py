@@ -61,11 +61,16 @@ class FusedSiblings:
         """The siblings whose weight has a scale from a measured amax."""
         return [layer for layer in self._layers() if getattr(layer, "measures_weight", False)]
 
-    def weight_amax(self, layer: Any, quantizer: Quantizer, matrix: Tensor) -> KnownAmax:
-        """The amax of `matrix`, which is the weight of `layer`, and that of all the siblings."""
+    def weight_amax(
+        self, layer: Any, quantizer: Quantizer, matrix: Tensor, afresh: bool
+    ) -> KnownAmax:
+        """The amax of `matrix`, which is the weight of `layer`, and that of all the siblings.
+
+        With `afresh`, for a result that will outlast this pass, nothing measured earlier is used.
+        """
         measured, key = self._this_pass(), (quantizer.cast.hadamard, matrix.dtype)
         found = measured.get(key)
-        if found is None or layer.may_change_weight:
+        if found is None or afresh or layer.may_change_weight:
             if not (layers := self.sharing()):
                 return UNKNOWN
             matrices = [matrix if x is layer else _matrix_of(x, matrix) for x in layers]

@@ -53,7 +53,7 @@ def switched(model: nn.Module, enabled: bool, calibrating: bool = False) -> Iter
         calibrating: Whether each stored amax only rises, as in `qat.calibrate`.
     """
     block = Block(enabled, calibrating)
-    entered = [open_blocks(layer) for layer in quantized_layers(model).values()]
+    entered = [open_blocks(layer).blocks for layer in quantized_layers(model).values()]
     for blocks in entered:
         blocks.append(block)
     try:

@@ -15,6 +15,7 @@ from qat.layers.base import QuantLayer, quantized_layers
 from qat.model.modes import evaluating
 from qat.model.registry import FLOAT_REASON
 from qat.model.summary import float_reason, own_weights
+from qat.ops.reuse import SeesEveryCast
 
 
 class FloatProduct(NamedTuple):
@@ -116,7 +117,7 @@ class _Weight(NamedTuple):
     owner: nn.Module
 
 
-class _Watcher(compat.TorchDispatchMode):
+class _Watcher(SeesEveryCast):
     """Follows each tensor's origin: "data", "cast", or the weight that it is made from."""
 
     def __init__(self, model: nn.Module, inputs: list[Any]) -> None:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from qat.ops.products import Product
 from qat.ops.quantizer import UNKNOWN, KnownAmax, ProductQuantizers, Quantizer, phase_of
+from qat.ops.reuse import may_reuse
 from qat.ops.rotation import rotated, unrotated
+from qat.ops.weight_cache import LazyWeight, Sources
 from qat_kernels.functional import CastState, default_backend
 
 
@@ -22,6 +24,7 @@ def quantized_product(
     *,
     input_amax: KnownAmax = UNKNOWN,
     weight_amax: KnownAmax = UNKNOWN,
+    lazy_weight: LazyWeight | None = None,
     unrounded: bool = False,
 ) -> Tensor:
     """The product of the cast inputs and the cast weight, before any cast of the output.
@@ -35,9 +38,14 @@ def quantized_product(
         bias: Added in float.
         input_amax: What this pass has measured already of a single input.
         weight_amax: The same for the weight.
+        lazy_weight: Where the layer has a `weight_cache`, what to take in place of `weight` and
+            its amax. `weight` then gives only a shape and a dtype.
         unrounded: Return the accumulator, for a caller that has more to add before it rounds.
     """
     call = _Pass(product, quantizers, layer, inputs, weight, unrounded)
+    if not torch.is_grad_enabled() and may_reuse():
+        cast_inputs, _ = call.cast_inputs(inputs, input_amax)
+        return call.multiply(cast_inputs, call.kept_weight(weight, weight_amax, lazy_weight), bias)
     if torch.compiler.is_compiling():
         # Dynamo refuses a tensor that is passed twice, as in `bilinear(x, x)`.
         inputs = [x.view_as(x) for x in inputs]
@@ -100,6 +108,39 @@ class _Pass:
         folded = self.product.fold(quantizer.role, result, x)
         return self.converted(folded), _Applied(quantizer, state, backend, known.shared)
 
+    def cast_inputs(
+        self, inputs: Sequence[Tensor], known: KnownAmax
+    ) -> tuple[list[Tensor], list[_Applied | None]]:
+        """`cast` for each input."""
+        cast_inputs, applied_to_inputs = [], []
+        for quantizer, x in zip(self.quantizers.input, inputs, strict=True):
+            values, applied = self.cast(quantizer, x, known)
+            cast_inputs.append(values)
+            applied_to_inputs.append(applied)
+        return cast_inputs, applied_to_inputs
+
+    def kept_weight(self, weight: Tensor, known: KnownAmax, lazy: LazyWeight | None) -> Tensor:
+        """The cast weight, from the layer's cache if it has one."""
+        quantizer = self.quantizers.weight_unless_precast
+        if lazy is None:
+            if known is not UNKNOWN or self.layer is None or self.layer.weight_cache is None:
+                return self.cast(quantizer, weight, known)[0]
+            lazy = LazyWeight(Sources([weight], []), lambda: (weight, UNKNOWN))
+        sources, compute = lazy
+        sources.settings.append((self.operand_dtype, self.arithmetic_dtype))
+        cache = self.layer.weight_cache
+        if quantizer is None or cache is None:
+            return self.cast(quantizer, *compute())[0]
+        return cache.get(
+            quantizer, self.layer, sources, lambda: self.cast(quantizer, *compute())[0]
+        )
+
+    def multiply(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The forward product of cast operands."""
+        bias = None if bias is None else _as(bias, self.arithmetic_dtype)
+        result = _without_autocast(weight, self.product.forward, inputs, weight, bias)
+        return _as(result, self.result_dtype)
+
     def repeat_cast(self, applied: _Applied | None, x: Tensor, grad_output: Tensor) -> Tensor:
         """The values that the forward pass used for `x`."""
         if applied is None:
@@ -148,21 +189,14 @@ class _QuantizedProduct(torch.autograd.Function):
         bias: Tensor | None,
         *inputs: Tensor,
     ) -> Tensor:
-        cast_inputs, applied_to_inputs = [], []
-        for quantizer, x in zip(call.quantizers.input, inputs, strict=True):
-            values, applied = call.cast(quantizer, x, input_amax)
-            cast_inputs.append(values)
-            applied_to_inputs.append(applied)
+        cast_inputs, applied_to_inputs = call.cast_inputs(inputs, input_amax)
         cast_weight, applied_to_weight = call.cast(
             call.quantizers.weight_unless_precast, weight, weight_amax
         )
         ctx.call = call
         ctx.applied_to_inputs, ctx.applied_to_weight = applied_to_inputs, applied_to_weight
         ctx.save_for_backward(weight, *inputs)
-
-        bias = None if bias is None else _as(bias, call.arithmetic_dtype)
-        result = _without_autocast(weight, call.product.forward, cast_inputs, cast_weight, bias)
-        return _as(result, call.result_dtype)
+        return call.multiply(cast_inputs, cast_weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:

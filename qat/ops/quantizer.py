@@ -85,6 +85,11 @@ class Quantizer:
         state = self.state(x, layer, phase_of(layer), backend)
         return self.apply(x, dim, state, backend)
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether an earlier cast can stand in for a new one: none is random, or observed."""
+        return not self._is_random and self._observer is None
+
     def operand(self, x: Tensor, dim: int) -> Tensor:
         """`x` as the other methods take it: padded for any rotation along `dim`."""
         return padded(x, self.cast, dim)

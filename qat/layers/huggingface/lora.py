@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat.ops.weight_cache import Sources
 from qat_kernels.functional import is_dtensor
 
 
@@ -25,6 +26,14 @@ class LoraLink:
         # It is a child, unless something has since wrapped it in turn.
         held = (self.parent.children(), self.parent.modules())
         return names if names and any(m is self.wrapper for ms in held for m in ms) else []
+
+    def add_sources(self, sources: Sources) -> None:
+        """Add to `sources` all that BA is made from."""
+        wrapper, names = self.wrapper, self.active()
+        sources.settings.append([wrapper.scaling[name] for name in names])
+        for name in names:
+            factors = wrapper.lora_A[name], wrapper.lora_B[name]
+            sources.tensors.extend(compat.own_parameter(factor, "weight") for factor in factors)
 
     def merged(self, weight: Tensor) -> Tensor:
         """W + BA, for the values `weight` of W."""

@@ -1,0 +1,84 @@
+"""`cached_weights`: casting each weight once, for evaluation and generation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from qat._utils import compat
+from qat.layers.base import OpenBlocks, open_blocks, quantized_layers
+from qat.layers.huggingface.lora import MergedLora
+from qat.model.modes import Model
+from qat.ops import writes
+
+
+@contextmanager
+def cached_weights(model: Model) -> Iterator[Model]:
+    """Cast each weight once within the block, and not at every call. Results keep their bits.
+
+    Calls under `torch.no_grad` or `torch.inference_mode` keep each cast weight, which takes as
+    much memory again as those weights until the last open block closes. A kept cast is made again
+    when anything that it comes from changes, so the model may be trained, loaded or moved within
+    the block.
+
+    Nothing is kept for a call with gradients, for compiled code, for a stochastic cast, or for a
+    weight that is sharded, offloaded or parametrized. Those cast at each call, as usual.
+
+    Args:
+        model: Any module.
+
+    Yields:
+        The model.
+
+    Raises:
+        TypeError: `model` is not a module.
+        RuntimeError: As the block closes, if a weight was changed without torch's knowledge, as
+            by replaying a CUDA graph.
+
+    Example:
+        >>> layer, x = qat.prepare(torch.nn.Linear(32, 8), "mxfp4"), torch.randn(4, 32)
+        >>> with qat.cached_weights(layer), torch.no_grad():
+        ...     first, second = layer(x), layer(x)  # the weight is cast for the first alone
+        >>> torch.equal(second, layer(x))
+        True
+    """
+    layers = {n: layer for n, layer in quantized_layers(model).items() if _holds_weights(layer)}
+    entered = {name: open_blocks(layer) for name, layer in layers.items()}
+    adapters = [m for m in model.modules() if isinstance(m, MergedLora) and _holds_weights(m)]
+    for module in (*(x for x in layers.values() if x.spec.weight is not None), *adapters):
+        for parameter in module.parameters():
+            writes.make_watchable(parameter)
+    with writes.lock:
+        for blocks in entered.values():
+            blocks.caching += 1
+    try:
+        yield model
+    finally:
+        changed = _leave(entered)
+    if changed:
+        raise RuntimeError(
+            f"a weight of {changed[0] or 'the model'} was changed within qat.cached_weights "
+            "without torch's knowledge, as by a CUDA graph or through a raw address, so later "
+            "results in the block may come from its old values; make such changes outside it"
+        )
+
+
+def _holds_weights(module: nn.Module) -> bool:
+    """False if they are sharded or offloaded, to save the memory that their casts would take."""
+    weights = list(module.parameters())
+    return (
+        bool(weights)
+        and not compat.is_fsdp_managed(module)
+        and all(type(x) is nn.Parameter and x.numel() > 0 and not x.is_meta for x in weights)
+    )
+
+
+def _leave(entered: dict[str, OpenBlocks]) -> list[str]:
+    """Close the block, and name the layers whose kept casts were stale."""
+    verdicts = []
+    with writes.lock:
+        for name, blocks in entered.items():
+            blocks.caching -= 1
+            if not blocks.caching:
+                verdicts += [(name, watch.end()) for watch in blocks.cache.clear()]
+    return [name for name, was_changed in verdicts if was_changed]
