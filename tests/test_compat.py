@@ -89,8 +89,22 @@ def test_storage():
     assert (compat.is_copy_on_write(x), x.data_ptr()) == (False, address)
     assert not compat.mark_copy_on_write(torch.from_numpy(x.numpy()))
     layer = nn.Linear(2, 2)
-    assert compat.own_parameter(layer, "weight") is layer.weight
-    assert compat.own_parameter(nn.utils.parametrizations.orthogonal(layer), "weight") is None
+    layer.register_buffer("held", x)
+    assert compat.parameter_table(layer)["weight"] is layer.weight
+    assert "weight" not in compat.parameter_table(nn.utils.parametrizations.orthogonal(layer))
+    assert compat.buffer_table(layer)["held"] is x
+    assert compat.child_table(nn.Sequential(layer)) == {"0": layer}
+
+
+def test_a_final_hook():
+    layer, seen = nn.Linear(2, 2), []
+    compat.set_final_hook(layer, "key", hook := lambda *call: seen.append(call[2]))
+    assert compat.hooks_of(layer) == (hook,)
+    with pytest.raises(RuntimeError):
+        layer(torch.ones(3))
+    compat.set_final_hook(layer, "key", None)
+    layer(torch.ones(2))
+    assert seen == [None]
 
 
 def test_what_records_operators():

@@ -180,14 +180,40 @@ def remove_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
             module._forward_hooks_always_called.pop(key, None)
 
 
-def own_parameter(module: nn.Module, name: str) -> Tensor | None:
-    """The parameter of this name; None if a parametrization or a hook makes that tensor."""
-    return module._parameters.get(name)
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds its parameters. One that a parametrization makes is not there."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds its buffers."""
+    return module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds its children."""
+    return module._modules
+
+
+def set_final_hook(module: nn.Module, key: str, hook: Callable[..., Any] | None) -> None:
+    """Put a forward hook that runs after an error too under `key`, or with None take it off."""
+    hooks: Any = module._forward_hooks
+    always: Any = module._forward_hooks_always_called
+    if hook is None:
+        hooks.pop(key, None)
+        always.pop(key, None)
+    else:
+        hooks[key], always[key] = hook, True
 
 
 def pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """The module's forward pre-hooks."""
     return list(module._forward_pre_hooks.values())
+
+
+def hooks_of(module: nn.Module) -> tuple[Callable[..., Any], ...]:
+    """The hooks that run before and after the module's forward pass."""
+    return *module._forward_pre_hooks.values(), *module._forward_hooks.values()
 
 
 def explicit_padding(convolution: Any) -> list[int]:

@@ -1,6 +1,5 @@
 """`nn.MultiheadAttention` with its four projections cast."""
 
-from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -12,8 +11,11 @@ from torch.nn import functional
 from qat._utils import compat
 from qat.layers.base import QuantLayer, WeightPart
 from qat.layers.linear import QuantLinear
-from qat.ops.quantizer import UNKNOWN, KnownAmax, Quantizer, sharing_one_scale
-from qat.ops.weight_cache import LazyWeight, Sources
+from qat.ops.projection import project
+from qat.ops.quantizer import UNKNOWN, KnownAmax, sharing_one_scale
+from qat.ops.reuse import may_reuse
+from qat.ops.shared_input import SharedInput
+from qat.ops.weight_cache import Sources
 from qat.spec import SpecLike
 from qat_kernels.functional import check_dense
 
@@ -109,38 +111,29 @@ class QuantMultiheadAttention(QuantLayer, nn.MultiheadAttention):
             return [
                 functional.linear(*parts) for parts in zip(inputs, weights, biases, strict=True)
             ]
-        quantizers = self.quantizers.products["q", 0]
-        (for_input,), for_weight = quantizers.input, quantizers.weight_unless_precast
-        weight_options: list[dict[str, Any]] = [{}] * 3
-        if self.in_proj_weight is not None and for_weight is not None and for_weight.measures:
-            weight_options = self._sharing_one_scale(for_weight, weights)
-        results, input_amax = [], UNKNOWN
+        for_weight = self.quantizers.products["q", 0].weight_unless_precast
+        amaxes: list[KnownAmax] = []
+
+        def matrix(index: int, afresh: bool) -> tuple[Tensor, KnownAmax]:
+            if self.in_proj_weight is None or for_weight is None or not for_weight.measures:
+                return weights[index], UNKNOWN
+            if not amaxes:  # a packed weight is one tensor, with one tensor-level scale
+                amaxes.extend(sharing_one_scale([for_weight.measure(x) for x in weights]))
+            return weights[index], amaxes[index]
+
+        results, shared = [], None
         for i, (name, x) in enumerate(zip(self.product_names, inputs, strict=True)):
-            # Self-attention passes one tensor three times, and it is measured once.
-            if for_input is not None and for_input.measures and (i == 0 or x is not inputs[i - 1]):
-                input_amax = KnownAmax(for_input.measure(x))
-            operands = self.quantizers.products[name, 0], x, weights[i], biases[i]
-            results.append(self._linear(*operands, input_amax=input_amax, **weight_options[i]))
+            # Self-attention passes one tensor three times, and it is cast once.
+            if may_reuse() and (i == 0 or x is not inputs[i - 1]):
+                shared = SharedInput()
+            quantizers = self.quantizers.products[name, 0]
+            weight = partial(matrix, i), self._add_sources
+            results.append(project(self, quantizers, x, biases[i], shared, *weight))
         return results
 
-    def _sharing_one_scale(
-        self, quantizer: Quantizer, weights: Sequence[Tensor]
-    ) -> list[dict[str, Any]]:
-        """Each projection's options: a packed weight is one tensor, with one tensor scale."""
-
-        def amaxes() -> list[KnownAmax]:
-            return sharing_one_scale([quantizer.measure(weight) for weight in weights])
-
-        def weight_and_amax(index: int) -> tuple[Tensor, KnownAmax]:
-            return weights[index], amaxes()[index]
-
-        if self.weight_cache is None:
-            return [{"weight_amax": amax} for amax in amaxes()]
-        packed = compat.own_parameter(self, "in_proj_weight")
-        return [
-            {"lazy_weight": LazyWeight(Sources([packed], []), partial(weight_and_amax, i))}
-            for i in range(3)
-        ]
+    def _add_sources(self, sources: Sources) -> None:
+        for name in {part.name for part in self.weight_parts()}:
+            sources.parameter(self, name)
 
     def _merged_mask(
         self, attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, k: Tensor

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from qat._utils import compat
 from qat.layers.quantizers import LayerQuantizers
 from qat.ops.autograd import quantized_product
-from qat.ops.products import MATMUL, TRANSPOSED_MATMUL
-from qat.ops.quantizer import UNKNOWN, KnownAmax, ProductQuantizers
-from qat.ops.reuse import may_reuse
+from qat.ops.products import as_tokens, matmul_for, shaped_like
+from qat.ops.quantizer import UNKNOWN, KnownAmax
+from qat.ops.reuse import is_capturing, may_reuse
 from qat.ops.weight_cache import WeightCache
 from qat.spec import Spec, SpecLike, as_spec
-from qat_kernels.functional import check_dense
 
 # Under one converted layer in a Lightning checkpoint. A float layer's error then quotes it.
 CHECKPOINT_MARKER = "<quantized: load this with qat.lightning.load_from_checkpoint>"
@@ -172,7 +171,9 @@ class QuantLayer(compat.SkipsEntry):
         """What `qat.cached_weights` keeps for the layer, or None if this call may not use it."""
         if torch.is_grad_enabled() or not may_reuse():
             return None
-        return self._blocks.cache if self._blocks.caching else None
+        if not self._blocks.caching or is_capturing():
+            return None
+        return self._blocks.cache
 
     @property
     def amax_buffers(self) -> dict[str, Tensor]:
@@ -227,27 +228,16 @@ class QuantLayer(compat.SkipsEntry):
         Raises:
             ValueError: `x` does not have the weight's number of features.
         """
-        known = {"input_amax": input_amax, "weight_amax": weight_amax}
-        return self._linear(self.quantizers.products[product, expert], x, weight, bias, **known)
-
-    def _linear(
-        self,
-        quantizers: ProductQuantizers,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        **options: Any,
-    ) -> Tensor:
-        """`linear`, with the options of `quantized_product`."""
-        check_dense(x)
-        shape = x.shape
-        if not shape or shape[-1] != weight.shape[-1]:
-            raise ValueError(f"expected {weight.shape[-1]} input features; got {tuple(shape)}")
-        tokens = x if len(shape) == 2 else x.reshape(math.prod(shape[:-1]), shape[-1])
-        matmul = MATMUL if weight.stride(-1) == 1 else TRANSPOSED_MATMUL
-        result = quantized_product(matmul, quantizers, self, (tokens,), weight, bias, **options)
-        result = quantizers.cast_output(result, self)
-        return result if len(shape) == 2 else result.view(*shape[:-1], weight.shape[0])
+        quantizers, tokens = (
+            self.quantizers.products[product, expert],
+            as_tokens(x, weight.shape[-1]),
+        )
+        result = quantized_product(
+            *(matmul_for(weight), quantizers, self, (tokens,), weight, bias),
+            input_amax=input_amax,
+            weight_amax=weight_amax,
+        )
+        return shaped_like(x, quantizers.cast_output(result, self))
 
     def weight_parts(self) -> list[WeightPart]:
         """How the weights are cast. With no parts, an export stores them in float."""

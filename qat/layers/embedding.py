@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
 from qat.ops.quantizer import Quantizer, phase_of
-from qat.ops.weight_cache import Sources
 from qat.spec import Spec
 from qat_kernels import Cast
 from qat_kernels.functional import CastState, clip_gradient, default_backend
@@ -78,7 +77,7 @@ class _QuantTable(QuantLayer):
         def kept(compute: Callable[[], Any]) -> Any:
             if cache is None:
                 return compute()
-            return cache.get(quantizer, self, Sources([table], []), compute)
+            return cache.of_weight(quantizer, self, table, None, compute)
 
         if _casts_table(quantizer.cast):
             return nn.functional.embedding(indices, kept(lambda: quantizer(table, self)), *options)

@@ -5,14 +5,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from qat._utils import compat
 from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
+from qat.layers.parent_pass import ParentPass, has_foreign_hooks
 from qat.layers.quantizers import LayerQuantizers
 from qat.layers.siblings import FusedSiblings
 from qat.ops.autograd import quantized_product
 from qat.ops.products import BILINEAR
+from qat.ops.projection import project
 from qat.ops.quantizer import UNKNOWN, KnownAmax
-from qat.ops.weight_cache import LazyWeight, Sources
+from qat.ops.reuse import may_reuse
+from qat.ops.weight_cache import Sources
 from qat.spec import ROLES, Spec, SpecLike
 
 
@@ -21,13 +23,20 @@ class LinearLayer(QuantLayer):
 
     Attributes:
         fused_siblings: The projections that a runtime fuses with this one, if `prepare` found any.
+        parent_pass: What it shares with other layers of its parent that may take its input.
         lora_link: The link to the LoRA layer around this one, if `prepare` found one.
     """
 
     weight: Tensor
     bias: Any
     fused_siblings: FusedSiblings | None = None
+    parent_pass: ParentPass | None = None
     lora_link: Any = None
+
+    @property
+    def input_width(self) -> int | None:
+        """How many features the input has, if the layer says."""
+        return getattr(self, "in_features", None)
 
     @property
     def measures_weight(self) -> bool:
@@ -41,10 +50,7 @@ class LinearLayer(QuantLayer):
         return (
             type(self).forward is not LinearLayer.forward
             or is_parametrized(self)
-            or any(
-                not getattr(hook, "__module__", "").startswith("qat.")
-                for hook in compat.pre_hooks(self)
-            )
+            or has_foreign_hooks(self)
             or (self.lora_link is not None and not self.lora_link.active())  # PEFT may unmerge
         )
 
@@ -90,38 +96,32 @@ class LinearLayer(QuantLayer):
             )
         return super().linear(x, weight, bias, **options)
 
-    def add_sources(self, sources: Sources) -> None:
+    def add_weight_sources(self, sources: Sources) -> None:
         """Add to `sources` all that the effective weight is made from."""
-        sources.tensors.append(compat.own_parameter(self, "weight"))
-        if self.lora_link is not None:
-            self.lora_link.add_sources(sources)
+        sources.parameter(self, "weight")
+        sources.can_keep &= type(self).effective_weight is LinearLayer.effective_weight
+        if (link := sources.entry(vars(self), "lora_link")) is not None:
+            link.add_sources(sources)
 
     def _with_own_weight(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        quantizers, siblings = self.quantizers.products["", 0], self.fused_siblings
-        (for_input,), for_weight = quantizers.input, quantizers.weight_unless_precast
-        options: dict[str, Any] = {}
-        if siblings is not None and for_input is not None and for_input.measures:
-            options["input_amax"] = siblings.input_amax(for_input, x)
-        if siblings is None or for_weight is None or not for_weight.measures:
-            siblings = None
+        quantizers, shared = self.quantizers.products["", 0], None
+        if self.parent_pass is not None and may_reuse():
+            shared = self.parent_pass.shared_input(self, x)
+        return project(self, quantizers, x, bias, shared, self._matrix, self._add_sources)
 
-        def weight_and_amax(afresh: bool = True) -> tuple[Tensor, KnownAmax]:
-            matrix = self.as_matrix(self.effective_weight(stored))
-            if siblings is None or for_weight is None:
-                return matrix, UNKNOWN
-            return matrix, siblings.weight_amax(self, for_weight, matrix, afresh)
+    def _matrix(self, afresh: bool) -> tuple[Tensor, KnownAmax]:
+        matrix = self.as_matrix(self.effective_weight(self.weight))
+        if self.fused_siblings is not None:
+            quantizer = self.quantizers.products["", 0].weight_unless_precast
+            if quantizer is not None and quantizer.measures:
+                return matrix, self.fused_siblings.weight_amax(self, quantizer, matrix, afresh)
+        return matrix, UNKNOWN
 
-        stored = self.weight
-        if self.weight_cache is None:
-            matrix, options["weight_amax"] = weight_and_amax(afresh=False)
-        else:
-            matrix, sources = self.as_matrix(stored), Sources([], [])
-            self.add_sources(sources)
-            for sibling in () if siblings is None else siblings.sharing():
-                if sibling is not self:
-                    sibling.add_sources(sources)
-            options["lazy_weight"] = LazyWeight(sources, weight_and_amax)
-        return self._linear(quantizers, x, matrix, bias, **options)
+    def _add_sources(self, sources: Sources) -> None:
+        self.add_weight_sources(sources)
+        siblings = sources.entry(vars(self), "fused_siblings")
+        if siblings is not None and self.measures_weight:
+            siblings.add_sources(sources)
 
 
 class QuantLinear(LinearLayer, nn.Linear):

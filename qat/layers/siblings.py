@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from qat._utils import compat
 from qat.layers.base import QuantLayer
+from qat.layers.parent_pass import ParentPass
 from qat.ops.quantizer import UNKNOWN, KnownAmax, Quantizer, sharing_one_scale
+from qat.ops.weight_cache import Sources
 from qat_kernels.functional import is_dtensor
 
 
@@ -20,29 +22,26 @@ class FusedSiblings:
     """The children of `parent` that have these names.
 
     They are looked up when used, since specs change and adapters come and go. While the parent's
-    forward pass runs, what one sibling has measured is kept for the others. It is never kept
-    longer, because nothing tells us reliably when a weight has changed.
+    forward pass runs, what one sibling has measured is kept for the others.
     """
 
-    def __init__(self, parent: nn.Module, names: Sequence[str]) -> None:
-        self.names = tuple(names)
+    def __init__(self, parent: nn.Module, names: Sequence[str], parent_pass: ParentPass) -> None:
+        self.names, self._pass = tuple(names), parent_pass
         # A strong reference makes a cycle, and a deleted model would hold its memory for a while.
         self._parent: Callable[[], Any] = weakref.ref(parent)
         self._kept_parent: nn.Module | None = None
-        self._measured: dict[Any, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_parent": self._parent(), "_measured": None}
+        return vars(self) | {"_parent": self._parent()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         parent = state["_parent"]
         vars(self).update(state, _parent=(lambda: None) if parent is None else weakref.ref(parent))
 
     def attach(self) -> None:
-        """Tell each sibling of the others, and watch the parent's forward pass."""
+        """Tell each sibling of the others."""
         for layer in self._layers():
             vars(layer)["fused_siblings"] = self
-        self._parent().register_forward_pre_hook(self._start_pass)
         if self.sharing():
             self.keep_alive()
 
@@ -50,8 +49,6 @@ class FusedSiblings:
         """Undo `attach`."""
         for layer in self._layers():
             vars(layer).pop("fused_siblings", None)
-        compat.remove_hook(self._parent(), self._start_pass)
-        compat.remove_hook(self._parent(), self._end_pass)
 
     def keep_alive(self) -> None:
         """Hold the siblings for as long as any one is held, since its scale depends on them."""
@@ -61,6 +58,18 @@ class FusedSiblings:
         """The siblings whose weight has a scale from a measured amax."""
         return [layer for layer in self._layers() if getattr(layer, "measures_weight", False)]
 
+    def add_sources(self, sources: Sources) -> None:
+        """Add to `sources` all that the shared amax comes from."""
+        parent = self._parent()
+        for name in () if parent is None else self.names:
+            child = sources.entry(compat.child_table(parent), name)
+            for module in () if child is None else child.modules():
+                sources.entry(vars(module), "quantizers")
+                for inner in compat.child_table(module):
+                    sources.entry(compat.child_table(module), inner)
+        for layer in self.sharing():
+            layer.add_weight_sources(sources)
+
     def weight_amax(
         self, layer: Any, quantizer: Quantizer, matrix: Tensor, afresh: bool
     ) -> KnownAmax:
@@ -68,7 +77,7 @@ class FusedSiblings:
 
         With `afresh`, for a result that will outlast this pass, nothing measured earlier is used.
         """
-        measured, key = self._this_pass(), (quantizer.cast.hadamard, matrix.dtype)
+        measured, key = self._this_pass(), (self, quantizer.cast.hadamard, matrix.dtype)
         found = measured.get(key)
         if found is None or afresh or layer.may_change_weight:
             if not (layers := self.sharing()):
@@ -82,38 +91,13 @@ class FusedSiblings:
         # A replica of a sibling, as `nn.DataParallel` makes for each device.
         return KnownAmax(shared=amax.shared.to(matrix.device))
 
-    def input_amax(self, quantizer: Quantizer, x: Tensor) -> KnownAmax:
-        """The amax of `x`, which the siblings usually all take as their input."""
-        # Only a tensor that counts its writes is known to be unchanged since it was measured.
-        if torch.compiler.is_compiling() or x.is_inference():
-            return UNKNOWN
-        measured, key = self._this_pass(), (id(x), compat.write_count(x), quantizer.cast.hadamard)
-        if key not in measured:
-            measured[key] = x, KnownAmax(quantizer.measure(x))  # holding x keeps its id unique
-        return measured[key][1]
-
     def _layers(self) -> list[nn.Module]:
         children = [getattr(self._parent(), name, None) for name in self.names]
         return [_inner_layer(child) for child in children if child is not None]
 
-    # The compiler merges repeated measurements itself, and inside activation checkpointing it
-    # refuses to change this state.
     def _this_pass(self) -> dict[Any, Any]:
-        measured = None if torch.compiler.is_compiling() else self._measured
-        return {} if measured is None else measured
-
-    # The compiler tells forward hooks apart by their ids, so one that stayed would have each block
-    # compiled anew.
-    def _start_pass(self, parent: nn.Module, _: object) -> None:
-        if not torch.compiler.is_compiling():
-            self._measured = {}
-            parent.register_forward_hook(self._end_pass, always_call=True)
-
-    def _end_pass(self, parent: nn.Module, _: object, output: object) -> None:
-        if not torch.compiler.is_compiling():
-            self._measured = None
-            if output is not None:  # after an error, torch is still going through the hooks
-                compat.remove_hook(parent, self._end_pass)
+        kept = None if torch.compiler.is_compiling() else self._pass.kept
+        return {} if kept is None else kept
 
 
 def _inner_layer(child: nn.Module) -> nn.Module:

@@ -45,9 +45,9 @@ def cached_weights(model: Model) -> Iterator[Model]:
     layers = {n: layer for n, layer in quantized_layers(model).items() if _holds_weights(layer)}
     entered = {name: open_blocks(layer) for name, layer in layers.items()}
     adapters = [m for m in model.modules() if isinstance(m, MergedLora) and _holds_weights(m)]
-    for module in (*(x for x in layers.values() if x.spec.weight is not None), *adapters):
-        for parameter in module.parameters():
-            writes.make_watchable(parameter)
+    for module in (*(x for x in layers.values() if not x.spec.is_float), *adapters):
+        for tensor in (*module.parameters(), *module.buffers()):
+            writes.make_watchable(tensor)
     with writes.lock:
         for blocks in entered.values():
             blocks.caching += 1

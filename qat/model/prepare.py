@@ -1,5 +1,6 @@
 """Converting a model's layers in place, and giving the plain ones back."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from qat.layers.base import QuantLayer, check_model, clear_quantization, quantiz
 from qat.layers.huggingface import attention as hf_attention
 from qat.layers.huggingface.attention import ATTENTION, QuantAttentionProducts
 from qat.layers.huggingface.lora import MergedLora
+from qat.layers.linear import LinearLayer
+from qat.layers.parent_pass import ParentPass
 from qat.layers.siblings import FusedSiblings
 from qat.model import adapters, bypass_guard, families, saved
 from qat.model.modes import Model
@@ -26,6 +29,8 @@ from qat.spec import Spec, SpecLike, as_spec
 _WAS_NESTED = "_qat_was_nested"
 # On a module with children that runtimes fuse: each group of them.
 _SIBLINGS = "_qat_siblings"
+# On a module whose children may share an input or a scale: what follows its passes.
+_PASS = "_qat_pass"
 
 
 @dataclass
@@ -106,6 +111,7 @@ def _carry_out(plan: _Plan, model: Model) -> Model:
     for module, reason in plan.reasons.items():
         vars(module)[FLOAT_REASON] = reason
     _link_siblings(model)
+    _link_shared_inputs(model)
     _avoid_nested_tensors(model)
     if any(layer.amax_buffers for layer in quantized_layers(model).values()):
         unwrapped(model).register_forward_hook(sync_after_forward)
@@ -244,6 +250,9 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
         state.pop(FLOAT_REASON, None)
         for siblings in state.pop(_SIBLINGS, ()):
             siblings.detach()
+        if _PASS in state:
+            state.pop(_PASS).detach(module)
+        state.pop("parent_pass", None)
         if state.pop(_WAS_NESTED, False):
             state["use_nested_tensor"] = True
         compat.remove_hook(module, sync_after_forward)
@@ -266,9 +275,32 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
 def _link_siblings(model: nn.Module) -> None:
     """Link fused siblings whatever their specs are, as a layer can get another one later."""
     for parent, names in families.fused_names(model):
-        siblings = FusedSiblings(parent, names)
+        siblings = FusedSiblings(parent, names, _pass_of(parent))
         siblings.attach()
         vars(parent).setdefault(_SIBLINGS, []).append(siblings)
+
+
+def _link_shared_inputs(model: nn.Module) -> None:
+    """Let linear children of one width share their casts, whenever they are given one tensor."""
+    for parent in model.modules():
+        if isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+            continue
+        by_width = defaultdict(list)
+        for child in parent.children():
+            # A child with one converted layer may be a wrapper, as of LoRA or of checkpointing.
+            inner = list(quantized_layers(child).values())
+            if len(inner) == 1 and isinstance(layer := inner[0], LinearLayer):
+                by_width[layer.input_width].append(layer)
+        for layers in by_width.values():
+            for layer in layers if len(layers) > 1 else ():
+                layer.parent_pass = _pass_of(parent)
+
+
+def _pass_of(parent: nn.Module) -> ParentPass:
+    if _PASS not in vars(parent):
+        vars(parent)[_PASS] = ParentPass()
+        vars(parent)[_PASS].attach(parent)
+    return vars(parent)[_PASS]
 
 
 def _avoid_nested_tensors(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from qat.ops.products import Product
 from qat.ops.quantizer import UNKNOWN, KnownAmax, ProductQuantizers, Quantizer, phase_of
 from qat.ops.reuse import may_reuse
 from qat.ops.rotation import rotated, unrotated
-from qat.ops.weight_cache import LazyWeight, Sources
+from qat.ops.shared_input import InputCasts, SharedInput
 from qat_kernels.functional import CastState, default_backend
 
 
@@ -24,7 +24,7 @@ def quantized_product(
     *,
     input_amax: KnownAmax = UNKNOWN,
     weight_amax: KnownAmax = UNKNOWN,
-    lazy_weight: LazyWeight | None = None,
+    shared: SharedInput | None = None,
     unrounded: bool = False,
 ) -> Tensor:
     """The product of the cast inputs and the cast weight, before any cast of the output.
@@ -38,18 +38,17 @@ def quantized_product(
         bias: Added in float.
         input_amax: What this pass has measured already of a single input.
         weight_amax: The same for the weight.
-        lazy_weight: Where the layer has a `weight_cache`, what to take in place of `weight` and
-            its amax. `weight` then gives only a shape and a dtype.
+        shared: The casts of a single input that other products take too.
         unrounded: Return the accumulator, for a caller that has more to add before it rounds.
     """
-    call = _Pass(product, quantizers, layer, inputs, weight, unrounded)
+    call = Pass(product, quantizers, layer, inputs, weight, unrounded)
     if not torch.is_grad_enabled() and may_reuse():
-        cast_inputs, _ = call.cast_inputs(inputs, input_amax)
-        return call.multiply(cast_inputs, call.kept_weight(weight, weight_amax, lazy_weight), bias)
+        cast_inputs, _ = call.cast_inputs(inputs, input_amax, shared)
+        return call.multiply(cast_inputs, call.kept_weight(weight, weight_amax), bias)
     if torch.compiler.is_compiling():
         # Dynamo refuses a tensor that is passed twice, as in `bilinear(x, x)`.
         inputs = [x.view_as(x) for x in inputs]
-    return _QuantizedProduct.apply(call, input_amax, weight_amax, weight, bias, *inputs)
+    return _QuantizedProduct.apply(call, (input_amax, weight_amax), shared, weight, bias, *inputs)
 
 
 class _Applied(NamedTuple):
@@ -61,7 +60,7 @@ class _Applied(NamedTuple):
     shared_amax: Tensor | None
 
 
-class _Pass:
+class Pass:
     """What the forward and the backward pass of one call share, beside tensors.
 
     Attributes:
@@ -82,8 +81,8 @@ class _Pass:
         self.product, self.quantizers, self.layer = product, quantizers, layer
         self.phase = phase_of(layer)
         dtype, compute = inputs[0].dtype, quantizers.compute_dtype
-        if _autocast_device(inputs[0]) is not None and dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(inputs[0].device.type)
+        if (autocast := autocast_dtype(inputs[0])) is not None and dtype != torch.float64:
+            dtype = autocast
         elif compute is None and not weight.dtype == inputs[-1].dtype == dtype:
             given = " and ".join(str(x.dtype) for x in (*inputs, weight))
             raise TypeError(f"the operands of a product must have one dtype; got {given}")
@@ -95,7 +94,11 @@ class _Pass:
             self.result_dtype = self.arithmetic_dtype if unrounded else dtype
 
     def cast(
-        self, quantizer: Quantizer | None, x: Tensor, known: KnownAmax = UNKNOWN
+        self,
+        quantizer: Quantizer | None,
+        x: Tensor,
+        known: KnownAmax = UNKNOWN,
+        shared: InputCasts | None = None,
     ) -> tuple[Tensor, _Applied | None]:
         """`x` cast along the dimension that its role sums, and what would repeat that cast."""
         if quantizer is None:
@@ -103,36 +106,47 @@ class _Pass:
         backend = default_backend(x)
         unfolded, dim = self.product.unfold(quantizer.role, x)
         unfolded = quantizer.operand(unfolded, dim)
+        if shared is not None and quantizer.measures and known.own is None:
+            known = shared.amax(quantizer, unfolded, backend, dim)
         state = quantizer.state(unfolded, self.layer, self.phase, backend, known, dim)
-        result = quantizer.apply(unfolded, dim, state, backend)
-        folded = self.product.fold(quantizer.role, result, x)
-        return self.converted(folded), _Applied(quantizer, state, backend, known.shared)
+        applied = _Applied(quantizer, state, backend, known.shared)
+        if shared is None or not quantizer.is_repeatable:
+            result = quantizer.apply(unfolded, dim, state, backend)
+            return self.converted(self.product.fold(quantizer.role, result, x)), applied
+        return self._cast_once(shared, applied, unfolded, dim, x), applied
+
+    def _cast_once(
+        self, shared: InputCasts, applied: _Applied, unfolded: Tensor, dim: int, x: Tensor
+    ) -> Tensor:
+        quantizer, state, backend, _ = applied
+        key = quantizer.cast.key, dim, type(state), self.operand_dtype, self.arithmetic_dtype
+        amax = state.amax if quantizer.measures else None
+        if (result := shared.find(key, amax)) is None:
+            result = quantizer.values(unfolded, dim, state, backend)
+            result = self.converted(self.product.fold(quantizer.role, result, x))
+            shared.keep(key, amax, result)
+        return result
 
     def cast_inputs(
-        self, inputs: Sequence[Tensor], known: KnownAmax
+        self, inputs: Sequence[Tensor], known: KnownAmax, shared: InputCasts | None
     ) -> tuple[list[Tensor], list[_Applied | None]]:
         """`cast` for each input."""
         cast_inputs, applied_to_inputs = [], []
         for quantizer, x in zip(self.quantizers.input, inputs, strict=True):
-            values, applied = self.cast(quantizer, x, known)
+            values, applied = self.cast(quantizer, x, known, shared)
             cast_inputs.append(values)
             applied_to_inputs.append(applied)
         return cast_inputs, applied_to_inputs
 
-    def kept_weight(self, weight: Tensor, known: KnownAmax, lazy: LazyWeight | None) -> Tensor:
+    def kept_weight(self, weight: Tensor, known: KnownAmax) -> Tensor:
         """The cast weight, from the layer's cache if it has one."""
         quantizer = self.quantizers.weight_unless_precast
-        if lazy is None:
-            if known is not UNKNOWN or self.layer is None or self.layer.weight_cache is None:
-                return self.cast(quantizer, weight, known)[0]
-            lazy = LazyWeight(Sources([weight], []), lambda: (weight, UNKNOWN))
-        sources, compute = lazy
-        sources.settings.append((self.operand_dtype, self.arithmetic_dtype))
-        cache = self.layer.weight_cache
-        if quantizer is None or cache is None:
-            return self.cast(quantizer, *compute())[0]
-        return cache.get(
-            quantizer, self.layer, sources, lambda: self.cast(quantizer, *compute())[0]
+        cache = None if self.layer is None else self.layer.weight_cache
+        if cache is None or quantizer is None or known is not UNKNOWN:
+            return self.cast(quantizer, weight, known)[0]
+        dtypes = self.operand_dtype, self.arithmetic_dtype
+        return cache.of_weight(
+            quantizer, self.layer, weight, dtypes, lambda: self.cast(quantizer, weight)[0]
         )
 
     def multiply(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -141,13 +155,21 @@ class _Pass:
         result = _without_autocast(weight, self.product.forward, inputs, weight, bias)
         return _as(result, self.result_dtype)
 
-    def repeat_cast(self, applied: _Applied | None, x: Tensor, grad_output: Tensor) -> Tensor:
+    def repeat_cast(
+        self,
+        applied: _Applied | None,
+        x: Tensor,
+        grad_output: Tensor,
+        shared: InputCasts | None = None,
+    ) -> Tensor:
         """The values that the forward pass used for `x`."""
         if applied is None:
             return self.converted(x)
         quantizer, state, backend, _ = applied
         unfolded, dim = self.product.unfold(quantizer.role, x)
         unfolded = quantizer.operand(unfolded, dim)
+        if shared is not None and quantizer.is_repeatable:
+            return self._cast_once(shared, applied, unfolded, dim, x)
         result = quantizer.values(unfolded, dim, state, backend, None, grad_output)
         return self.converted(self.product.fold(quantizer.role, result, x))
 
@@ -177,23 +199,27 @@ class _Pass:
 
 
 class _QuantizedProduct(torch.autograd.Function):
-    """Saves the original operands and casts them again, so that no cast outlives its product."""
+    """Saves the original operands and casts them again, so that no cast is held in between."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        call: _Pass,
-        input_amax: KnownAmax,
-        weight_amax: KnownAmax,
+        call: Pass,
+        known: tuple[KnownAmax, KnownAmax],
+        shared: SharedInput | None,
         weight: Tensor,
         bias: Tensor | None,
         *inputs: Tensor,
     ) -> Tensor:
-        cast_inputs, applied_to_inputs = call.cast_inputs(inputs, input_amax)
+        input_amax, weight_amax = known
+        cast_inputs, applied_to_inputs = call.cast_inputs(inputs, input_amax, shared)
         cast_weight, applied_to_weight = call.cast(
             call.quantizers.weight_unless_precast, weight, weight_amax
         )
-        ctx.call = call
+        ctx.call, ctx.shared = call, None
+        if shared is not None and weight.requires_grad:
+            ctx.shared = shared.backward
+            ctx.shared.products += 1
         ctx.applied_to_inputs, ctx.applied_to_weight = applied_to_inputs, applied_to_weight
         ctx.save_for_backward(weight, *inputs)
         return call.multiply(cast_inputs, cast_weight, bias)
@@ -254,29 +280,36 @@ def _grad_weight(
     applied_to_grad: _Applied | None,
 ) -> Tensor:
     call, quantizers, applied = ctx.call, ctx.call.quantizers, ctx.applied_to_inputs
+    shared = None if ctx.shared is None else ctx.shared.take()
     if quantizers.casts_backward:
         cast_inputs = [
-            _backward_cast(call, quantizers.input_for_grad_weight[i], x, applied[i])
+            _backward_cast(call, quantizers.input_for_grad_weight[i], x, applied[i], shared)
             for i, x in enumerate(inputs)
         ]
         cast_grad = _backward_cast(
             call, quantizers.grad_output_for_grad_weight, grad_output, applied_to_grad
         )
     else:
-        cast_inputs = [call.repeat_cast(applied[i], x, grad_output) for i, x in enumerate(inputs)]
+        cast_inputs = [
+            call.repeat_cast(applied[i], x, grad_output, shared) for i, x in enumerate(inputs)
+        ]
         cast_grad = _as(grad_output, call.arithmetic_dtype)
     grad = call.product.grad_weight(cast_inputs, weight, cast_grad)
     return call.pass_back(ctx.applied_to_weight, weight, grad)
 
 
 def _backward_cast(
-    call: _Pass, quantizer: Quantizer | None, x: Tensor, earlier: _Applied | None
+    call: Pass,
+    quantizer: Quantizer | None,
+    x: Tensor,
+    earlier: _Applied | None,
+    shared: InputCasts | None = None,
 ) -> Tensor:
     """Cast `x` afresh, with the amax that its `earlier` cast measured unless one is rotated."""
     known = UNKNOWN
     if quantizer and earlier and not (quantizer.cast.hadamard or earlier.quantizer.cast.hadamard):
         known = KnownAmax(earlier.state.own_amax, earlier.shared_amax)
-    return call.cast(quantizer, x, known)[0]
+    return call.cast(quantizer, x, known, shared)[0]
 
 
 def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -287,6 +320,12 @@ def _autocast_device(x: Tensor) -> str | None:
     """The type of x's device, if autocast is on there."""
     device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
     return device if device != "meta" and torch.is_autocast_enabled(device) else None
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype of autocast on x's device, if it is on there."""
+    device = _autocast_device(x)
+    return None if device is None else torch.get_autocast_dtype(device)
 
 
 def _without_autocast(x: Tensor, function: Any, *arguments: Any) -> Any:

@@ -4,6 +4,7 @@ A block of a cast runs along the dimension that the product sums. That differs b
 forward product and the two backward ones, so each product gives it for each role of a `Spec`.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qat._utils import compat
+from qat_kernels.functional import check_dense
 
 # The operands of the weight's gradient, which sums over the batch.
 _SUMS_BATCH = ("input_for_grad_weight", "grad_output_for_grad_weight")
@@ -169,3 +171,22 @@ class Convolution(Product):
 MATMUL = Matmul()
 TRANSPOSED_MATMUL = Matmul(weight_is_transposed=True)
 BILINEAR = Bilinear()
+
+
+def matmul_for(weight: Tensor) -> Matmul:
+    """The product that gives a matrix's gradient in the layout of that matrix."""
+    return MATMUL if weight.stride(-1) == 1 else TRANSPOSED_MATMUL
+
+
+def as_tokens(x: Tensor, width: int) -> Tensor:
+    """`x` as a matrix with a row for each token. ValueError unless each has `width` features."""
+    check_dense(x)
+    shape = x.shape
+    if not shape or shape[-1] != width:
+        raise ValueError(f"expected {width} input features; got {tuple(shape)}")
+    return x if len(shape) == 2 else x.reshape(math.prod(shape[:-1]), width)
+
+
+def shaped_like(x: Tensor, result: Tensor) -> Tensor:
+    """The `result` for `as_tokens(x)`, with the leading dimensions of `x`."""
+    return result if x.dim() == 2 else result.view(*x.shape[:-1], result.shape[1])

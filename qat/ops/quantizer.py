@@ -62,13 +62,15 @@ class Quantizer:
     Attributes:
         measures: Whether its tensor-level scale comes from a measured amax.
         is_precast: True for a weight that `qat.load` has filled with its cast values.
+        is_repeatable: Whether an earlier cast can stand in for a new one, as it can unless casts
+            are random or observed.
     """
 
     def __init__(self, role: str, cast: Cast, stored: StoredAmax | None = None) -> None:
         self.role, self.cast, self.stored = role, cast, stored
         self._kernel_cast = cast  # the part of the cast that `operand` leaves to the kernels
         self.measures = cast.measures_amax
-        self.is_precast = False
+        self.is_precast, self.is_repeatable = False, not cast.is_random
         self._observer: Observer | None = None
         # Even with a fixed amax, a single block's own amax decides whether it holds NaN.
         self._needs_own_amax = self.measures or cast.block == "tensor"
@@ -84,11 +86,6 @@ class Quantizer:
         backend = default_backend(x)
         state = self.state(x, layer, phase_of(layer), backend)
         return self.apply(x, dim, state, backend)
-
-    @property
-    def is_repeatable(self) -> bool:
-        """Whether an earlier cast can stand in for a new one: none is random, or observed."""
-        return not self._is_random and self._observer is None
 
     def operand(self, x: Tensor, dim: int) -> Tensor:
         """`x` as the other methods take it: padded for any rotation along `dim`."""
@@ -195,11 +192,12 @@ class Quantizer:
     @contextmanager
     def observed(self, observer: Observer) -> Iterator[None]:
         """Within the block, call `observer(tensor, its_cast, clipped_mask)` at each cast."""
-        earlier, self._observer = self._observer, observer
+        earlier = self._observer, self.is_repeatable
+        self._observer, self.is_repeatable = observer, False
         try:
             yield
         finally:
-            self._observer = earlier
+            self._observer, self.is_repeatable = earlier
 
 
 class TokenQuantizer(Quantizer):

@@ -1,96 +1,135 @@
-"""What one layer keeps within `qat.cached_weights`."""
+"""What one layer keeps within `qat.cached_weights`, and what that rests on."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from operator import is_
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
 from qat.ops import writes
-from qat.ops.quantizer import KnownAmax, Quantizer, phase_of
+from qat.ops.amax import Phase
+from qat.ops.quantizer import Quantizer, phase_of
+from qat.ops.reuse import stream_of
 
-Kept = TypeVar("Kept")
 
-
-class Sources(NamedTuple):
-    """All that a weight is worked out from.
+class Sources:
+    """All that a kept result is worked out from.
 
     Attributes:
-        tensors: Parameters, or views of them. None stands for a tensor that is made at each call.
-        settings: Values to compare, such as the names of the adapters that are on.
+        tensors: The parameters and buffers that it reads.
+        can_keep: False once it is known to come from something that cannot be watched.
     """
 
-    tensors: list[Tensor | None]
-    settings: list[object]
+    __slots__ = ("_names", "_probes", "_tables", "_values", "can_keep", "tensors")
 
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.can_keep = True
+        # Apart, so that `in_place` runs no Python for each: it is called at each use.
+        self._tables: list[dict[str, Any]] = []
+        self._names: list[str] = []
+        self._values: list[object] = []
+        self._probes: list[tuple[Callable[[], object], object]] = []
 
-class LazyWeight(NamedTuple):
-    """A weight and its amax, to be worked out only if no cast of them is kept."""
+    def entry(self, table: dict[str, Any], name: str) -> Any:
+        """Return what `table` holds under `name`, or None. It must go on holding that object."""
+        pairs = zip(self._tables, self._names, strict=True)
+        if not any(table is other and name == known for other, known in pairs):
+            self._tables.append(table)
+            self._names.append(name)
+            self._values.append(table.get(name))
+        return table.get(name)
 
-    sources: Sources
-    compute: Callable[[], tuple[Tensor, KnownAmax]]
+    def probe(self, read: Callable[[], object]) -> None:
+        """Add a function, which must go on returning an equal value."""
+        self._probes.append((read, read()))
+
+    def in_place(self) -> bool:
+        """Whether each entry and each probe gives what it gave."""
+        if not all(map(is_, map(dict.get, self._tables, self._names), self._values)):
+            return False
+        return not self._probes or all(read() == value for read, value in self._probes)
+
+    def tensor(self, x: Tensor | None) -> None:
+        """Add a parameter, or the one that `x` views. Any other tensor is new at each call."""
+        if x is not None and type(x) is not nn.Parameter:
+            x = compat.view_base(x)
+        if type(x) is nn.Parameter and not x.is_meta:
+            self.tensors += [] if any(x is other for other in self.tensors) else [x]
+        else:
+            self.can_keep = False
+
+    def parameter(self, module: nn.Module, name: str) -> None:
+        """Add the parameter that `module` has under `name`, unless something computes that."""
+        self.tensor(self.entry(compat.parameter_table(module), name))
+
+    def quantizer(self, quantizer: Quantizer | None, layer: Any, phase: Phase) -> None:
+        """Add a quantizer of `layer`, whose calls are then to be left out."""
+        if quantizer is None:
+            return
+        self.entry(vars(quantizer), "is_precast")
+        self.can_keep &= self.entry(vars(quantizer), "is_repeatable")
+        if quantizer.stored is not None:
+            self.can_keep &= phase == "eval"  # or else each call updates its amax
+            self.tensors.append(self.entry(compat.buffer_table(layer), quantizer.stored.buffer))
 
 
 class _Entry(NamedTuple):
-    key: list[object]
-    watches: list[writes.Watch]
+    settings: object
+    sources: Sources
+    snapshot: writes.Snapshot
     value: Any
 
 
 class WeightCache:
-    """One result for each weight's quantizer, which is checked against its sources at each use."""
+    """Results by key. Each is checked at each use against its sources and its `settings`."""
 
     def __init__(self) -> None:
-        self._entries: dict[Quantizer, _Entry] = {}
+        self._entries: dict[object, _Entry] = {}
 
-    def get(
-        self, quantizer: Quantizer, layer: Any, sources: Sources, compute: Callable[[], Kept]
-    ) -> Kept:
-        """What `compute`, which casts a weight of `layer` with `quantizer`, would return."""
-        tensors: list[Any] = sources.tensors
-        if not (quantizer.is_repeatable and all(map(_is_parameter, tensors))):
-            return compute()
-        if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
-            return compute()  # the graph would outlive what is kept
-        if quantizer.stored is not None:
-            if phase_of(layer) != "eval":
-                return compute()
-            tensors = [*tensors, getattr(layer, quantizer.stored.buffer)]
-        if (entry := self._valid(quantizer, tensors, sources.settings)) is not None:
-            return entry.value
+    def find(self, key: object, settings: object) -> Any:
+        """What is kept under `key`, if it was made with equal settings and still holds; or None."""
+        if (entry := self._entries.get(key)) is None:
+            return None
+        earlier, sources, snapshot, value = entry
+        return value if earlier == settings and sources.in_place() and snapshot.holds() else None
+
+    def fill(
+        self, key: object, settings: object, sources: Sources, compute: Callable[[], Any]
+    ) -> Any:
+        """Keep and return what `compute` makes of `sources`. None if that cannot be kept."""
         with writes.lock:
-            if (entry := self._valid(quantizer, tensors, sources.settings)) is not None:
-                return entry.value  # another thread has just made it
-            self._entries.pop(quantizer, None)
-            counts = _write_counts(tensors)
-            with writes.watching(tensors) as watches:
+            if (value := self.find(key, settings)) is not None:
+                return value  # another thread has just made it
+            self._entries.pop(key, None)
+            if not (sources.can_keep and all(map(writes.mark, sources.tensors))):
+                return None
+            with writes.Snapshot(sources.tensors) as snapshot:
                 value = compute()
-            if watches and counts == _write_counts(tensors):
-                self._entries[quantizer] = _Entry(_key(tensors, sources.settings), watches, value)
+            self._entries[key] = _Entry(settings, sources, snapshot, value)
         return value
+
+    def of_weight(
+        self,
+        quantizer: Quantizer,
+        layer: Any,
+        weight: Tensor,
+        settings: object,
+        compute: Callable[[], Any],
+    ) -> Any:
+        """What `compute` gives, which reads nothing but `weight` and its quantizer."""
+        sources, phase = Sources(), phase_of(layer)
+        sources.tensor(weight)
+        if not sources.can_keep:
+            return compute()
+        settings = settings, phase, writes.place_of(weight), stream_of(weight)
+        if (value := self.find(quantizer, settings)) is None:
+            sources.quantizer(quantizer, layer, phase)
+            value = self.fill(quantizer, settings, sources, compute)
+        return compute() if value is None else value
 
     def clear(self) -> list[writes.Watch]:
         """Drop what is kept, and return the watches that it rested on."""
         entries, self._entries = self._entries, {}
-        return [watch for entry in entries.values() for watch in entry.watches]
-
-    def _valid(
-        self, quantizer: Quantizer, tensors: Sequence[Tensor], settings: list[object]
-    ) -> _Entry | None:
-        entry = self._entries.get(quantizer)
-        return entry if entry is not None and entry.key == _key(tensors, settings) else None
-
-
-def _key(tensors: Sequence[Tensor], settings: list[object]) -> list[object]:
-    return [*map(writes.stamp, tensors), *settings]
-
-
-def _write_counts(tensors: Sequence[Tensor]) -> list[int]:
-    return [compat.write_count(x) for x in tensors if not x.is_inference()]
-
-
-def _is_parameter(x: Tensor | None) -> bool:
-    if type(x) is not nn.Parameter and x is not None:
-        x = compat.view_base(x)
-    return type(x) is nn.Parameter and not x.is_meta
+        return [watch for entry in entries.values() for watch in entry.snapshot.watches]

@@ -6,12 +6,12 @@ whenever it hands out an address that could be written to.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from typing import Self
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from qat._utils import compat
 
@@ -24,79 +24,95 @@ _watches: WeakValueDictionary[int, "Watch"] = WeakValueDictionary()
 class Watch:
     """Stands for one storage's contents. After a write, the storage gets a new watch."""
 
+    __slots__ = ("__weakref__", "checksum", "is_current", "storage")
+
     def __init__(self, storage: UntypedStorage) -> None:
         self.storage, self.checksum = storage, _checksum(_bytes(storage))
+        self.is_current = True
 
     def end(self) -> Tensor | None:
         """Take the mark off. If torch saw no write, return whether there was one all the same."""
         with lock:
-            if _watches.get(id(self.storage)) is not self:
-                return None
-            del _watches[id(self.storage)]
-            contents = _bytes(self.storage)
-            if not compat.is_copy_on_write(contents):
+            was_current, self.is_current = self.is_current, False
+            if not (was_current and compat.is_copy_on_write(contents := _bytes(self.storage))):
                 return None
             contents.data_ptr()
             return _checksum(contents) != self.checksum
 
 
-def stamp(x: Tensor) -> tuple[object, ...]:
-    """Equals a stamp that was taken just after `watching`, if `x` still has the same values."""
-    return (
-        compat.is_copy_on_write(x) and _watches.get(id(x.untyped_storage())),
-        # This tells of a write that another thread had begun before the mark went on.
-        x.is_inference() or compat.write_count(x),
-        x.shape,
-        x.stride(),
-        x.storage_offset(),
-        x.dtype,
-    )
+class Snapshot:
+    """Tells whether some marked tensors still have the values that they had.
 
-
-@contextmanager
-def watching(tensors: Sequence[Tensor]) -> Iterator[list[Watch]]:
-    """Watch these tensors from the end of the block, which may read them and must not write.
-
-    Our kernels take addresses, and so the marks, off what they read. Other users of a watch keep
-    it all the same. The list is empty if any tensor cannot be watched.
+    Our kernels take addresses, and so the marks, off what they read. So read the tensors within
+    a `with` block on the snapshot, which puts the marks back, and hold the lock.
     """
-    with lock:
-        if not all(map(_can_watch, tensors)):
-            yield []
-            return
-        watches = [_current_watch(x) for x in tensors]
-        try:
-            yield watches
-        finally:
-            for x in tensors:
-                compat.mark_copy_on_write(x)
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._items = [(x, _current_watch(x), _count_of(x), place_of(x)) for x in tensors]
+
+    @property
+    def watches(self) -> list[Watch]:
+        """Those of the tensors' storages."""
+        return [watch for _, watch, _, _ in self._items]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for x, *_rest in self._items:
+            compat.mark_copy_on_write(x)
+
+    def holds(self) -> bool:
+        """Whether nothing has been written."""
+        for x, watch, count, view in self._items:
+            if not (compat.is_copy_on_write(x) and watch.is_current and place_of(x) == view):
+                return False
+            # The count tells of a write by another thread while the mark was off.
+            if count is not None and compat.write_count(x) != count:
+                return False
+        return True
 
 
-def make_watchable(parameter: Tensor) -> None:
-    """Move a parameter that is mapped from a file, and has no alias, into torch's own memory."""
-    storage = parameter.untyped_storage()
-    is_foreign = parameter.is_cpu and not (storage.resizable() or storage.is_shared())
-    with lock:
-        if is_foreign and compat.storage_users(storage) == 1:
-            with torch.inference_mode(parameter.is_inference()):
-                parameter.data = parameter.detach().clone()
+def place_of(x: Tensor) -> tuple[object, ...]:
+    """Equal for tensors that read the same memory in the same way."""
+    return x.untyped_storage(), x.shape, x.stride(), x.storage_offset(), x.dtype
 
 
-def _can_watch(x: Tensor) -> bool:
+def mark(x: Tensor) -> bool:
+    """Mark the storage of `x`, with the lock held. False if its writes cannot be seen."""
     storage = x.untyped_storage()
-    # A storage stops being resizable when NumPy gets its address. An array may still hold that.
-    if not storage.resizable() and compat.storage_users(storage) > 1:
+    # A storage stops being resizable when NumPy gets its address, and an array may still hold
+    # that. Our own code views each stored amax so, and keeps no array.
+    is_viewed = not storage.resizable() and compat.storage_users(storage) > 1
+    if is_viewed and isinstance(x, nn.Parameter):
         return False
     if compat.is_copy_on_write(x):
         return True
-    _watches.pop(id(storage), None)
+    if (earlier := _watches.get(id(storage))) is not None:
+        earlier.is_current = False
     return compat.mark_copy_on_write(x)
+
+
+def make_watchable(x: Tensor) -> None:
+    """Move a tensor that is mapped from a file, and has no alias, into torch's own memory."""
+    storage = x.untyped_storage()
+    is_foreign = x.is_cpu and not (storage.resizable() or storage.is_shared())
+    with lock:
+        if is_foreign and compat.storage_users(storage) == 1:
+            with torch.inference_mode(x.is_inference()):
+                x.data = x.detach().clone()
 
 
 def _current_watch(x: Tensor) -> Watch:
     storage = x.untyped_storage()
-    watch = _watches[id(storage)] = _watches.get(id(storage)) or Watch(storage)
+    watch = _watches.get(id(storage))
+    if watch is None or not watch.is_current:
+        watch = _watches[id(storage)] = Watch(storage)
     return watch
+
+
+def _count_of(x: Tensor) -> int | None:
+    return None if x.is_inference() else compat.write_count(x)
 
 
 def _bytes(storage: UntypedStorage) -> Tensor:

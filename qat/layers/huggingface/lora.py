@@ -29,11 +29,10 @@ class LoraLink:
 
     def add_sources(self, sources: Sources) -> None:
         """Add to `sources` all that BA is made from."""
-        wrapper, names = self.wrapper, self.active()
-        sources.settings.append([wrapper.scaling[name] for name in names])
-        for name in names:
-            factors = wrapper.lora_A[name], wrapper.lora_B[name]
-            sources.tensors.extend(compat.own_parameter(factor, "weight") for factor in factors)
+        sources.probe(self._factors)
+        for _, *factors in self._factors():
+            for factor in factors:
+                sources.parameter(factor, "weight")
 
     def merged(self, weight: Tensor) -> Tensor:
         """W + BA, for the values `weight` of W."""
@@ -46,6 +45,10 @@ class LoraLink:
         if is_dtensor(delta):  # read from outside the forward pass, while FSDP2 has it sharded
             delta = delta.full_tensor()
         return (weight + delta.to(weight.device)).to(weight.dtype)
+
+    def _factors(self) -> list[tuple[float, nn.Module, nn.Module]]:
+        lora = self.wrapper
+        return [(lora.scaling[x], lora.lora_A[x], lora.lora_B[x]) for x in self.active()]
 
 
 class MergedLora(nn.Module):

@@ -131,6 +131,7 @@ CHANGES = {
     "calibration": lambda model: qat.calibrate(model, [tokens()]),
     "pruning": lambda model: prune.l1_unstructured(keys_of(model), "weight", 0.9),
     "parametrization": lambda model: parametrizations.orthogonal(keys_of(model)),
+    "sibling replaced": lambda m: setattr(m.model.layers[0].self_attn, "q_proj", nn.Linear(32, 32)),
     "inner block": through_an_inner_block,
 }
 
@@ -138,6 +139,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_within_the_block_is_followed(change):
     model, batch = qat.prepare(llama().eval(), "nvfp4"), tokens()
+    model.model.layers[0].self_attn.q_proj.weight.data *= 3
     with qat.cached_weights(model):
         before = logits(model, batch)
         CHANGES[change](model)
@@ -187,6 +189,55 @@ def test_a_stored_weight_amax_is_followed_and_updated():
         layer.train()(x)
         layer(x)
     assert layer.weight_amax == torch.tensor(3.0) * 0.99 * 0.99
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        *("mxfp4", "fp8", "nvfp4", "fp8_row", "nvfp4_pretrain", Spec(input="fp8")),
+        Spec.preset("fp8", amax=2.0),
+        Spec.preset("nvfp4", amax="delayed"),
+        Spec.preset("nvfp4", hadamard=32),
+        Spec.preset("nvfp4", block=(4, 16)),
+        Spec.preset("fp8", overflow="nonfinite"),
+        Spec("mxfp8", "mxfp4", output="fp8", compute_dtype="fp16"),
+        Spec(Cast.preset("mxfp8", rounding="stochastic"), "mxfp4"),
+    ],
+    ids=str,
+)
+def test_any_input_gives_the_bits_that_it_does_outside(spec, dtype, calibrated):
+    layer, x = qat.prepare(nn.Linear(48, 8, dtype=dtype).eval(), spec), torch.randn(3, 5, 48)
+    inputs = [x, x[0], x[0, 0], x[None], x[:, -1:], x.transpose(0, 1), x[:0], x * 0, x * 1e-36]
+    inputs += [x.index_fill(1, torch.tensor(2), odd) for odd in (torch.nan, torch.inf, 1e4)]
+    if calibrated:
+        qat.calibrate(layer, [x.to(dtype)])
+
+    @torch.no_grad()
+    def outputs():
+        torch.manual_seed(0)
+        return [layer(each.to(dtype)) for each in inputs]
+
+    expected = outputs()
+    with qat.cached_weights(layer):
+        for actual, wanted in zip(outputs(), expected, strict=True):
+            assert_same_bits(actual, wanted)
+        with torch.no_grad(), pytest.raises(ValueError, match="expected 48 input features"):
+            layer(x[..., :32].to(dtype))
+
+
+def test_a_subclass_that_makes_its_own_weight_is_followed():
+    class Scaled(qat.layers.QuantLinear):
+        def effective_weight(self, stored, name="weight"):
+            return stored * self.factor
+
+    layer, x = Scaled(32, 8, bias=False, spec="mxfp4"), torch.randn(4, 32)
+    with qat.cached_weights(layer), torch.no_grad():
+        layer.factor = 1
+        before = layer(x)
+        layer.factor = 2
+        assert_same_bits(layer(x), 2 * before)
 
 
 def test_other_modes_within_the_block():
