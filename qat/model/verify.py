@@ -17,6 +17,8 @@ from qat.model.registry import FLOAT_REASON
 from qat.model.summary import float_reason, own_weights
 from qat.ops.reuse import SeesEveryCast
 
+_PRODUCTS = compat.PRODUCT_OPERATORS | {"grouped_matmul"}
+
 
 class FloatProduct(NamedTuple):
     """A matrix product that ran on no cast operand, or on a weight that should have been cast.
@@ -156,7 +158,7 @@ class _Watcher(SeesEveryCast):
         operator = func.overloadpacket.__name__
         tensors = [x for x in compat.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         origins = [self.origins[x] for x in tensors if x in self.origins]
-        if operator in compat.PRODUCT_OPERATORS or "scaled_dot_product" in operator:
+        if operator in _PRODUCTS or "scaled_dot_product" in operator:
             self._judge(operator, origins)
 
         origin: object = origins[0] if origins else None

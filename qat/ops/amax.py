@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qat._utils import compat
 from qat.distributed.amax import sync_after_running_ddp
-from qat_kernels.lowering.call import REPLAYABLE_PASSES, AmaxUpdate
+from qat_kernels.lowering.call import AMAX_DECAY, REPLAYABLE_PASSES, AmaxUpdate
 from qat_kernels.ops.library import backend_module, needs_dispatcher, register
 
 # How many past values a delayed amax keeps.
@@ -45,12 +45,7 @@ class StoredAmax:
         self, current: Tensor, layer: nn.Module, phase: Phase, in_forward: bool, backend: str
     ) -> Tensor:
         """Store the `current` amax, unless in evaluation, and return the amax to cast with."""
-        stored = getattr(layer, self.buffer)
-        if stored.is_meta and not current.is_meta:
-            raise RuntimeError(
-                "a stored amax is still on the meta device; give the model its weights with "
-                "to_empty or load_state_dict(assign=True), or prepare it after it has them"
-            )
+        stored = self._values(layer, current)
         if phase == "eval":
             read = _read if needs_dispatcher(current) else _read_amax
             return read(current, stored, self.row, self.length, backend)
@@ -63,6 +58,30 @@ class StoredAmax:
             current, stored, self.row, self.length, rule, pass_id, replay, in_forward, backend
         )
         return before if rule == "delayed" else current
+
+    def step_rows(
+        self,
+        current: Tensor,
+        is_used: Tensor | None,
+        layer: nn.Module,
+        phase: Phase,
+        in_forward: bool,
+    ) -> Tensor:
+        """`step` for each row of a running amax. Only rows that `is_used` marks store theirs."""
+        stored = self._values(layer, current)
+        if phase == "eval":
+            return torch.where(stored > 0, stored.float(), current)
+        update = _update_rows if needs_dispatcher(current) else _update_amax_rows
+        return update(current, is_used, stored, phase == "train", in_forward)
+
+    def _values(self, layer: nn.Module, current: Tensor) -> Tensor:
+        stored = getattr(layer, self.buffer)
+        if stored.is_meta and not current.is_meta:
+            raise RuntimeError(
+                "a stored amax is still on the meta device; give the model its weights with "
+                "to_empty or load_state_dict(assign=True), or prepare it after it has them"
+            )
+        return stored
 
 
 def _run(update: AmaxUpdate, backend: str) -> Tensor:
@@ -107,6 +126,18 @@ def _update_amax(
     return _run(AmaxUpdate(current, stored, row, length, rule, pass_id, replay), backend)
 
 
+def _update_amax_rows(
+    current: Tensor, is_used: Tensor | None, stored: Tensor, decays: bool, in_forward: bool
+) -> Tensor:
+    if not (in_forward and compat.in_backward()):
+        sync_after_running_ddp()
+        counts = (current > 0) & (current < torch.inf)
+        counts = counts if is_used is None else counts & is_used
+        updated = torch.maximum(stored * AMAX_DECAY if decays else stored, current)
+        stored.copy_(torch.where(counts, updated, stored))
+    return current.clone()
+
+
 def _replayed_amax(replay: Tensor, pass_id: Tensor) -> Tensor:
     matches = replay[replay[:, 0] == pass_id]
     if len(matches) == 0:
@@ -132,5 +163,11 @@ _update = register(
     "update_amax(Tensor current, Tensor(a!) stored, int row, int length, str rule, "
     "Tensor? pass_id, Tensor(b!)? replay, bool in_forward, str backend) -> Tensor",
     _update_amax,
+    _like_current,
+)
+_update_rows = register(
+    "update_amax_rows(Tensor current, Tensor? is_used, Tensor(a!) stored, bool decays, "
+    "bool in_forward) -> Tensor",
+    _update_amax_rows,
     _like_current,
 )

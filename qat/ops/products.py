@@ -17,9 +17,9 @@ from qat._utils import compat
 from qat_kernels.functional import check_dense
 
 # The operands of the weight's gradient, which sums over the batch.
-_SUMS_BATCH = ("input_for_grad_weight", "grad_output_for_grad_weight")
+SUMS_BATCH = ("input_for_grad_weight", "grad_output_for_grad_weight")
 # These and the weight in the input's gradient, which sums over the outputs.
-_SUMS_ROWS = (*_SUMS_BATCH, "weight_for_grad_input")
+_SUMS_ROWS = (*SUMS_BATCH, "weight_for_grad_input")
 
 
 class Product(ABC):
@@ -144,7 +144,7 @@ class Convolution(Product):
         return grad_output.sum([0, *range(2, grad_output.dim())])
 
     def unfold(self, role: str, x: Tensor) -> tuple[Tensor, int]:
-        if role in _SUMS_BATCH:
+        if role in SUMS_BATCH:
             return x.transpose(0, 1).flatten(1), 1
         if role == "weight":
             return x, 1
@@ -153,7 +153,7 @@ class Convolution(Product):
         return x.unflatten(1, (self.groups, x.shape[1] // self.groups)), 2
 
     def fold(self, role: str, unfolded: Tensor, like: Tensor) -> Tensor:
-        if role in _SUMS_BATCH:
+        if role in SUMS_BATCH:
             return unfolded.unflatten(1, (len(like), *like.shape[2:])).transpose(0, 1)
         if role == "weight":
             return unfolded

@@ -38,12 +38,12 @@ class KnownAmax(NamedTuple):
     shared: Tensor | None = None
 
 
-class _Uncast(CastState):
+class Uncast(CastState):
     """The state of a tensor that is only measured."""
 
 
 UNKNOWN = KnownAmax()
-_UNCAST = _Uncast()
+_UNCAST = Uncast()
 _STATELESS = CastState()
 
 
@@ -62,6 +62,7 @@ class Quantizer:
     Attributes:
         measures: Whether its tensor-level scale comes from a measured amax.
         is_precast: True for a weight that `qat.load` has filled with its cast values.
+        observer: What `observed` has set, or None.
         is_repeatable: Whether an earlier cast can stand in for a new one, as it can unless casts
             are random or observed.
     """
@@ -71,7 +72,7 @@ class Quantizer:
         self._kernel_cast = cast  # the part of the cast that `operand` leaves to the kernels
         self.measures = cast.measures_amax
         self.is_precast, self.is_repeatable = False, not cast.is_random
-        self._observer: Observer | None = None
+        self.observer: Observer | None = None
         # Even with a fixed amax, a single block's own amax decides whether it holds NaN.
         self._needs_own_amax = self.measures or cast.block == "tensor"
         self._is_random = cast.is_random
@@ -131,10 +132,10 @@ class Quantizer:
     ) -> Tensor:
         """The cast of `x`, or of those `rows` of it, along `dim`, with a `state` and `backend`."""
         result = self.values(x, dim, state, backend, rows)
-        if self._observer is not None and x.dim() > 0:
+        if self.observer is not None and x.dim() > 0:
             passed = self.clip(torch.ones_like(result), x, dim, state, rows, always=True)
             seen = rotated(x, self._kernel_cast, dim) if rows is None else x[rows]
-            self._observer(seen, result, passed == 0)
+            self.observer(seen, result, passed == 0)
         return result
 
     def values(
@@ -156,7 +157,7 @@ class Quantizer:
             rows: The rows to take, if `x` is a table.
             after: A compiled graph runs the cast no earlier than it has this tensor.
         """
-        if isinstance(state, _Uncast):
+        if isinstance(state, Uncast):
             return rotated(x, self._kernel_cast, dim)
         return apply_cast(x, self._kernel_cast, dim, state, backend, rows, after)
 
@@ -179,7 +180,7 @@ class Quantizer:
             rows: The rows that were taken, if `x` is a table.
             always: Clip even if the cast's gradient is the identity.
         """
-        if isinstance(state, _Uncast):
+        if isinstance(state, Uncast):
             return grad
         cast = self._kernel_cast.replace(gradient="clipped") if always else self._kernel_cast
         return clip_gradient(grad, x, cast, dim, state, rows)
@@ -192,12 +193,12 @@ class Quantizer:
     @contextmanager
     def observed(self, observer: Observer) -> Iterator[None]:
         """Within the block, call `observer(tensor, its_cast, clipped_mask)` at each cast."""
-        earlier = self._observer, self.is_repeatable
-        self._observer, self.is_repeatable = observer, False
+        earlier = self.observer, self.is_repeatable
+        self.observer, self.is_repeatable = observer, False
         try:
             yield
         finally:
-            self._observer, self.is_repeatable = earlier
+            self.observer, self.is_repeatable = earlier
 
 
 class TokenQuantizer(Quantizer):
@@ -232,7 +233,7 @@ class TokenQuantizer(Quantizer):
             known = KnownAmax(zero, zero)
         state = super().state(x, layer, phase, backend, known, dim)
         # What was measured here is not the amax of the tensor that the backward pass casts.
-        return state if isinstance(state, _Uncast) else CastState(state.seed, state.amax)
+        return state if isinstance(state, Uncast) else CastState(state.seed, state.amax)
 
     def values(
         self,

@@ -56,7 +56,7 @@ class Sources:
         if x is not None and type(x) is not nn.Parameter:
             x = compat.view_base(x)
         if type(x) is nn.Parameter and not x.is_meta:
-            self.tensors += [] if any(x is other for other in self.tensors) else [x]
+            self._add(x)
         else:
             self.can_keep = False
 
@@ -72,7 +72,11 @@ class Sources:
         self.can_keep &= self.entry(vars(quantizer), "is_repeatable")
         if quantizer.stored is not None:
             self.can_keep &= phase == "eval"  # or else each call updates its amax
-            self.tensors.append(self.entry(compat.buffer_table(layer), quantizer.stored.buffer))
+            self._add(self.entry(compat.buffer_table(layer), quantizer.stored.buffer))
+
+    def _add(self, x: Tensor) -> None:
+        if not any(x is other for other in self.tensors):
+            self.tensors.append(x)
 
 
 class _Entry(NamedTuple):

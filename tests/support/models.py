@@ -60,6 +60,22 @@ def family(name):
         "t5": lambda: hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=VOCABULARY, **t5)),
         "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**experts)),
         "gpt_oss": lambda: hf.GptOssForCausalLM(hf.GptOssConfig(**experts, head_dim=8)),
+        "qwen3_moe": lambda: hf.Qwen3MoeForCausalLM(
+            hf.Qwen3MoeConfig(
+                **grouped, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=48
+            )
+        ),
+        "deepseek_v3": lambda: hf.DeepseekV3ForCausalLM(
+            hf.DeepseekV3Config(
+                **text,
+                **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "moe_intermediate_size"), 16),
+                **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8),
+                **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
+                num_key_value_heads=4,
+                n_routed_experts=8,
+                num_experts_per_tok=2,
+            )
+        ),
         "mamba2": lambda: hf.Mamba2ForCausalLM(
             hf.Mamba2Config(**state_space, num_heads=4, head_dim=16, n_groups=1, chunk_size=4)
         ),
