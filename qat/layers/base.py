@@ -61,13 +61,12 @@ class OpenBlocks:
 
     Attributes:
         blocks: Those that set its mode.
-        caching: How many blocks of `qat.cached_weights` are open.
-        cache: What they keep.
+        cache: What those of `qat.cached_weights` keep.
     """
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
-        self.caching, self.cache = 0, WeightCache()
+        self.cache = WeightCache()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenBlocks, ()  # no block would ever let go of a copy
@@ -171,9 +170,8 @@ class QuantLayer(compat.SkipsEntry):
         """What `qat.cached_weights` keeps for the layer, or None if this call may not use it."""
         if torch.is_grad_enabled() or not may_reuse():
             return None
-        if not self._blocks.caching or is_capturing():
-            return None
-        return self._blocks.cache
+        cache = self._blocks.cache
+        return cache if cache.blocks and not is_capturing() else None
 
     @property
     def amax_buffers(self) -> dict[str, Tensor]:

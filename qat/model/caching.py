@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from qat._utils import compat
-from qat.layers.base import OpenBlocks, open_blocks, quantized_layers
+from qat.layers.base import open_blocks, quantized_layers
 from qat.layers.huggingface.lora import MergedLora
 from qat.model.modes import Model
 from qat.ops import writes
@@ -43,18 +43,18 @@ def cached_weights(model: Model) -> Iterator[Model]:
         True
     """
     layers = {n: layer for n, layer in quantized_layers(model).items() if _holds_weights(layer)}
-    entered = {name: open_blocks(layer) for name, layer in layers.items()}
+    caches = {name: open_blocks(layer).cache for name, layer in layers.items()}
     adapters = [m for m in model.modules() if isinstance(m, MergedLora) and _holds_weights(m)]
     for module in (*(x for x in layers.values() if not x.spec.is_float), *adapters):
         for tensor in (*module.parameters(), *module.buffers()):
             writes.make_watchable(tensor)
-    with writes.lock:
-        for blocks in entered.values():
-            blocks.caching += 1
+    for cache in caches.values():
+        cache.open()
     try:
         yield model
     finally:
-        changed = _leave(entered)
+        flags = {name: cache.close() for name, cache in caches.items()}
+    changed = [name for name in flags if any(flags[name])]
     if changed:
         raise RuntimeError(
             f"a weight of {changed[0] or 'the model'} was changed within qat.cached_weights "
@@ -71,14 +71,3 @@ def _holds_weights(module: nn.Module) -> bool:
         and not compat.is_fsdp_managed(module)
         and all(type(x) is nn.Parameter and x.numel() > 0 and not x.is_meta for x in weights)
     )
-
-
-def _leave(entered: dict[str, OpenBlocks]) -> list[str]:
-    """Close the block, and name the layers whose kept casts were stale."""
-    verdicts = []
-    with writes.lock:
-        for name, blocks in entered.items():
-            blocks.caching -= 1
-            if not blocks.caching:
-                verdicts += [(name, watch.end()) for watch in blocks.cache.clear()]
-    return [name for name, was_changed in verdicts if was_changed]

@@ -87,10 +87,31 @@ class _Entry(NamedTuple):
 
 
 class WeightCache:
-    """Results by key. Each is checked at each use against its sources and its `settings`."""
+    """Results by key. Each is checked at each use against its sources and its `settings`.
+
+    Attributes:
+        blocks: How many blocks of `qat.cached_weights` hold it open.
+    """
 
     def __init__(self) -> None:
+        self.blocks = 0
         self._entries: dict[object, _Entry] = {}
+        self._unseen_writes: list[Tensor] = []
+
+    def open(self) -> None:
+        """Enter a block."""
+        with writes.lock:
+            self.blocks += 1
+
+    def close(self) -> list[Tensor]:
+        """Leave a block. After the last, any flag that is true tells of a stale result."""
+        with writes.lock:
+            self.blocks -= 1
+            if self.blocks:
+                return []
+            self.clear()
+            flags, self._unseen_writes = self._unseen_writes, []
+        return flags
 
     def find(self, key: object, settings: object) -> Any:
         """What is kept under `key`, if it was made with equal settings and still holds; or None."""
@@ -106,8 +127,8 @@ class WeightCache:
         with writes.lock:
             if (value := self.find(key, settings)) is not None:
                 return value  # another thread has just made it
-            self._entries.pop(key, None)
-            if not (sources.can_keep and all(map(writes.mark, sources.tensors))):
+            self._drop(key)
+            if not (self.blocks and sources.can_keep and writes.mark(sources.tensors)):
                 return None
             with writes.Snapshot(sources.tensors) as snapshot:
                 value = compute()
@@ -133,7 +154,12 @@ class WeightCache:
             value = self.fill(quantizer, settings, sources, compute)
         return compute() if value is None else value
 
-    def clear(self) -> list[writes.Watch]:
-        """Drop what is kept, and return the watches that it rested on."""
-        entries, self._entries = self._entries, {}
-        return [watch for entry in entries.values() for watch in entry.snapshot.watches]
+    def clear(self) -> None:
+        """Drop all that is kept."""
+        with writes.lock:
+            for key in list(self._entries):
+                self._drop(key)
+
+    def _drop(self, key: object) -> None:
+        if (entry := self._entries.pop(key, None)) is not None:
+            self._unseen_writes += entry.snapshot.end()

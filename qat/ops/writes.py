@@ -2,7 +2,8 @@
 
 The version counter misses writes through `.data` and the steps of fused optimizers. So a watched
 storage is marked copy-on-write, with no second owner. Torch takes the mark off, at no cost,
-whenever it hands out an address that could be written to.
+whenever it hands out an address that could be written to. No mark may be left behind, since
+torch cannot resize a storage that has one.
 """
 
 import threading
@@ -50,17 +51,20 @@ class Snapshot:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._items = [(x, _current_watch(x), _count_of(x), place_of(x)) for x in tensors]
 
-    @property
-    def watches(self) -> list[Watch]:
-        """Those of the tensors' storages."""
-        return [watch for _, watch, _, _ in self._items]
-
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is not None:
+            self.end()
+            return
         for x, *_rest in self._items:
             compat.mark_copy_on_write(x)
+
+    def end(self) -> list[Tensor]:
+        """Take the marks off. Any flag that is true tells of a write that torch did not see."""
+        flags = [watch.end() for _, watch, _, _ in self._items]
+        return [flag for flag in flags if flag is not None]
 
     def holds(self) -> bool:
         """Whether nothing has been written."""
@@ -78,8 +82,17 @@ def place_of(x: Tensor) -> tuple[object, ...]:
     return x.untyped_storage(), x.shape, x.stride(), x.storage_offset(), x.dtype
 
 
-def mark(x: Tensor) -> bool:
-    """Mark the storage of `x`, with the lock held. False if its writes cannot be seen."""
+def mark(tensors: Sequence[Tensor]) -> bool:
+    """Mark these tensors' storages, with the lock held; or none, if any one's writes go unseen."""
+    unmarked = [x for x in tensors if not compat.is_copy_on_write(x)]
+    if all(map(_mark, tensors)):
+        return True
+    for x in unmarked:
+        x.data_ptr()
+    return False
+
+
+def _mark(x: Tensor) -> bool:
     storage = x.untyped_storage()
     # A storage stops being resizable when NumPy gets its address, and an array may still hold
     # that. Our own code views each stored amax so, and keeps no array.

@@ -103,8 +103,14 @@ def test_another_cast_or_stored_amax_is_not_shared(other):
         assert_same_bits(shared(x), apart(x))
 
 
+def replacing_data_for(chosen, layer, x):
+    if layer is chosen:
+        x.data = x * 3
+    return layer(x)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("where", ["parent", "hook"])
+@pytest.mark.parametrize("where", ["parent", "data", "hook"])
 def test_an_input_that_changes_in_between_is_cast_again(where, mode):
     model, x = qat.prepare(Branches(), "mxfp4"), torch.randn(4, 40)
     with mode():
@@ -112,6 +118,8 @@ def test_an_input_that_changes_in_between_is_cast_again(where, mode):
         if where == "hook":
             model.a.register_forward_hook(lambda _, inputs, y: (inputs[0].data.mul_(3), y)[1])
             actual = model(x.clone())
+        elif where == "data":
+            actual = model(x.clone(), partial(replacing_data_for, model.b))
         else:
             actual = model(x.clone(), lambda layer, x: layer(x.mul_(3) if layer is model.b else x))
     assert_same_bits(actual, expected)

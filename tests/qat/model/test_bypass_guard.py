@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import qat
 from qat._utils import compat
+from qat.layers.parent_pass import ParentPass
 from support.models import family, llama, tokens
 
 
@@ -51,7 +52,7 @@ def test_other_uses_pass_and_only_the_first_pass_is_watched(use):
     model = qat.prepare(Block(HARMLESS[use]), "mxfp4")
     assert compat.pre_hooks(model)
     model(torch.randn(4, 32))
-    assert not compat.pre_hooks(model)
+    assert [hook.__module__ for hook in compat.hooks_of(model)] == [ParentPass.__module__]
     assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 

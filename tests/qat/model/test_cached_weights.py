@@ -15,6 +15,7 @@ from torch.nn.utils import parametrizations, prune
 
 import qat
 from qat import Cast, Spec
+from qat._utils import compat
 from support import assert_same_bits, operator_counts
 from support.models import family, llama, mlp, tokens
 
@@ -54,9 +55,9 @@ def test_no_weight_is_measured_or_cast_twice(name, cast):
     model, batch = (adapted(llama()), tokens()) if name == "lora" else family(name)
     model = qat.prepare(model.eval(), Spec(weight=cast))
     with qat.cached_weights(model):
-        assert operator_counts(lambda: logits(model, batch))
-        assert not operator_counts(lambda: logits(model, batch))
-    assert operator_counts(lambda: logits(model, batch))
+        assert operator_counts(lambda: logits(model, batch))["fake_quant"]
+        assert set(operator_counts(lambda: logits(model, batch))) <= {"grouped_matmul"}
+    assert operator_counts(lambda: logits(model, batch))["fake_quant"]
 
 
 def test_a_table_is_measured_once_and_leaves_a_tied_head_its_cast():
@@ -308,6 +309,26 @@ def test_copies_hold_no_cast_and_the_block_frees_its_own():
         assert copy.deepcopy(layer).weight_cache is None
     gc.collect()
     assert used[0]() is None
+
+
+@pytest.mark.parametrize("how", ["spec", "adapter", "shared memory", "error"])
+def test_the_block_leaves_no_mark_on_a_weight(how):
+    model, batch = qat.prepare(adapted(llama()), "nvfp4"), tokens()
+    attention = model.base_model.model.model.layers[0].self_attn
+    if how == "shared memory":
+        attention.v_proj.share_memory()
+    with qat.cached_weights(model):
+        if how == "error":
+            with torch.no_grad(), pytest.raises(TypeError, match="one dtype"):
+                attention.k_proj(torch.ones(32).double())
+        else:
+            logits(model, batch)
+        if how == "spec":
+            qat.prepare(model, "mxfp4")
+        elif how == "adapter":
+            model.set_adapter("other")
+            logits(model, batch)
+    assert not any(map(compat.is_copy_on_write, [*model.parameters(), *model.buffers()]))
 
 
 def test_threads_share_the_casts():
