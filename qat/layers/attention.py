@@ -121,14 +121,14 @@ class QuantMultiheadAttention(QuantLayer, nn.MultiheadAttention):
                 amaxes.extend(sharing_one_scale([for_weight.measure(x) for x in weights]))
             return weights[index], amaxes[index]
 
-        results, shared = [], None
+        results, shared, cache = [], None, self.weight_cache
         for i, (name, x) in enumerate(zip(self.product_names, inputs, strict=True)):
             # Self-attention passes one tensor three times, and it is cast once.
             if may_reuse() and (i == 0 or x is not inputs[i - 1]):
                 shared = SharedInput()
             quantizers = self.quantizers.products[name, 0]
             weight = partial(matrix, i), self._add_sources
-            results.append(project(self, quantizers, x, biases[i], shared, *weight))
+            results.append(project(self, cache, quantizers, x, biases[i], shared, *weight))
         return results
 
     def _add_sources(self, sources: Sources) -> None:

@@ -104,10 +104,10 @@ class LinearLayer(QuantLayer):
             link.add_sources(sources)
 
     def _with_own_weight(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        quantizers, shared = self.quantizers.products["", 0], None
-        if self.parent_pass is not None and may_reuse():
+        quantizers, cache, shared = self.quantizers.products["", 0], self.weight_cache, None
+        if self.parent_pass is not None and (cache is not None or may_reuse()):
             shared = self.parent_pass.shared_input(self, x)
-        return project(self, quantizers, x, bias, shared, self._matrix, self._add_sources)
+        return project(self, cache, quantizers, x, bias, shared, self._matrix, self._add_sources)
 
     def _matrix(self, afresh: bool) -> tuple[Tensor, KnownAmax]:
         matrix = self.as_matrix(self.effective_weight(self.weight))

@@ -36,9 +36,9 @@ class ParentPass:
         """The casts of `x`, for `layer`. Only the latest input of each width has them kept."""
         kept = self.kept
         # Only a tensor that counts its writes is known to be unchanged since it was cast.
-        if kept is None or type(x) is not Tensor or x.is_nested or x.is_inference():
+        if kept is None or type(x) is not Tensor or x.is_inference():
             return None
-        if x.layout is not torch.strided:
+        if x.is_nested or x.layout is not torch.strided:
             return None
         width, mark = x.shape[-1:], (compat.write_count(x), x.data_ptr(), stream_of(x))
         if has_foreign_hooks(layer):  # which may write through `.data`, and not be counted

@@ -1,12 +1,12 @@
 """`cached_weights`: casting each weight once, for evaluation and generation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from torch import nn
+from torch import Tensor, nn
 
 from qat._utils import compat
-from qat.layers.base import open_blocks, quantized_layers
+from qat.layers.base import QuantLayer, open_blocks, quantized_layers
 from qat.layers.huggingface.lora import MergedLora
 from qat.model.modes import Model
 from qat.ops import writes
@@ -44,15 +44,13 @@ def cached_weights(model: Model) -> Iterator[Model]:
     """
     layers = {n: layer for n, layer in quantized_layers(model).items() if _holds_weights(layer)}
     caches = {name: open_blocks(layer).cache for name, layer in layers.items()}
-    adapters = [m for m in model.modules() if isinstance(m, MergedLora) and _holds_weights(m)]
-    for module in (*(x for x in layers.values() if not x.spec.is_float), *adapters):
-        for tensor in (*module.parameters(), *module.buffers()):
-            writes.make_watchable(tensor)
+    vacated = [writes.make_watchable(x) for x in _sources(model, layers.values())]
     for cache in caches.values():
         cache.open()
     try:
         yield model
     finally:
+        vacated.clear()
         flags = {name: cache.close() for name, cache in caches.items()}
     changed = [name for name in flags if any(flags[name])]
     if changed:
@@ -61,6 +59,16 @@ def cached_weights(model: Model) -> Iterator[Model]:
             "without torch's knowledge, as by a CUDA graph or through a raw address, so later "
             "results in the block may come from its old values; make such changes outside it"
         )
+
+
+def _sources(model: nn.Module, layers: Iterable[QuantLayer]) -> Iterator[Tensor]:
+    """The tensors that the casts of these layers may come from."""
+    for layer in layers:
+        if not layer.spec.is_float:
+            yield from (*layer.parameters(), *layer.amax_buffers.values())
+    for module in model.modules():
+        if isinstance(module, MergedLora) and _holds_weights(module):
+            yield from module.parameters()
 
 
 def _holds_weights(module: nn.Module) -> bool:

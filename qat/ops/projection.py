@@ -15,13 +15,14 @@ from qat.ops.products import MATMUL, as_tokens, matmul_for, shaped_like
 from qat.ops.quantizer import KnownAmax, ProductQuantizers, Quantizer, phase_of
 from qat.ops.reuse import stream_of
 from qat.ops.shared_input import InputCasts, SharedInput
-from qat.ops.weight_cache import Sources
+from qat.ops.weight_cache import Sources, WeightCache
 from qat_kernels import Cast
 from qat_kernels.functional import CastState, apply_cast, checked_amax, default_backend
 
 
 def project(
     layer: Any,
+    cache: WeightCache | None,
     quantizers: ProductQuantizers,
     x: Tensor,
     bias: Tensor | None,
@@ -33,6 +34,7 @@ def project(
 
     Args:
         layer: The layer.
+        cache: Its `weight_cache`.
         quantizers: Those of this product.
         x: The input, [..., in].
         bias: Added in float.
@@ -41,9 +43,8 @@ def project(
             will outlast this pass, and so must rest on nothing that the pass has measured.
         add_sources: Adds all that those are worked out from.
     """
-    if (cache := layer.weight_cache) is not None and type(x) is Tensor and not x.is_nested:
-        # A replica, as from `nn.DataParallel`, has the cache of its original.
-        settings = id(layer), phase_of(layer), x.dtype, x.device, autocast_dtype(x), stream_of(x)
+    if cache is not None and type(x) is Tensor and not x.is_nested:
+        settings = settings_of(layer, x)
         if (kept := cache.find(quantizers, settings)) is None:
             add_sources(sources := Sources())
             _add_quantizers(sources, quantizers, layer, phase_of(layer))
@@ -57,6 +58,15 @@ def project(
         matmul_for(weight), quantizers, layer, *operands, weight_amax=amax, shared=shared
     )
     return shaped_like(x, quantizers.cast_output(result, layer))
+
+
+def settings_of(layer: Any, x: Tensor) -> tuple[object, ...]:
+    """What must be the same for two calls of `layer` to use one kept product."""
+    # A replica, as from `nn.DataParallel`, has the cache of its original.
+    common = id(layer), phase_of(layer), x.dtype
+    if x.is_cpu and not torch.is_autocast_enabled("cpu"):
+        return common
+    return *common, x.device, autocast_dtype(x), stream_of(x)
 
 
 class _Kept:
@@ -84,7 +94,7 @@ class _Kept:
         if quantizer is not None and _settles(quantizer, call.phase):
             self._cast, amax = quantizer.cast, _settled_amax(quantizer, layer, x)
             self._state, self._backend = CastState(amax=amax), default_backend(x)
-            # Siblings with equal amaxes share a cast, which this one wait for the device finds out.
+            # One wait for the device, after which siblings with equal amaxes can share a cast.
             value = None if amax is None else amax.item()
             self._key = sys.intern(f"{self._cast.key} {value} {self._width}")
 
@@ -101,7 +111,7 @@ class _Kept:
             values = apply_cast(tokens, cast, -1, self._state, self._backend)
             if shared is not None:
                 shared.keep(self._key, None, values)
-        if self._is_plain:
+        if self._is_plain and (bias is None or bias.dtype is values.dtype):
             result = functional.linear(values, self._weight, bias)
         else:
             values = call.converted(as_tokens(values, values.shape[-1]))

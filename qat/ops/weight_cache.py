@@ -55,7 +55,7 @@ class Sources:
         """Add a parameter, or the one that `x` views. Any other tensor is new at each call."""
         if x is not None and type(x) is not nn.Parameter:
             x = compat.view_base(x)
-        if type(x) is nn.Parameter and not x.is_meta:
+        if type(x) is nn.Parameter and (x.is_cpu or x.is_cuda):
             self._add(x)
         else:
             self.can_keep = False

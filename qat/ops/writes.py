@@ -49,7 +49,7 @@ class Snapshot:
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._items = [(x, _current_watch(x), _count_of(x), place_of(x)) for x in tensors]
+        self._items = [(x, _current_watch(x), _count_of(x), _layout_of(x)) for x in tensors]
 
     def __enter__(self) -> Self:
         return self
@@ -68,8 +68,11 @@ class Snapshot:
 
     def holds(self) -> bool:
         """Whether nothing has been written."""
-        for x, watch, count, view in self._items:
-            if not (compat.is_copy_on_write(x) and watch.is_current and place_of(x) == view):
+        for x, watch, count, layout in self._items:
+            if not (compat.is_copy_on_write(x) and watch.is_current):
+                return False
+            # Assigning to `.data` writes nothing, and may bring another storage that is marked.
+            if x.untyped_storage() is not watch.storage or _layout_of(x) != layout:
                 return False
             # The count tells of a write by another thread while the mark was off.
             if count is not None and compat.write_count(x) != count:
@@ -79,7 +82,7 @@ class Snapshot:
 
 def place_of(x: Tensor) -> tuple[object, ...]:
     """Equal for tensors that read the same memory in the same way."""
-    return x.untyped_storage(), x.shape, x.stride(), x.storage_offset(), x.dtype
+    return x.untyped_storage(), _layout_of(x)
 
 
 def mark(tensors: Sequence[Tensor]) -> bool:
@@ -106,14 +109,20 @@ def _mark(x: Tensor) -> bool:
     return compat.mark_copy_on_write(x)
 
 
-def make_watchable(x: Tensor) -> None:
-    """Move a tensor that is mapped from a file, and has no alias, into torch's own memory."""
-    storage = x.untyped_storage()
-    is_foreign = x.is_cpu and not (storage.resizable() or storage.is_shared())
+def make_watchable(x: Tensor) -> UntypedStorage | None:
+    """Move a tensor that is mapped from a file, and has no alias, into torch's own memory.
+
+    Returns the storage that it has left, which another thread may still be reading.
+    """
+    if not x.is_cpu:
+        return None
     with lock:
-        if is_foreign and compat.storage_users(storage) == 1:
-            with torch.inference_mode(x.is_inference()):
-                x.data = x.detach().clone()
+        storage = x.untyped_storage()
+        if storage.resizable() or storage.is_shared() or compat.storage_users(storage) > 1:
+            return None
+        with torch.inference_mode(x.is_inference()):
+            x.data = x.detach().clone()
+    return storage
 
 
 def _current_watch(x: Tensor) -> Watch:
@@ -122,6 +131,10 @@ def _current_watch(x: Tensor) -> Watch:
     if watch is None or not watch.is_current:
         watch = _watches[id(storage)] = Watch(storage)
     return watch
+
+
+def _layout_of(x: Tensor) -> tuple[object, ...]:
+    return x.shape, x.stride(), x.storage_offset(), x.dtype
 
 
 def _count_of(x: Tensor) -> int | None:

@@ -11,13 +11,13 @@ from torch import Tensor
 from qat._utils import compat
 from qat.layers.base import QuantLayer, WeightPart
 from qat.layers.quantizers import LayerQuantizers
-from qat.ops.autograd import Pass, autocast_dtype, quantized_product
+from qat.ops.autograd import Pass, quantized_product
 from qat.ops.grouped_product import GroupedMatmul
 from qat.ops.grouped_quantizer import GroupedQuantizer
 from qat.ops.groups import Groups, page_sizes
 from qat.ops.products import as_tokens
+from qat.ops.projection import settings_of
 from qat.ops.quantizer import ProductQuantizers, Quantizer, phase_of
-from qat.ops.reuse import stream_of
 from qat.ops.weight_cache import Sources
 from qat.spec import Spec
 from qat_kernels.functional import default_backend
@@ -126,7 +126,7 @@ class ExpertsLayer(QuantLayer):
         """The cast stack of weights, if `qat.cached_weights` can keep it."""
         if (cache := self.weight_cache) is None or each is None:
             return None
-        settings = id(self), phase_of(self), x.dtype, autocast_dtype(x), stream_of(x)
+        settings = settings_of(self, x)
         if (kept := cache.find(name, settings)) is not None:
             return kept
         sources = Sources()

@@ -228,6 +228,14 @@ def test_any_input_gives_the_bits_that_it_does_outside(spec, dtype, calibrated):
             layer(x[..., :32].to(dtype))
 
 
+def test_a_bias_of_another_dtype_is_converted():
+    layer, x = qat.prepare(nn.Linear(32, 8).bfloat16(), "mxfp4"), torch.randn(4, 32).bfloat16()
+    layer.bias.data = layer.bias.data.float()
+    expected = layer(x)
+    with qat.cached_weights(layer), torch.no_grad():
+        assert_same_bits(layer(x), expected)
+
+
 def test_a_subclass_that_makes_its_own_weight_is_followed():
     class Scaled(qat.layers.QuantLinear):
         def effective_weight(self, stored, name="weight"):
