@@ -24,7 +24,7 @@ class _Ratio(Metric):
 
     def _add(self, part: Tensor, whole: Tensor | int) -> None:
         self.part += part.to(self.device)
-        self.whole += torch.as_tensor(whole).to(self.device)
+        self.whole += whole.to(self.device) if isinstance(whole, Tensor) else whole
 
     def compute(self) -> Tensor:
         return torch.where(self.whole == 0, 0, self.part / self.whole)

@@ -15,6 +15,7 @@ from qat import Cast, Spec
 from qat.lightning import CastDiagnostics, QATCallback
 from qat.metrics import SQNR, ClippedShare, FlipRate, FlushedShare
 from support.models import llama, tokens
+from support.waits import recording_waits
 
 X = torch.tensor([[8.0, 0.1, 0.0, 1.0]])
 
@@ -116,3 +117,16 @@ def test_flips_count_what_lora_changes(spec):
     attention = "qat/flips/net.base_model.model.model.layers.0.self_attn"
     assert diagnostics.latest[f"{attention}.q_proj.base_layer/weight"] > 0.1
     assert diagnostics.latest[f"{attention}.o_proj/weight"] == 0
+
+
+@pytest.mark.parametrize("spec", ["mxfp6", "nvfp4_pretrain"])
+def test_a_log_reads_the_device_once_and_copies_no_weight_from_it(spec):
+    module, diagnostics = Adapted(), CastDiagnostics(2)
+    callbacks = [QATCallback(spec, target="net"), diagnostics]
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(accelerator="cpu", callbacks=callbacks, max_epochs=1, **quiet)
+    with recording_waits(lambda: trainer.global_step) as found:
+        trainer.fit(module, torch.utils.data.DataLoader([tokens()] * 4, batch_size=None))
+    own = [(step, call) for step, call, at in found if 0 < step < 4 and "/transformers/" not in at]
+    assert own == [(1, "tolist"), (3, "tolist")]
+    assert len(diagnostics.latest) > 50

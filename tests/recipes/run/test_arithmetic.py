@@ -1,5 +1,6 @@
 """A run computes what one large batch would, loses no update, and claims what its sample shows."""
 
+import csv
 import json
 import math
 
@@ -80,10 +81,12 @@ def test_accumulation_equals_one_large_batch(clipping):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_two_ranks_that_accumulate_equal_one_large_batch(strategy, tmp_path, request):
-    common = {"spec": "mxfp8", "control": True, "eval_dtype": "bf16"}
+    common = {"spec": "mxfp8", "control": True, "eval_dtype": "bf16", "diagnostics": 4}
     placement = {"strategy": strategy, "devices": 2, "accelerator": "cpu"}
-    losses = []
+    losses, flips = [], []
     for name, settings in (("two", split(1, 3, **placement)), ("one", split(6, 1))):
+        logs = {"class_path": "CSVLogger", "init_args": {"save_dir": str(tmp_path), "name": name}}
+        settings["trainer"]["logger"] = logs
         values = RAGGED | common | settings | {"out": str(tmp_path / name)}
         (tmp_path / "run.json").write_text(json.dumps(values))
         arguments = ["train", "--debug", "--config", str(tmp_path / "run.json")]
@@ -97,7 +100,12 @@ def test_two_ranks_that_accumulate_equal_one_large_batch(strategy, tmp_path, req
         else:
             main(arguments)
         losses.append(json.loads((tmp_path / name / "result.json").read_text())["loss"])
+        with (tmp_path / name / "version_0/metrics.csv").open() as file:
+            logged = next(csv.DictReader(file))
+        flips.append([float(logged[f"qat/flips/model.{layer}/weight"]) for layer in (0, 1)])
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    assert flips[0] == flips[1]  # though each of the two ranks counts one layer's
+    assert all(flips[0])
 
 
 def test_a_training_loss_must_give_its_terms(monkeypatch):
