@@ -109,7 +109,10 @@ def _check_by_handle(handle: Tensor, is_off: bool) -> None:
 
 # It is declared to write to the handle, or the compiler would drop it for having no result.
 _check_in_graph = register(
-    "check_recompute(Tensor(a!) handle, bool is_off) -> ()", _check_by_handle, lambda *_: None
+    "check_recompute(Tensor(a!) handle, bool is_off) -> ()",
+    _check_by_handle,
+    lambda *_: None,
+    replayable=False,
 )
 
 

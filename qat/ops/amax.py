@@ -164,6 +164,7 @@ _update = register(
     "Tensor? pass_id, Tensor(b!)? replay, bool in_forward, str backend) -> Tensor",
     _update_amax,
     _like_current,
+    replayable=False,
 )
 _update_rows = register(
     "update_amax_rows(Tensor current, Tensor? is_used, Tensor(a!) stored, bool decays, "

@@ -16,9 +16,15 @@ _library = torch.library.Library("qat", "DEF")
 _PLAIN = (Tensor, nn.Parameter)
 
 
-def register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Define an operator and return it. `fake` gives the result's shape to the compiler."""
-    name = _library.define(schema)
+def register(
+    schema: str, real: Callable[..., Any], fake: Callable[..., Any], replayable: bool = True
+) -> Any:
+    """Define an operator and return it. `fake` gives the result's shape to the compiler.
+
+    One that decides something on the host at each call is not `replayable`, and the compiler
+    leaves it out of its CUDA graphs.
+    """
+    name = _library.define(schema, tags=() if replayable else (torch.Tag.cudagraph_unsafe,))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qat::{name}", fake, lib=_library)
     return getattr(torch.ops.qat, name).default
