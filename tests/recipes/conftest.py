@@ -5,7 +5,13 @@ import pytest
 import torch
 
 from qat_recipes.cli import main
+from qat_recipes.run import precision
 from support.models import llama
+
+
+@pytest.fixture(autouse=True)
+def _fp32_on_any_device(monkeypatch):
+    monkeypatch.setattr(precision, "has_bf16", lambda _: False)
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 """What a study runs on: a task, or the user's own model and metric."""
 
 import copy
+import dataclasses
 import hashlib
 import inspect
+import itertools
 import math
 import sys
 import uuid
@@ -19,11 +21,13 @@ from qat.rules import rules_to_dict
 from qat.utils import seeded, tree_leaves
 from qat_recipes.ablation.grid import Study, Variant
 from qat_recipes.ablation.references import References, tensor_bytes
+from qat_recipes.run import precision
 from qat_recipes.run.config import idle_without_training
 from qat_recipes.run.identity import fingerprint_of, identity_of, spellings
 from qat_recipes.run.module import Score
 from qat_recipes.run.stages import loaded_runner
 from qat_recipes.run.stopping import DivergedError
+from qat_recipes.tasks import Settings
 
 
 class Experiment(Protocol):
@@ -43,11 +47,16 @@ class Experiment(Protocol):
 
 
 class TaskExperiment:
-    """Runs the task that the study's `run` settings name."""
+    """Runs the task that the study's `run` settings name.
+
+    Args:
+        study: The study.
+        is_stored: Whether the study's folder holds a cell of any of these identities.
+    """
 
     metric, higher_is_better = "loss", False
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: Study, is_stored: Callable[[list[Any]], bool]) -> None:
         self.study = study
         settings = study.settings_of(Variant({}, None, {}, {}), study.seeds[0])
         if study.train:
@@ -59,17 +68,30 @@ class TaskExperiment:
             raise ValueError("each cell of a study runs on one device; use --workers for several")
         self._fingerprint = fingerprint_of(self.runner.task)
 
+        def has_cells(run: Settings) -> bool:
+            cells = itertools.product(study.variants(), study.seeds)
+            return any(is_stored(self._identities(v, seed, run.trainer)) for v, seed in cells)
+
+        # One precision for all the cells, or they could not be compared.
+        self._trainer = precision.settled(settings, self.runner.device, has_cells).trainer
+
     def prepared(self, variant: Variant) -> nn.Module:
         settings = self.study.settings_of(variant, 0)
         model = self.runner.task.with_settings(settings).skeleton()
         return model if variant.spec is None else settings.prepare(model)
 
     def identities(self, variant: Variant, seed: int) -> list[Any]:
-        settings = self.study.settings_of(variant, seed)
+        return self._identities(variant, seed, self._trainer)
+
+    def _settings(self, variant: Variant, seed: int, trainer: dict[str, Any]) -> Settings:
+        return dataclasses.replace(self.study.settings_of(variant, seed), trainer=trainer)
+
+    def _identities(self, variant: Variant, seed: int, trainer: dict[str, Any]) -> list[Any]:
+        settings = self._settings(variant, seed, trainer)
         return spellings(settings, identity_of(settings, self._fingerprint, self.study.train))
 
     def run(self, variant: Variant, seed: int, curve: list[float]) -> Score:
-        runner = self.runner.with_settings(self.study.settings_of(variant, seed))
+        runner = self.runner.with_settings(self._settings(variant, seed, self._trainer))
         module = runner.start()
         if self.study.train:
             try:
@@ -144,7 +166,7 @@ class ModelExperiment:
         return next(self.model.parameters()).device
 
     def _score(self, model: nn.Module, seed: int) -> Score:
-        with seeded(self._device, seed), evaluating(model):
+        with seeded(self._device, seed), evaluating(model), qat.cached_weights(model):
             found = self.evaluate(model)
             several = isinstance(found, Iterable) and getattr(found, "ndim", 1) > 0
             values = [float(value) for value in (found if several else [found])]  # type: ignore[arg-type]

@@ -79,19 +79,25 @@ def ablate(
     study = dataclasses.replace(study, train=study.train or train is not None)
     variants = study.variants()
     baselines = study.baselines(variants)
+    folder = Path(out).expanduser()
+
+    def paths_of(identities: list[Any]) -> list[Path]:
+        keys = [digest([study.train, known]) for known in identities]
+        return [folder / "cells" / f"{key[:24]}.json" for key in keys]
+
     experiment: Experiment
     if model is None or evaluate is None:
-        experiment = TaskExperiment(study)
+        experiment = TaskExperiment(study, lambda known: any(map(Path.exists, paths_of(known))))
     else:
         experiment = ModelExperiment(
             model, evaluate, train, calibration, metric, higher_is_better, tag
         )
 
-    bits, folder = _check_and_size(experiment, variants), _claim(Path(out).expanduser())
+    bits = _check_and_size(experiment, variants)
+    _claim(folder)
 
     def cell_path(variant: Variant, seed: int) -> Path:
-        keys = [digest([study.train, known]) for known in experiment.identities(variant, seed)]
-        path, *earlier = (folder / "cells" / f"{key[:24]}.json" for key in keys)
+        path, *earlier = paths_of(experiment.identities(variant, seed))
         for stored in earlier:
             if stored.exists() and not path.exists():
                 write_text(path, stored.read_text(errors="replace"))
@@ -131,7 +137,7 @@ def _check_and_size(experiment: Experiment, variants: list[Variant]) -> list[flo
     ]
 
 
-def _claim(folder: Path) -> Path:
+def _claim(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         try:
@@ -149,7 +155,6 @@ def _claim(folder: Path) -> Path:
                 )
             write_json(folder / _MARKER, {})
     (folder / "cells").mkdir(exist_ok=True)
-    return folder
 
 
 def _run_cell(

@@ -1,7 +1,9 @@
 """Weighing the batches of an optimizer step, so that its gradient is that of one large batch."""
 
+from typing import Any
+
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 
@@ -11,23 +13,49 @@ class StepMean:
     A step's terms are known only at its last batch. So each batch is weighed against the average
     so far, and the earlier gradients are corrected when that average moves. Gradients then keep
     the size that a mean gives them, which their casts and a loss scaler rely on.
+
+    A count that is on the device stays there, as reading it would make the host wait.
     """
 
     def __init__(self) -> None:
-        self.total = 0.0
+        self.total: Any = 0.0
 
-    def weighted(self, module: LightningModule, loss: Tensor, terms: float, index: int) -> Tensor:
+    def weighted(self, module: LightningModule, loss: Tensor, terms: Any, index: int) -> Tensor:
         """What to differentiate for the batch `index`, whose `loss` is a mean of `terms`."""
         trainer = module.trainer
-        earlier = index % trainer.accumulate_grad_batches
-        before = self.total / earlier if earlier else 0.0
-        on_all = trainer.strategy.reduce(torch.tensor(terms, device=module.device), reduce_op="sum")
-        self.total = (self.total if earlier else 0.0) + float(on_all) / trainer.world_size
+        if trainer.accumulate_grad_batches * trainer.world_size == 1:
+            return loss
+        if isinstance(terms, Tensor):
+            terms = terms.detach().to(module.device, torch.float64).reshape(())
+        else:
+            terms = float(terms)
+        earlier, before = index % trainer.accumulate_grad_batches, self.total
+        self.total = (before if earlier else 0.0) + _mean_over_ranks(trainer, terms)
         average = self.total / (earlier + 1)
-        if before and before != average:
-            # Not the module's: after a forward pass, FSDP2 leaves unsharded stand-ins there.
-            groups = trainer.optimizers[0].param_groups
-            for parameter in (p for group in groups for p in group["params"]):
+        if earlier:
+            _scale_gradients(trainer, _ratio(before / earlier, average))
+        return loss * _ratio(terms, average)
+
+
+def _mean_over_ranks(trainer: Trainer, terms: Any) -> Any:
+    if trainer.world_size == 1:
+        return terms
+    own = torch.zeros((), dtype=torch.float64, device=trainer.strategy.root_device) + terms
+    return trainer.strategy.reduce(own, reduce_op="sum") / trainer.world_size
+
+
+def _ratio(part: Any, average: Any) -> Any:
+    """1 while the step has no terms."""
+    if isinstance(average, Tensor):
+        # A number over a tensor would be worked out from the reciprocal.
+        return torch.where(average == 0, 1, torch.div(part, average)).float()
+    return part / average if average else 1.0
+
+
+def _scale_gradients(trainer: Trainer, factor: Any) -> None:
+    if isinstance(factor, Tensor) or factor != 1:
+        # Not the module's: after a forward pass, FSDP2 leaves unsharded stand-ins there.
+        for group in trainer.optimizers[0].param_groups:
+            for parameter in group["params"]:
                 if parameter.grad is not None:
-                    parameter.grad.mul_(before / average)
-        return loss * (terms / average) if average else loss
+                    parameter.grad.mul_(factor)

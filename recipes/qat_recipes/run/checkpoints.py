@@ -51,7 +51,7 @@ class StepCheckpoint(Checkpoint):
     def save(self, trainer: Trainer) -> Path:
         """Write a checkpoint in the place of the earlier ones, and return its path."""
         step = trainer.global_step
-        if on_any_rank(trainer, not _is_finite(trainer.lightning_module))[0]:
+        if any(on_any_rank(trainer, _not_finite(trainer.lightning_module))):
             raise DivergedError(f"training diverged: the weights after step {step} are not finite")
         trainer.save_checkpoint(path := self.folder / f"step-{step}.ckpt", weights_only=False)
         if trainer.is_global_zero:
@@ -78,9 +78,9 @@ def safeguards(settings: Settings, folder: Path | None) -> list[Callback]:
     """The callbacks that keep training's work safe, in `folder` if there is one."""
     every = settings.checkpoint_every or min(max(settings.steps // 5, 10), 500)
     if folder is None:
-        return [StopTraining()]
+        return [StopTraining(every)]
     checkpoint = StepCheckpoint(folder, every)
-    return [StopTraining(checkpoint.save), checkpoint]
+    return [StopTraining(every, checkpoint.save), checkpoint]
 
 
 def saved_steps(folder: Path) -> dict[int, Path]:
@@ -102,13 +102,12 @@ def newest_checkpoint(folder: Path) -> Path | None:
     return newest
 
 
-def _is_finite(module: LightningModule) -> bool:
-    """Of this rank's share. A buffer may be a mask, which holds infinities on purpose."""
+def _not_finite(module: LightningModule) -> torch.Tensor:
+    """One flag, of this rank's share. A buffer may be a mask, which holds infinities on purpose."""
 
     def local(x: torch.Tensor) -> torch.Tensor:
         return x.to_local() if isinstance(x, DTensor) else x
 
-    trained = (p for p in module.parameters() if p.requires_grad)
-    return all(local(p).isfinite().all() for p in trained) and not any(
-        local(buffer).isnan().any() for buffer in module.buffers()
-    )
+    flags = [~local(p).isfinite().all() for p in module.parameters() if p.requires_grad]
+    flags += [local(buffer).isnan().any() for buffer in module.buffers()]
+    return torch.stack([flag.to(module.device) for flag in flags]).any(0, keepdim=True)

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import qat
 from qat.exporting import check_destination
-from qat_recipes.run import trained_with
+from qat_recipes.run import precision, trained_with
 from qat_recipes.run.checkpoints import newest_checkpoint
 from qat_recipes.run.config import MAPPINGS, idle_without_training, recipe_of, resolve
 from qat_recipes.run.folder import DamagedFileError, differences, read_json
@@ -60,7 +60,10 @@ def export_direct_cast(settings: Settings, given: dict[str, Any], out: Path, for
 
     refuse(idle_without_training(settings, given) + [n for n in given if n == "eval_batches"])
     check_destination(out, format)
-    module = _direct_cast(Runner(task_for(settings)), None)
+    runner = Runner(task_for(settings))
+    if settings.pretrain_steps:  # in the precision in which `qat eval` would take them
+        runner = runner.with_settings(precision.settled(settings, runner.device, lambda _: False))
+    module = _direct_cast(runner, None)
     if not settings.pretrain_steps:  # then only calibration, or building the model, reads data
         data = {"train": "training_data", "eval": "held_out_data"}
         refuse(

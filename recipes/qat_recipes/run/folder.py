@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,12 @@ def is_main_process() -> bool:
         os.environ.get(name, "0") == "0"
         for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
     )
+
+
+def say(message: str) -> None:
+    """Print a note beside the results, once for all the ranks."""
+    if is_main_process():
+        print(message, file=sys.stderr)
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
@@ -108,6 +115,11 @@ def claim(
         )
     elif differences(earlier["identity"], identity):
         write_json(path, earlier | {"identity": identity})
+
+
+def has_outputs(folder: Path) -> bool:
+    """Whether a run has made anything there."""
+    return any((folder / name).exists() for name in _OUTPUTS)
 
 
 def differences(earlier: dict[str, Any], identity: dict[str, Any]) -> list[str]:

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import qat
-from qat_recipes.run.folder import differences, read_json
+from qat_recipes.run.folder import differences, has_outputs, read_json
 from qat_recipes.run.trainer import without_display
 from qat_recipes.tasks import Task
 from qat_recipes.tasks.fingerprints import code_digest, digest, earlier_stamps, model_digest
 
 # These change no score, though a control adds some. Data counts by its digest, not by its name.
-_INCIDENTAL = ("out", "checkpoint_every", "diagnostics", "control", "train", "eval")
+_INCIDENTAL = (
+    *("out", "checkpoint_every", "diagnostics", "control", "loader_workers", "train", "eval"),
+)
 # Stored runs and cells are found by a digest of their settings in this order, less those with these
 # values; others come after, less those that are None. These are not the fields' defaults, which may
 # change. Never edit one. To keep stored runs, add a new setting with the value that they had.
@@ -96,6 +98,19 @@ def folder_for(settings: Any, identity: dict[str, Any]) -> Path:
             if any(not differences(stored, spelling) for spelling in known):
                 return path.parent
     return Path("runs") / f"{prefix}{digest(identity)[:8]}"
+
+
+def is_begun(settings: Any, identity: dict[str, Any]) -> bool:
+    """Whether the run's folder holds work that was done in the precision that it names, if any."""
+    folder = folder_for(settings, identity)
+    if not has_outputs(folder) or (stored := read_json(folder / "run.json", "identity")) is None:
+        return False
+    then, now = (known.get("trainer") for known in (stored["identity"], identity))
+    return _precision_in(then) == _precision_in(now)
+
+
+def _precision_in(trainer: Any) -> Any:
+    return trainer.get("precision") if isinstance(trainer, dict) else None
 
 
 def versions() -> dict[str, str]:

@@ -1,7 +1,8 @@
 """The LightningModule that trains and scores the model of any task."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torchmetrics import CatMetric, MetricCollection
 
+import qat
 from qat.utils import seeded
 from qat_recipes.run.accumulation import StepMean
 from qat_recipes.run.data import held_out_batches
@@ -40,7 +42,7 @@ class TaskModule(LightningModule):
 
     Attributes:
         score: The result of the last validation.
-        curve: The training loss of each batch.
+        cache: If set, validation casts each weight once, and keeps it until this closes.
     """
 
     def __init__(self, task: Task, model: nn.Module) -> None:
@@ -52,8 +54,22 @@ class TaskModule(LightningModule):
         # A row for each held-out batch: its number, its mean loss, and its terms.
         self.batches = CatMetric(nan_strategy="disable").set_dtype(torch.float64)
         self.score: Score | None = None
-        self.curve: list[float] = []
+        self.cache: ExitStack | None = None
+        self._curve: list[float] = []
+        self._unread: list[Tensor] = []
         self._step_mean = StepMean()
+
+    @property
+    def curve(self) -> list[float]:
+        """The training loss of each batch. Reading it waits for the device."""
+        if self._unread:
+            self._curve += torch.stack(self._unread).flatten().tolist()
+            self._unread.clear()
+        return self._curve
+
+    def cpu(self) -> Self:
+        """Lightning calls this after each stage, and the next one would copy the weights back."""
+        return self
 
     def predict(self, batch: Any) -> Prediction:
         """The task's prediction for a batch."""
@@ -93,6 +109,12 @@ class TaskModule(LightningModule):
     def on_fit_start(self) -> None:
         self.task.on_fit_start(self.device)
 
+    def on_train_end(self) -> None:
+        # Lightning would copy the optimizer's state to the CPU, where nothing reads it.
+        for optimizer in self.trainer.optimizers:
+            optimizer.zero_grad()
+            optimizer.state.clear()
+
     def on_fit_end(self) -> None:
         self.task.on_fit_end()
 
@@ -106,16 +128,24 @@ class TaskModule(LightningModule):
                 f"number of terms; got {type(result).__name__}"
             )
         loss, terms = result
-        self.curve.append(loss.item())
-        self.log("loss", loss, prog_bar=True, batch_size=1)
-        return self._step_mean.weighted(self, loss, float(terms), batch_idx)
+        self._unread.append(loss.detach())
+        # With `prog_bar`, Lightning would read it at once. `StopTraining` gives it to the bar.
+        self.log("loss", loss, batch_size=1)
+        return self._step_mean.weighted(self, loss, terms, batch_idx)
+
+    def on_validation_start(self) -> None:
+        self.batches.reset()
+        self.metrics.reset()
+        if self.cache is not None:  # only now is the model on its device, or sharded
+            self.cache.enter_context(qat.cached_weights(self.model))
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         number = batch_idx * self.trainer.world_size + self.global_rank
         with seeded(self.device, self.task.settings.seed, number):
             prediction = self.predict(batch)
-        row = [number, float(prediction.mean_loss), float(prediction.terms)]
-        self.batches.update(torch.tensor([row], dtype=torch.float64, device=self.device))
+        zero = torch.zeros(1, dtype=torch.float64, device=self.device)
+        row = number, prediction.mean_loss, prediction.terms
+        self.batches.update(torch.stack([zero + value for value in row], 1))
         if number < held_out_batches(self.task):
             self.metrics.update(*prediction.metric_inputs)
 
@@ -127,11 +157,9 @@ class TaskModule(LightningModule):
         metrics = {name: float(value) for name, value in computed.items()}
         self.score = Score([row[1] for row in rows], [row[2] for row in rows], metrics)
         metrics |= self.task.derived_metrics(self.score.loss)
-        self.batches.reset()
-        self.metrics.reset()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["curve"] = list(self.curve)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.curve = list(checkpoint["curve"])
+        self._curve = list(checkpoint["curve"])

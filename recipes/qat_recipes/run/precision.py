@@ -1,8 +1,15 @@
 """The precisions in which a run trains and scores."""
 
+import dataclasses
+from collections.abc import Callable
+
 import torch
 from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
 from torch import nn
+
+from qat_recipes.run.folder import say
+from qat_recipes.run.trainer import states_precision
+from qat_recipes.tasks import Settings
 
 
 class _ServedHalf(HalfPrecision):
@@ -24,6 +31,31 @@ class _ServedHalf(HalfPrecision):
 class _Single(Precision):
     def convert_module(self, module: nn.Module) -> nn.Module:
         return module.float()
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether it is a GPU with bf16 arithmetic of its own."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def settled(
+    settings: Settings, device: torch.device, is_stored: Callable[[Settings], bool]
+) -> Settings:
+    """The settings with the device's default precision spelled out, so that identities hold it.
+
+    Stored work whose settings name no precision is in fp32, and goes on so on any device.
+    """
+    others = {name: value for name, value in settings.trainer.items() if name != "precision"}
+    if str(settings.trainer.get("precision")) in ("32", "32-true"):
+        unnamed = dataclasses.replace(settings, trainer=others)
+        return unnamed if is_stored(unnamed) and not is_stored(settings) else settings
+    if not has_bf16(device) or states_precision(settings.trainer):
+        return settings
+    if is_stored(settings):
+        say("precision: 32-true, as in the work that is stored")
+        return settings
+    say("precision: bf16-mixed, the default on this GPU")
+    return dataclasses.replace(settings, trainer=others | {"precision": "bf16-mixed"})
 
 
 def for_training(given: Precision, device: torch.device) -> Precision:

@@ -1,7 +1,9 @@
 """The steps that every command is made of: start a model, cast it, train it and score it."""
 
 import dataclasses
+import gc
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,8 @@ class Runner:
 
     def build(self) -> TaskModule:
         """A new float module, the same at every call with the same settings."""
+        if self.device.type != "cpu":
+            gc.collect()  # an earlier module is still there, in a cycle with its trainer
         with seeded(torch.device("cpu"), self.settings.seed):
             module = TaskModule(self.task, self.task.build_model())
         # Small updates would be lost on a model that comes in 16 bits.
@@ -83,7 +87,7 @@ class Runner:
                 runner = self.with_settings(stage)
                 first = runner.build()
                 runner.fit(first, False, folder and folder / "pretraining", "pretraining")
-                self._pretrained[repr(stage)] = first.model.state_dict()
+                self._pretrained[repr(stage)] = first.model.cpu().state_dict()
             module.model.load_state_dict(self._pretrained[repr(stage)])
         return module
 
@@ -119,6 +123,18 @@ class Runner:
 
     def score(self, module: TaskModule, label: str | None = None) -> Score:
         """The module's result on the held-out data. With a `label`, it shows its progress."""
+        try:
+            with ExitStack() as module.cache:
+                return self._score(module, label)
+        except torch.OutOfMemoryError:
+            if self.processes > 1:  # the others would not start again
+                raise
+        finally:
+            module.cache = None
+        print("casting the weights for each batch, as their casts do not fit", file=sys.stderr)
+        return self._score(module, label)
+
+    def _score(self, module: TaskModule, label: str | None) -> Score:
         bar = StageBar(label, held_out_batches(self.task) // self.processes) if label else None
         trainer = make_trainer(self.settings.trainer, bar=bar, logger=False)
         trainer.strategy.precision_plugin = self._scoring

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import qat
 from qat.exporting import layer_schemes
 from qat.model import pretrained_models
-from qat_recipes.run import continuing, trained_with
+from qat_recipes.run import continuing, precision, trained_with
 from qat_recipes.run.checkpoints import saved_steps
 from qat_recipes.run.folder import (
     DamagedFileError,
@@ -19,10 +18,18 @@ from qat_recipes.run.folder import (
     is_main_process,
     locked,
     read_json,
+    say,
     with_nan,
     write_json,
 )
-from qat_recipes.run.identity import fingerprint_of, folder_for, identity_of, spellings, versions
+from qat_recipes.run.identity import (
+    fingerprint_of,
+    folder_for,
+    identity_of,
+    is_begun,
+    spellings,
+    versions,
+)
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.recovery import summarise
 from qat_recipes.run.runner import Runner
@@ -39,7 +46,7 @@ _RESULT_KEYS = (
 
 def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
     """The run's result and its folder. An unfinished run resumes, and a finished one stands."""
-    started, config = time.monotonic(), settings.to_dict()
+    started = time.monotonic()
     if train:
         settings.required("train")
     runner = loaded_runner(settings)
@@ -48,9 +55,9 @@ def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
         raise ValueError("a model distilled from itself is its own control; leave out --control")
     if taken := [name for name in task.metrics() if name in _RESULT_KEYS]:
         raise ValueError(f"a metric cannot be called {taken[0]!r}, which result.json uses")
-    identity = {"command": "train" if train else "eval"}
-    identity |= identity_of(settings, fingerprint_of(task), train)
-    folder = folder_for(settings, identity)
+    runner, identity = identified(runner, {"command": "train" if train else "eval"})
+    settings = runner.settings
+    folder, config = folder_for(settings, identity), settings.to_dict()
 
     _check_conversion(task)
     with locked(folder):
@@ -61,7 +68,7 @@ def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
         result = read_json(folder / "result.json", "loss", "config")
         if result is not None and ("control" in result["loss"] or not (train and settings.control)):
             check_finite(result["loss"], folder)
-            _say(f"{folder} holds this run, finished; here is its result")
+            say(f"{folder} holds this run, finished; here is its result")
             return result | {n: with_nan(result[n]) for n in ("loss", result["metric"])}, folder
         scores = _Scores(folder / "scores.json")
         _score_before(runner, scores, folder)
@@ -86,10 +93,21 @@ def loaded_runner(settings: Settings) -> Runner:
     """A runner whose task has read its data, so that bad input is found before any work."""
     runner = Runner(task_for(settings))
     task = runner.task
-    _say(f"--eval: {task.describe_data(task.held_out_data)}")
+    say(f"--eval: {task.describe_data(task.held_out_data)}")
     if settings.train:
-        _say(f"--train: {task.describe_data(task.training_data)}")
+        say(f"--train: {task.describe_data(task.training_data)}")
     return runner
+
+
+def identified(runner: Runner, command: dict[str, Any]) -> tuple[Runner, dict[str, Any]]:
+    """The runner in the precision that the `command` is to run in, and that run's identity."""
+    fingerprint = fingerprint_of(runner.task)
+
+    def identity(settings: Settings) -> dict[str, Any]:
+        return command | identity_of(settings, fingerprint, command["command"] == "train")
+
+    settings = precision.settled(runner.settings, runner.device, lambda s: is_begun(s, identity(s)))
+    return runner.with_settings(settings), identity(settings)
 
 
 def check_finite(losses: dict[str, Any], folder: Path) -> None:
@@ -106,11 +124,11 @@ def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -
     settings = runner.settings
     known = spellings(settings, identity)
     if train and (kept := continuing.extend(folder, settings, known)):
-        _say(f"continuing to step {settings.steps}, on its schedule; {kept} keeps the finished run")
+        say(f"continuing to step {settings.steps}, on its schedule; {kept} keeps the finished run")
     details = {"config": settings.to_dict(), "locations": settings.locations()}
     claim(folder, known, details | {"batches_in_step": runner.batches_in_step})
     if train and continuing.reopen_if_lost(folder, settings):
-        _say(f"{folder} has lost its last checkpoint; training again")
+        say(f"{folder} has lost its last checkpoint; training again")
 
 
 class _Scores:
@@ -142,19 +160,19 @@ def _check_conversion(task: Task) -> None:
     summary = qat.summary(model)
     if all(row.reason for row in summary.rows):
         raise ValueError("the spec and the rules cast nothing, so every layer would stay in float")
-    _say(summary.splitlines()[-1])
+    say(summary.splitlines()[-1])
     left = [
         row for row in summary.rows if row.reason and row.has_matrix and "adapter" not in row.reason
     ]
     for reason in dict.fromkeys(row.reason for row in left):
         names = [row.name for row in left if row.reason == reason]
         more = f" and {len(names) - 3} more" if names[3:] else ""
-        _say(f"  float: {', '.join(names[:3])}{more} ({reason})")
+        say(f"  float: {', '.join(names[:3])}{more} ({reason})")
     if pretrained_models(model):
         try:
             layer_schemes(task.model_to_export(model))
         except ValueError as error:
-            _say(f"note: {error}")
+            say(f"note: {error}")
 
 
 def _score_before(runner: Runner, scores: _Scores, folder: Path) -> None:
@@ -169,8 +187,9 @@ def _score_after(runner: Runner, scores: _Scores, folder: Path) -> None:
     if scores.lacks("qat"):
         if is_main_process():
             trained_with.keep(runner.task, folder)
-        module = _trained(runner, True, folder / "checkpoints", "QAT")
+        module: Any = _trained(runner, True, folder / "checkpoints", "QAT")
         scores.fill("qat", lambda: runner.score(module, "after QAT"))
+        module = None  # the control needs its memory
     if runner.settings.control and scores.lacks("control", "control_cast"):
         module = _trained(runner, False, folder / "control", "float control")
         scores.fill("control", lambda: runner.score(module, "after control"))
@@ -192,8 +211,3 @@ def _trained(runner: Runner, quantized: bool, checkpoints: Path, label: str) -> 
             "another --out"
         ) from None
     return module
-
-
-def _say(message: str) -> None:
-    if is_main_process():
-        print(message, file=sys.stderr)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 
 
 class DivergedError(ValueError):
@@ -32,9 +33,9 @@ def on_signal(number: int, handler: Any) -> Any:
     return signal.signal(number, handler) if is_main else None
 
 
-def on_any_rank(trainer: Trainer, *flags: Any) -> list[bool]:
+def on_any_rank(trainer: Trainer, flags: Tensor) -> list[bool]:
     """Whether each flag is set on some rank. All must stop together, or the others would hang."""
-    own = torch.tensor([float(flag) for flag in flags], device=trainer.strategy.root_device)
+    own = flags.to(trainer.strategy.root_device, torch.float32)
     return (trainer.strategy.reduce(own, reduce_op="sum") > 0).tolist()
 
 
@@ -46,10 +47,15 @@ class StopScoring(Callback):
 
 
 class StopTraining(Callback):
-    """Stops at once on a loss that is not finite. On a signal, ends the step and calls `save`."""
+    """Stops on a loss that is not finite. On a signal, ends the step and calls `save`.
 
-    def __init__(self, save: Callable[[Trainer], Any] | None = None) -> None:
-        self.save, self.received, self.step = save, 0, 0
+    Reading a loss waits for the device, so they are read together: at each log, before each
+    checkpoint, which comes once in `every` steps, and at the end.
+    """
+
+    def __init__(self, every: int, save: Callable[[Trainer], Any] | None = None) -> None:
+        self.every, self.save, self.received, self.step = every, save, 0, 0
+        self.losses: list[Tensor] = []
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         on_signal(signal.SIGTERM, self._note)
@@ -62,15 +68,16 @@ class StopTraining(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        diverged, signalled = on_any_rank(
-            trainer, not outputs["loss"].isfinite().all(), self.received
-        )
-        if diverged:
-            raise DivergedError(
-                f"training diverged: the loss of step {self.step + 1} is not finite"
-            )
-        # Not amid accumulation, whose gradients no checkpoint holds.
-        if signalled and trainer.global_step != self.step:
+        self.losses.append(outputs["loss"])
+        if (step := trainer.global_step) == self.step:
+            return  # amid accumulation, whose gradients no checkpoint holds
+        signalled = bool(self.received)
+        if trainer.world_size > 1:  # Lightning then waits before each batch in any case
+            (signalled,) = on_any_rank(trainer, torch.tensor([signalled]))
+        periods = self.every, trainer.max_steps, trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if signalled or step == 1 or any(period and step % period == 0 for period in periods):
+            self._read_losses(trainer, module)
+        if signalled:
             note = f", after saving {self.save(trainer)}" if self.save else ""
             raise Stopped(self.received or signal.SIGTERM, note)
 
@@ -85,6 +92,16 @@ class StopTraining(Callback):
                 f"one of trainer.callbacks ended training at step {trainer.global_step} of "
                 f"{trainer.max_steps}; set the length with --steps"
             )
+
+    def _read_losses(self, trainer: Trainer, module: Any) -> None:
+        failed = on_any_rank(trainer, ~torch.stack(self.losses).flatten().isfinite())
+        curve, self.losses = module.curve, []
+        if any(failed):
+            later = len(failed) - 1 - failed.index(True)
+            del curve[len(curve) - later :]
+            step = trainer.global_step - later // trainer.accumulate_grad_batches
+            raise DivergedError(f"training diverged: the loss of step {step} is not finite")
+        trainer.progress_bar_metrics["loss"] = curve[-1]
 
     def _note(self, number: int, frame: Any) -> None:
         if self.received == number == signal.SIGINT:  # a second Ctrl-C does not wait

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -38,6 +39,17 @@ def without_display(trainer: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in trainer.items() if name not in _DISPLAY}
 
 
+def states_precision(given: dict[str, Any]) -> bool:
+    """Whether the user's settings name a precision, themselves or in a plugin or a strategy."""
+    built = _built(given)
+    in_strategy = getattr(built.get("strategy"), "precision_plugin", Precision())
+    return (
+        built.get("precision") is not None
+        or type(in_strategy) is not Precision
+        or any(isinstance(plugin, Precision) for plugin in _as_list(built.get("plugins")))
+    )
+
+
 def quieten() -> None:
     """Drop Lightning's banners, tips and advice on loaders, which it repeats for every trainer."""
     for name in ("lightning.pytorch", "lightning.fabric"):
@@ -58,6 +70,7 @@ def make_trainer(
 ) -> Trainer:
     """A trainer on one device, unless the user's settings in `given` say otherwise."""
     arguments: dict[str, Any] = {"devices": 1, "logger": False, "enable_model_summary": False}
+    arguments["log_every_n_steps"] = 10
     try:
         arguments |= _built(given)
         if str(arguments.get("strategy")).startswith("fsdp"):

@@ -11,10 +11,10 @@ import qat
 from qat.exporting import scheme_of
 from qat.utils import packed_nbytes, write_text
 from qat_recipes.run.folder import claim, locked, read_json, with_nan, write_json
-from qat_recipes.run.identity import fingerprint_of, folder_for, identity_of, spellings, versions
+from qat_recipes.run.identity import folder_for, spellings, versions
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.runner import Runner
-from qat_recipes.run.stages import loaded_runner
+from qat_recipes.run.stages import identified, loaded_runner
 from qat_recipes.search import assignment
 from qat_recipes.search.sensitivity import added_losses
 from qat_recipes.tasks import Settings
@@ -85,7 +85,8 @@ def _stored_or_measured(
         raise ValueError(
             f"qat {command['command']} runs on one device, and on a model without adapters"
         )
-    identity = command | identity_of(settings, fingerprint_of(runner.task), train=False)
+    runner, identity = identified(runner, command)
+    settings = runner.settings
     folder, config = folder_for(settings, identity), settings.to_dict()
     with locked(folder):
         claim(folder, spellings(settings, identity), {"config": config}, *outputs)

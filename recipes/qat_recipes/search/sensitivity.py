@@ -34,6 +34,7 @@ def added_losses(module: TaskModule, batches: list[Any]) -> dict[str, float]:
 
     terms = 0.0
     with ExitStack() as hooks, evaluating(module), qat.disabled(module.model), torch.enable_grad():
+        hooks.enter_context(qat.cached_weights(module.model))
         for name in totals:
             hooks.enter_context(watch(name))
         for batch in batches:

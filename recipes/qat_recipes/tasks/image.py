@@ -4,6 +4,7 @@ import gzip
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -98,7 +99,7 @@ class ImageClassification(Task):
         images, labels = batch["images"], batch["labels"]
         expected = getattr(model, "pretrained_cfg", {})
         mean, deviation = (
-            torch.tensor(expected.get(name, [0.5] * 3))[:, None, None].to(images)
+            _by_channel(tuple(expected.get(name, [0.5] * 3)), images.device, images.dtype)
             for name in ("mean", "std")
         )
         logits = model((images - mean) / deviation).float()
@@ -114,6 +115,12 @@ class ImageClassification(Task):
     @property
     def _classes(self) -> int:
         return len(self.training_data.classes)
+
+
+@cache
+def _by_channel(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """It is kept, because the host waits for each copy to a device."""
+    return torch.tensor(values)[:, None, None].to(device, dtype)
 
 
 def _images(

@@ -57,8 +57,11 @@ class Settings:
         calibration_batches: Stored amax and smoothing are measured on the examples of this many
             steps.
         checkpoint_every: Steps between checkpoints. By default a fifth of the run, from 10 to 500.
+        loader_workers: Processes that load batches ahead. They change no result. By default
+            none on a CPU; on a GPU, 4, or 1 for a task of your own.
         seed: Seeds the order of the data, dropout and stochastic rounding.
-        trainer: Arguments for Lightning's Trainer, as in --trainer.precision bf16-mixed.
+        trainer: Arguments for Lightning's Trainer, as in --trainer.precision 32-true. The
+            default precision is bf16-mixed on a GPU that has bf16.
         out: The run's folder. By default, one under runs/ that is named after the settings.
     """
 
@@ -90,6 +93,7 @@ class Settings:
     eval_dtype: str | None = None
     calibration_batches: int = 8
     checkpoint_every: int | None = None
+    loader_workers: int | None = None
     seed: int = 0
     trainer: dict[str, Any] = field(default_factory=dict)
     out: str | None = None
@@ -100,6 +104,8 @@ class Settings:
         for name in ("eval_batches", "checkpoint_every", "diagnostics"):
             if getattr(self, name) is not None:
                 integer(name, getattr(self, name), 1)
+        if self.loader_workers is not None:
+            integer("loader_workers", self.loader_workers, 0, 256)
         integer("seed", self.seed, 0, 2**32 - 1)
         integer("pretrain_steps", self.pretrain_steps, 0)
         integer("start_step", self.start_step, 0, self.steps - 1)

@@ -11,7 +11,13 @@ from qat_recipes.tasks.base import shipped_defaults
 from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.divergence import chunked_divergence
 from qat_recipes.tasks.language.logits import outputs_of
-from qat_recipes.tasks.language.task import TINY, Finetune, FinetuneSettings, next_tokens
+from qat_recipes.tasks.language.task import (
+    TINY,
+    Finetune,
+    FinetuneSettings,
+    counted_positions,
+    next_tokens,
+)
 from qat_recipes.tasks.language.windows import IGNORED, Windows
 
 
@@ -59,6 +65,9 @@ class Distill(Finetune):
         if settings.hidden_weight and _size(self.teacher_architecture) != _size(self.architecture):
             raise ValueError("a teacher of another width or depth needs --hidden-weight 0")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"teacher": None}  # a loader's worker needs no copy of it
+
     @property
     def is_own_control(self) -> bool:
         return not self.settings.teacher
@@ -75,19 +84,19 @@ class Distill(Finetune):
     def on_fit_end(self) -> None:
         self.teacher = None
 
-    def training_loss(self, model: Any, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        counted, hidden_weight = next_tokens(batch) != IGNORED, self.settings.hidden_weight
+    def training_loss(self, model: Any, batch: dict[str, Tensor]) -> tuple[Tensor, int]:
+        counted = batch["counted"] if "counted" in batch else counted_positions(batch)
+        hidden_weight = self.settings.hidden_weight
         with torch.no_grad():
             target = outputs_of(self.teacher, batch, bool(hidden_weight))
         own = outputs_of(model, batch, bool(hidden_weight))
-        loss = chunked_divergence(
-            own.features[counted], own.to_logits, target.features[counted], target.to_logits
-        )
-        loss = loss / counted.sum().clamp(min=1)
+        rows, wanted = (x.features.flatten(0, 1).index_select(0, counted) for x in (own, target))
+        loss = chunked_divergence(rows, own.to_logits, wanted, target.to_logits)
+        loss = loss / max(len(counted), 1)
         if hidden_weight:
-            weights = _position_weights(counted, batch.get("attention_mask"))
+            weights = _position_weights(next_tokens(batch) != IGNORED, batch.get("attention_mask"))
             loss = loss + hidden_weight * _hidden_state_loss(own.states, target.states, weights)
-        return loss, counted.sum()
+        return loss, len(counted)
 
 
 def _position_weights(counted: Tensor, mask: Tensor | None) -> Tensor:

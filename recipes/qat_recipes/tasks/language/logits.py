@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.model import evaluating, switched
+from qat_recipes.tasks.language.inputs import step_inputs
 
 _can_defer: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
@@ -30,9 +31,9 @@ def outputs_of(model: Any, batch: Mapping[str, Tensor], with_states: bool) -> Ou
     """Run the model, and leave its head for later if the logits can be had that way."""
     if model not in _can_defer:
         _can_defer[model] = _logits_follow_from_head(model, batch["input_ids"][:1, :2])
-    inputs = {name: batch[name] for name in ("input_ids", "attention_mask") if name in batch}
+    inputs = step_inputs(model, batch)
     if not _can_defer[model]:
-        output = model(**inputs, use_cache=False, output_hidden_states=with_states)
+        output = model(**inputs, output_hidden_states=with_states)
         return Outputs(output.logits, lambda logits: logits, output.hidden_states)
 
     head, seen = model.get_output_embeddings(), []
@@ -42,7 +43,7 @@ def outputs_of(model: Any, batch: Mapping[str, Tensor], with_states: bool) -> Ou
         return arguments[0][:, -1:]
 
     with head.register_forward_pre_hook(keep_one_position):
-        output = model(**inputs, use_cache=False, output_hidden_states=with_states)
+        output = model(**inputs, output_hidden_states=with_states)
     return Outputs(seen[0], lambda rows: _after_head(model, head(rows)), output.hidden_states)
 
 

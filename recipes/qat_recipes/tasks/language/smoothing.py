@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 
 from qat.model import evaluating
+from qat_recipes.tasks.language.inputs import model_inputs
 
 
 class Fold(NamedTuple):
@@ -109,10 +110,7 @@ def _measure(
                 hooks.enter_context(fold.consumers[0].register_forward_pre_hook(add_power))
         for batch, mask in zip(batches, masks, strict=True):
             real = mask.flatten().bool()
-            inputs = {
-                name: batch[name] for name in ("input_ids", "attention_mask") if name in batch
-            }
-            model(**inputs, use_cache=False)
+            model(**model_inputs(batch))
     return power, calls
 
 

@@ -16,6 +16,7 @@ from qat_recipes.tasks.fingerprints import file_stamps
 from qat_recipes.tasks.folders import default_splits
 from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.files import files_of
+from qat_recipes.tasks.language.inputs import model_inputs, step_inputs
 from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.language.sources import Source
 from qat_recipes.tasks.language.windows import IGNORED, Windows, batch_of
@@ -109,8 +110,15 @@ class LanguageTask(Task):
         is_own = isinstance(examples, Windows)  # a subclass may load others
         return examples.describe() if is_own else super().describe_data(examples)
 
-    def collate(self, examples: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        return batch_of(examples)
+    def collate(self, examples: list[dict[str, Tensor]]) -> dict[str, Any]:
+        batch = batch_of(examples)
+        # A subclass's own code may change the batch, or hand all of it to the model.
+        methods = type(self).collate, type(self).predict, type(self).training_loss
+        if not all(method.__module__.startswith("qat_recipes.") for method in methods):
+            return batch
+        # A step would have to wait for the device to learn these.
+        is_padded = "attention_mask" in batch and not batch["attention_mask"].all()
+        return batch | {"counted": counted_positions(batch), "is_padded": is_padded}
 
     def build_model(self) -> nn.Module:
         if self.reads_weights:
@@ -130,12 +138,13 @@ class LanguageTask(Task):
         return transformers.AutoModelForCausalLM.from_config(self.architecture, **options)
 
     def predict(self, model: Any, batch: dict[str, Tensor]) -> Prediction:
-        inputs = {name: batch[name] for name in ("input_ids", "attention_mask") if name in batch}
-        logits = model(**inputs, use_cache=False).logits
-        # Shifting the labels, and not the logits, saves a copy of the largest tensor.
-        targets = next_tokens(batch).flatten()
-        loss = functional.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
-        return Prediction(loss, (targets != IGNORED).sum())
+        return _prediction(model(**model_inputs(batch)).logits, batch)
+
+    def training_loss(self, model: Any, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor | int]:
+        if "counted" not in batch:
+            return super().training_loss(model, batch)
+        prediction = _prediction(model(**step_inputs(model, batch)).logits, batch)
+        return prediction.mean_loss, len(batch["counted"])
 
     def derived_metrics(self, loss: float) -> dict[str, float]:
         return {"perplexity": float(torch.tensor(loss, dtype=torch.float64).exp())}
@@ -172,3 +181,15 @@ class Pretrain(LanguageTask):
 def next_tokens(batch: dict[str, Tensor]) -> Tensor:
     """The label that each position predicts."""
     return functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+
+
+def counted_positions(batch: dict[str, Tensor]) -> Tensor:
+    """Which positions have a loss, numbered through all the rows."""
+    return (next_tokens(batch) != IGNORED).flatten().nonzero()[:, 0]
+
+
+def _prediction(logits: Tensor, batch: dict[str, Tensor]) -> Prediction:
+    # Shifting the labels, and not the logits, saves a copy of the largest tensor.
+    targets = next_tokens(batch).flatten()
+    loss = functional.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
+    return Prediction(loss, (targets != IGNORED).sum())
