@@ -134,5 +134,8 @@ def _result(a: Tensor, b: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
 
 
 _operator = register(
-    "grouped_matmul(Tensor a, Tensor b, Tensor ends, Tensor? bias) -> Tensor", _multiply, _result
+    "grouped_matmul(Tensor a, Tensor b, Tensor ends, Tensor? bias) -> Tensor",
+    _multiply,
+    _result,
+    replayable=False,  # where there is no grouped kernel, `ends` is read
 )

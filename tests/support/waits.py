@@ -74,7 +74,8 @@ def recording_waits(label=lambda: None):
     def note(name):
         frames = [f for f in traceback.extract_stack() if f.filename != __file__]
         last = next(f for f in reversed(frames) if "/torch/" not in f.filename)
-        found.append((label(), name, f"{last.filename}:{last.lineno}"))
+        if not last.filename.endswith("qat/ops/shared_input.py"):  # it reads only on the CPU
+            found.append((label(), name, f"{last.filename}:{last.lineno}"))
 
     with Copies(note, on_host), Operators(note, on_host):
         yield found

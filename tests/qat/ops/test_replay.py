@@ -31,5 +31,5 @@ def test_a_recorded_step_replays_as_eager_steps_run(name):
 def test_the_compiler_is_told_which_operators_decide_on_the_host():
     operators = {name: getattr(torch.ops.qat, name).default for name in ("fake_quant", "read_amax")}
     assert not any(torch.Tag.cudagraph_unsafe in operator.tags for operator in operators.values())
-    for operator in (torch.ops.qat.update_amax, torch.ops.qat.check_recompute):
-        assert torch.Tag.cudagraph_unsafe in operator.default.tags
+    for name in ("update_amax", "check_recompute", "grouped_matmul"):
+        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.qat, name).default.tags

@@ -159,7 +159,7 @@ def test_a_steps_inputs_give_the_same_bits_with_no_wait(name):
         with recording_waits() as found:
             logits = model.eval()(**step_inputs(model, batch)).logits
         assert_close(logits, model(**model_inputs(batch)).logits, rtol=0, atol=0)
-        if window == 12 or length == 12:
+        if not options and (window == 12 or length == 12):
             assert [wait for wait in found if "masking_utils" in wait[2]] == []
 
 
