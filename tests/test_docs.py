@@ -96,22 +96,11 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_benchmarks_run(tmp_path):
-    run_python(
-        ROOT / "benchmarks/run.py",
-        "--device",
-        "cpu",
-        "--size",
-        128,
-        "--only",
-        "casts",
-        "steps",
-        "host",
-        "--out",
-        tmp_path,
-    )
+    sections = "casts", "rotations", "codecs", "steps", "generation", "host", "originals"
+    options = "--device", "cpu", "--size", 128, "--out", tmp_path
+    run_python(ROOT / "benchmarks/run.py", *options, "--only", *sections)
     results = json.loads((tmp_path / "cpu.json").read_text())
-    assert {"mxfp4", "pack mxfp6", "Llama step, mxfp4, time"} <= {
-        row["case"] for row in results["casts"] + results["steps"]
-    }
+    cases = {row["case"] for section in sections for row in results[section]}
+    assert {"pack mxfp6", "mx4, round trip", "torchao, mxfp4", "c10d bf16, decode"} <= cases
     assert {"fp8, cpu back end", "fp8, triton back end"} <= {row["case"] for row in results["host"]}
     assert "| mxfp4 |" in (tmp_path / "cpu.md").read_text()
