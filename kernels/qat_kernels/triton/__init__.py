@@ -1,6 +1,5 @@
 """The GPU back end: Triton kernels, specialised for each cast."""
 
-from qat_kernels.reference.wire import wire
 from qat_kernels.triton.launch import (
     amax,
     cast,
@@ -11,6 +10,7 @@ from qat_kernels.triton.launch import (
     unpack,
     update_amax,
 )
+from qat_kernels.triton.wire_launch import wire
 
 __all__ = [
     "amax",

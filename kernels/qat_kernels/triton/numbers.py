@@ -47,7 +47,11 @@ def quotient(numerator: tl.constexpr, denominator: tl.tensor) -> tl.tensor:
 @triton.jit
 def load_fp32(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Masked places read as zero, which changes no maximum and no error."""
-    stored = tl.load(pointers, mask, other=0.0)
+    return widened(tl.load(pointers, mask, other=0.0))
+
+
+@triton.jit
+def widened(stored: tl.tensor) -> tl.tensor:
     if stored.dtype == tl.bfloat16:
         # The interpreter's own conversion gets subnormals wrong.
         values = float_of(stored.to(tl.int16, bitcast=True).to(tl.int32) << 16)
@@ -57,14 +61,20 @@ def load_fp32(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Round to the pointers' dtype, ties to even."""
+def narrowed(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round to `DTYPE`, ties to even."""
     if INTERPRETED:
         values = tl.where(values == values, values, float_of(tl.full((), NAN, tl.int32)))
-    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:
+    if INTERPRETED and tl.bfloat16 == DTYPE:
         # The interpreter truncates, where hardware rounds.
         bits = bits_of(values)
         halves = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16)
-        tl.store(pointers, halves.to(tl.bfloat16, bitcast=True), mask)
+        stored = halves.to(tl.bfloat16, bitcast=True)
     else:
-        tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
+        stored = values.to(DTYPE)
+    return stored
+
+
+@triton.jit
+def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, narrowed(values, pointers.dtype.element_ty), mask)

@@ -73,3 +73,11 @@ def slice_of(
     else:
         index = 0
     return index, line
+
+
+@triton.jit
+def multiple_of(size: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    """`size`, known to be a multiple of `FACTOR`. By itself, Triton notes only multiples of 16."""
+    if FACTOR > 1 and FACTOR < 16:
+        size = size // FACTOR * FACTOR
+    return size

@@ -42,8 +42,8 @@ def round_scaled(
     # A larger value would overflow just the same, and Inf has no binade to round in.
     beyond = constant(FP32_MAX if GRID.emax == 127 else 2.0 ** (GRID.emax + 1))
     magnitude = capped(tl.abs(scaled), largest if PLAN.overflow == "saturate" else beyond)
-    if PLAN.rounding == "nearest_even":
-        rounded = round_magnitude(magnitude, None, GRID)
+    if PLAN.rounding == "nearest_even" or PLAN.rounding == "nearest_away":
+        rounded = round_magnitude(_ties_broken(magnitude, PLAN), None, GRID)
     else:
         rounded = round_magnitude(magnitude, threshold, GRID)
     if PLAN.overflow != "saturate":
@@ -59,6 +59,31 @@ def round_scaled(
     if decode is not None:
         rounded = capped(rounded * decode, limit)
     return float_of(bits_of(rounded) | sign)
+
+
+@triton.jit
+def nearest_codes(scaled: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """The codes of finite values in a narrow float format that saturates, in one addition.
+
+    The constant's last place is the step of the value's binade, and its own last places hold the
+    exponent's share of the code. So the last places of the sum are the code.
+    """
+    GRID: tl.constexpr = PLAN.grid
+    SIGN_BIT: tl.constexpr = 1 << (GRID.bits - 1)
+    OFFSET: tl.constexpr = ((23 - GRID.precision) << 23) - ((GRID.low + 127) << GRID.precision)
+    magnitude = _ties_broken(tl.minimum(tl.abs(scaled), constant(GRID.largest)), PLAN)
+    exponent = tl.maximum(bits_of(magnitude), GRID.normal) >> 23
+    magic = float_of(exponent * ((1 << 23) + (1 << GRID.precision)) + OFFSET)
+    sign = (bits_of(scaled) >> (32 - GRID.bits)) & SIGN_BIT
+    return bits_of(magnitude + magic) & (SIGN_BIT - 1) | sign
+
+
+@triton.jit
+def _ties_broken(magnitude: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """A tie has its last bit clear, so setting that bit sends ties, and nothing else, upward."""
+    if PLAN.rounding == "nearest_away":
+        magnitude = float_of(bits_of(magnitude) | 1)
+    return magnitude
 
 
 @triton.jit

@@ -44,7 +44,7 @@ def choose_scales(
     if PLAN.scale == "e4m3fn":
         encode, decode, stored = _two_level(amax, tensor_amax, TARGET, PLAN)
     elif PLAN.scale == "e8m0":
-        encode, decode = _power_of_two(source, bump_from, PLAN.grid.emax)
+        encode, decode = power_of_two_scales(source, bump_from, PLAN.grid.emax)
     elif PLAN.scale == "fp32":
         encode = tl.where(source == 0, 1.0, quotient(PLAN.grid.largest, float_of(source)))
         decode = quotient(1.0, encode)
@@ -60,7 +60,7 @@ def choose_scales(
 
 
 @triton.jit
-def _power_of_two(
+def power_of_two_scales(
     amax: tl.tensor, bump_from: tl.tensor, EMAX: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     offset = 127 + EMAX
@@ -73,6 +73,11 @@ def _power_of_two(
     shared = tl.minimum(tl.maximum(shared, -_E8M0_LIMIT), _E8M0_LIMIT)
     encode = tl.maximum((127 - shared) << 23, 1 << 22)
     return float_of(encode), float_of(tl.maximum((127 + shared) << 23, 1 << 22))
+
+
+@triton.jit
+def e8m0_value(codes: tl.tensor) -> tl.tensor:
+    return float_of(tl.where(codes == 255, NAN, tl.maximum(codes << 23, 1 << 22)))
 
 
 @triton.jit

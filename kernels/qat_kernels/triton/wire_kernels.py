@@ -1,0 +1,378 @@
+"""The kernels of the wire formats. A tile is some whole groups, or a chunk of a long one."""
+
+import triton
+import triton.language as tl
+
+from qat_kernels.lowering import wire
+from qat_kernels.triton.codes import decode_values
+from qat_kernels.triton.noise import random_fraction
+from qat_kernels.triton.numbers import (
+    FP32_MAX,
+    INF,
+    MAGNITUDE,
+    NAN,
+    SIGN,
+    bits_of,
+    constant,
+    float_of,
+    load_fp32,
+    quotient,
+    store_rounded,
+    widened,
+)
+from qat_kernels.triton.places import multiple_of
+from qat_kernels.triton.rounding import nearest_codes, round_scaled
+from qat_kernels.triton.scales import e8m0_value, power_of_two_scales
+from qat_kernels.triton.wire_bytes import (
+    for_each_word,
+    joined,
+    load_bytes,
+    load_words,
+    parted,
+    store_bytes,
+    store_in_fours,
+    store_words,
+)
+
+_EPSILON = tl.constexpr(wire.FP8_EPSILON)
+_TRAILER_WORDS = tl.constexpr(wire.FP8_TRAILER // 4)
+_HIGHEST_EXPONENT = tl.constexpr(wire.MX4_HIGHEST_EXPONENT)
+_LOWEST_THRESHOLD = tl.constexpr(wire.MX4_THRESHOLDS["stochastic"])
+
+
+@triton.jit(do_not_specialize=["groups", "first_word", "last_word"])
+def encode_groups(
+    source: tl.tensor,
+    result: tl.tensor,
+    seed: tl.tensor,
+    groups: tl.tensor,
+    per_row: tl.tensor,
+    group: tl.tensor,
+    length: tl.tensor,
+    first_word: tl.tensor,
+    last_word: tl.tensor,
+    PLAN: tl.constexpr,
+    TILING: tl.constexpr,
+    STAGE: tl.constexpr,
+) -> None:
+    """STAGE is "encode" or "round_trip". A row's FP8 pad words count up from `first_word`."""
+    program, group = tl.program_id(0), _group_size(group, TILING)
+    number, row, index, start, room, inside = _groups(
+        program, groups, per_row, group, length, TILING
+    )
+    exists, place = number < groups, tl.arange(0, TILING.span)[None, :]
+    if TILING.chunked:
+        largest, done = tl.zeros(place.shape, tl.int32), tl.zeros((), tl.int64)
+        while done < group:
+            x = _load_values(source + start, done + place, exists, group, room, inside, TILING)
+            largest, done = tl.maximum(largest, bits_of(x) & MAGNITUDE), done + TILING.span
+    else:
+        x = _load_values(source + start, place, exists, group, room, inside, TILING)
+        largest = bits_of(x) & MAGNITUDE
+    amax = tl.max(largest, 1, keep_dims=True)
+    if PLAN.kind == "mx4":
+        encode, stored = _mx4_scales(amax, seed, row, index, PLAN)
+    else:
+        encode = quotient(PLAN.write.grid.largest, float_of(amax) + constant(_EPSILON))
+        encode = tl.where(amax < INF, encode, float_of(tl.full((), NAN, tl.int32)))
+        stored = encode
+
+    where = number, exists, start, room, inside, group
+    if TILING.chunked:
+        done = tl.zeros((), tl.int64)
+        while done < group:
+            x = _load_values(source + start, done + place, exists, group, room, inside, TILING)
+            _write(result, x * encode, stored, done, where, groups, PLAN, TILING, STAGE)
+            done += TILING.span
+    else:
+        _write(result, x * encode, stored, 0, where, groups, PLAN, TILING, STAGE)
+
+    if STAGE == "encode" and PLAN.kind != "mx4":
+        trailer = _first_word(number, group) + group // 4
+        pad_word = tl.where(index == per_row - 1, last_word, first_word + index).to(tl.int32)
+        store_words(result, trailer, bits_of(stored), exists, TILING.aligned)
+        store_words(result, trailer + 1, pad_word, exists, TILING.aligned)
+
+
+@triton.jit(do_not_specialize=["groups"])
+def decode_groups(
+    source: tl.tensor,
+    result: tl.tensor,
+    groups: tl.tensor,
+    per_row: tl.tensor,
+    group: tl.tensor,
+    length: tl.tensor,
+    PLAN: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    READ: tl.constexpr = PLAN.read
+    program, done, group = tl.program_id(0), 0, _group_size(group, TILING)
+    if TILING.chunked:
+        chunks = ((group - 1) // TILING.span + 1).to(tl.int32)
+        program, done = program // chunks, (program % chunks).to(tl.int64) * TILING.span
+    number, _, _, start, room, inside = _groups(program, groups, per_row, group, length, TILING)
+    exists = number < groups
+    if PLAN.kind == "mx4":
+        # A thread reads the codes of the 16 bytes that it will write.
+        CODES: tl.constexpr = 128 // result.dtype.element_ty.primitive_bitwidth
+        data = source + number.to(tl.int64) * (group // 2 + 1)
+        byte = done // 2 + tl.arange(0, TILING.span // CODES)[None, :] * (CODES // 2)
+        words = load_bytes(data + byte, _bytes_left(byte, exists, group, TILING), CODES // 2)
+        scales = tl.load(tl.broadcast_to(data + group // 2, words.shape), exists).to(tl.int32)
+        values = decode_values(parted(words, 4, CODES), e8m0_value(scales)[:, :, None], READ)
+        values = tl.reshape(values, (TILING.count, TILING.span))
+    else:
+        first = _first_word(number, group)
+        word = done // 4 + tl.arange(0, TILING.span // 4)[None, :]
+        mask = _in_group(4 * word, exists, group, TILING)
+        words = load_words(source, first + word, mask, TILING.aligned)
+        scales = float_of(load_words(source, first + group // 4, exists, TILING.aligned))
+        codes = tl.reshape(parted(words, 8, 4), (TILING.count, TILING.span))
+        values = _fp8_values(decode_values(codes, 1.0, READ), scales, READ)
+    place = done + tl.arange(0, TILING.span)[None, :]
+    _store_values(result + start, values, place, exists, group, room, inside, TILING)
+
+
+@triton.jit
+def convert_bf16(
+    source: tl.tensor,
+    result: tl.tensor,
+    numel: tl.tensor,
+    PLAN: tl.constexpr,
+    TILE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    STAGE: tl.constexpr,
+) -> None:
+    """With ALIGNED, the bytes start at an even address."""
+    start, place = tl.program_id(0).to(tl.int64) * TILE, tl.arange(0, TILE)
+    # A mask whose bound is odd would narrow every access, so only the last tile has one.
+    if start + TILE <= numel:
+        _convert_bf16(source, result, start + place, place < TILE, PLAN, ALIGNED, STAGE)
+    else:
+        _convert_bf16(source, result, start + place, start + place < numel, PLAN, ALIGNED, STAGE)
+
+
+@triton.jit
+def _convert_bf16(
+    source: tl.tensor,
+    result: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    PLAN: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    STAGE: tl.constexpr,
+) -> None:
+    if STAGE != "decode":
+        stored = tl.load(source + offsets, mask)
+        bits = bits_of(widened(stored))
+        # Widening an fp16 NaN may lose its sign, which c10d keeps.
+        sign = bits if stored.dtype != tl.float16 else stored.to(tl.int16, bitcast=True)
+        nan = (sign.to(tl.int32) >> 16) & 0x8000 | PLAN.write.grid.nan_code
+        halves = tl.where((bits & MAGNITUDE) > INF, nan, (bits + 0x8000) >> 16)
+    elif ALIGNED:
+        halves = tl.load(source.to(tl.pointer_type(tl.uint16)) + offsets, mask).to(tl.int32)
+    else:
+        halves = load_bytes(source + 2 * offsets, tl.where(mask, 2, 0), 2)
+    if STAGE != "encode":
+        store_rounded(result + offsets, _saturated(float_of(halves << 16), PLAN.read.limit), mask)
+    elif ALIGNED:
+        tl.store(result.to(tl.pointer_type(tl.int16)) + offsets, halves.to(tl.int16), mask)
+    else:
+        store_bytes(result + 2 * offsets, halves, tl.where(mask, 2, 0), 2)
+
+
+@triton.jit
+def _group_size(group: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    if TILING.exact:
+        group = tl.full((), TILING.span, tl.int32)
+    else:
+        group = multiple_of(group, TILING.group_multiple)
+    return group
+
+
+@triton.jit
+def _groups(
+    program: tl.tensor,
+    groups: tl.tensor,
+    per_row: tl.tensor,
+    group: tl.tensor,
+    length: tl.tensor,
+    TILING: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """For each group of the tile: its number, its row, its place in the row, where its values
+    start, and how many the row has from there on. Then, whether the tile ends inside `length`."""
+    # Dividing is far cheaper in 32 bits, which `groups` has wherever it can.
+    number = program.to(groups.dtype) * TILING.count + tl.arange(0, TILING.count)[:, None]
+    row, index = number // per_row, number % per_row
+    length = multiple_of(length, TILING.length_multiple)
+    if TILING.short == "each row":
+        column = index.to(tl.int64) * group
+        start = row.to(tl.int64) * length + column
+    else:
+        column = number.to(tl.int64) * group
+        start = column
+    inside = (program.to(tl.int64) + 1) * TILING.count * group <= length
+    return number, row, index, start, length - column, inside
+
+
+@triton.jit
+def _in_group(
+    place: tl.tensor, exists: tl.tensor, group: tl.tensor, TILING: tl.constexpr
+) -> tl.tensor:
+    return exists & (place < (TILING.span if TILING.exact else group))
+
+
+@triton.jit
+def _bytes_left(
+    byte: tl.tensor, exists: tl.tensor, group: tl.tensor, TILING: tl.constexpr
+) -> tl.tensor:
+    """How many bytes of an MX4 group's codes lie from `byte` on."""
+    return tl.where(exists, 4 if TILING.exact else group // 2 - byte, 0)
+
+
+@triton.jit
+def _first_word(number: tl.tensor, group: tl.tensor) -> tl.tensor:
+    return number.to(tl.int64) * (group // 4 + _TRAILER_WORDS)
+
+
+@triton.jit
+def _load_values(
+    starts: tl.tensor,
+    place: tl.tensor,
+    exists: tl.tensor,
+    group: tl.tensor,
+    room: tl.tensor,
+    inside: tl.tensor,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """A bound that is odd narrows every access, so only the tiles that need it are given it."""
+    mask = _in_group(place, exists, group, TILING)
+    if TILING.short == "none":
+        x = load_fp32(starts + place, mask)
+    elif TILING.short == "each row":
+        x = load_fp32(starts + place, mask & (place < room))
+    elif inside:
+        x = load_fp32(starts + place, mask)
+    else:
+        x = load_fp32(starts + place, mask & (place < room))
+    return x
+
+
+@triton.jit
+def _store_values(
+    starts: tl.tensor,
+    values: tl.tensor,
+    place: tl.tensor,
+    exists: tl.tensor,
+    group: tl.tensor,
+    room: tl.tensor,
+    inside: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:
+    mask = _in_group(place, exists, group, TILING)
+    if TILING.short == "none":
+        store_rounded(starts + place, values, mask)
+    elif TILING.short == "each row":
+        store_rounded(starts + place, values, mask & (place < room))
+    elif inside:
+        store_rounded(starts + place, values, mask)
+    else:
+        store_rounded(starts + place, values, mask & (place < room))
+
+
+@triton.jit
+def _mx4_scales(
+    amax: tl.tensor, seed: tl.tensor, row: tl.tensor, index: tl.tensor, PLAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """What multiplies each group's values, and what multiplies its codes. Both may be NaN."""
+    EMAX: tl.constexpr = PLAN.write.grid.emax
+    bump_from = PLAN.write.threshold_bits
+    if seed is not None:
+        noise = (random_fraction(tl.load(seed), row, index) - 1).to(tl.float32)
+        threshold = noise * constant(2.0**-24) + constant(_LOWEST_THRESHOLD)
+        bump_from = bits_of(threshold) - bits_of(constant(1.0)) + 1
+    highest = (_HIGHEST_EXPONENT + EMAX + 127) << 23
+    encode, decode = power_of_two_scales(tl.minimum(amax, highest), bump_from, EMAX)
+    nan = float_of(tl.full((), NAN, tl.int32))
+    return tl.where(amax < INF, encode, nan), tl.where(amax < INF, decode, nan)
+
+
+@triton.jit
+def _write(
+    result: tl.tensor,
+    scaled: tl.tensor,
+    stored: tl.tensor,
+    done: tl.tensor,
+    where: tl.tuple,
+    groups: tl.tensor,
+    PLAN: tl.constexpr,
+    TILING: tl.constexpr,
+    STAGE: tl.constexpr,
+) -> None:
+    """Round the tile that starts `done` values into its groups, and store values or codes."""
+    WRITE: tl.constexpr = PLAN.write
+    READ: tl.constexpr = PLAN.read
+    number, exists, start, room, inside, group = where
+    if STAGE == "round_trip":
+        if PLAN.kind == "mx4":
+            values = round_scaled(scaled, stored, None, False, READ)
+        else:
+            values = _fp8_values(round_scaled(scaled, None, None, False, WRITE), stored, READ)
+        place = done + tl.arange(0, TILING.span)[None, :]
+        _store_values(result + start, values, place, exists, group, room, inside, TILING)
+    else:
+        words = joined(nearest_codes(scaled, WRITE), WRITE.grid.bits)
+        scales = for_each_word(bits_of(stored), scaled.shape[1], words.shape[1])
+        words = tl.where(scales == NAN, 0, words)
+        if PLAN.kind == "mx4":
+            _store_mx4(result, words, scales >> 23, done, number, groups, group, TILING)
+        else:
+            word = done // 4 + tl.arange(0, words.shape[1])[None, :]
+            mask = _in_group(4 * word, exists, group, TILING)
+            store_words(result, _first_word(number, group) + word, words, mask, TILING.aligned)
+
+
+@triton.jit
+def _store_mx4(
+    result: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    done: tl.tensor,
+    number: tl.tensor,
+    groups: tl.tensor,
+    group: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:
+    first, in_words = tl.program_id(0).to(tl.int64) * TILING.count, 0
+    if TILING.in_fours:
+        store_in_fours(result, words, scales, first, groups // 4)
+        in_words = groups // 4 * 4
+    if TILING.bytewise and first + TILING.count > in_words:
+        left = (number >= in_words) & (number < groups)
+        data = result + number.to(tl.int64) * (group // 2 + 1)
+        byte = done // 2 + 4 * tl.arange(0, words.shape[1])[None, :]
+        store_bytes(data + byte, words, _bytes_left(byte, left, group, TILING), 4)
+        tl.store(data + group // 2 + byte, scales.to(tl.uint8), left & (byte == 0))
+
+
+@triton.jit
+def _fp8_values(elements: tl.tensor, scales: tl.tensor, READ: tl.constexpr) -> tl.tensor:
+    """The correctly rounded quotients, in a quarter of the instructions that dividing takes.
+
+    An element has four significant bits. Its quotient is therefore never within 2^-50 of a tie
+    unless it is one, and the product in fp64 is closer than that.
+    """
+    quotients = elements.to(tl.float64) * (1.0 / scales.to(tl.float64))
+    return _saturated(quotients.to(tl.float32), READ.limit)
+
+
+@triton.jit
+def _saturated(values: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Finite values no larger than `LIMIT`. NaN and Inf stay."""
+    if LIMIT < FP32_MAX:
+        bits, limit = bits_of(values), bits_of(constant(LIMIT))
+        magnitude = bits & MAGNITUDE
+        values = float_of(
+            tl.where(magnitude < INF, tl.minimum(magnitude, limit) | bits & SIGN, bits)
+        )
+    return values
