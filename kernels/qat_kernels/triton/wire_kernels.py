@@ -124,7 +124,7 @@ def decode_groups(
     else:
         first = _first_word(number, group)
         word = done // 4 + tl.arange(0, TILING.span // 4)[None, :]
-        mask = _in_group(4 * word, exists, group, TILING)
+        mask = _in_group(word, exists, group // 4, TILING)
         words = load_words(source, first + word, mask, TILING.aligned)
         scales = float_of(load_words(source, first + group // 4, exists, TILING.aligned))
         codes = tl.reshape(parted(words, 8, 4), (TILING.count, TILING.span))
@@ -140,45 +140,49 @@ def convert_bf16(
     numel: tl.tensor,
     PLAN: tl.constexpr,
     TILE: tl.constexpr,
+    WHOLE_TILES: tl.constexpr,
     ALIGNED: tl.constexpr,
     STAGE: tl.constexpr,
 ) -> None:
     """With ALIGNED, the bytes start at an even address."""
     start, place = tl.program_id(0).to(tl.int64) * TILE, tl.arange(0, TILE)
-    # A mask whose bound is odd would narrow every access, so only the last tile has one.
-    if start + TILE <= numel:
-        _convert_bf16(source, result, start + place, place < TILE, PLAN, ALIGNED, STAGE)
+    source += start * (2 if STAGE == "decode" else 1)
+    result += start * (2 if STAGE == "encode" else 1)
+    left = tl.minimum(numel - start, TILE).to(tl.int32)
+    # A bound that is odd narrows every access, so only the last tile is given it.
+    if WHOLE_TILES or left == TILE:
+        _convert_bf16(source, result, place, place < TILE, PLAN, ALIGNED, STAGE)
     else:
-        _convert_bf16(source, result, start + place, start + place < numel, PLAN, ALIGNED, STAGE)
+        _convert_bf16(source, result, place, place < left, PLAN, ALIGNED, STAGE)
 
 
 @triton.jit
 def _convert_bf16(
     source: tl.tensor,
     result: tl.tensor,
-    offsets: tl.tensor,
+    place: tl.tensor,
     mask: tl.tensor,
     PLAN: tl.constexpr,
     ALIGNED: tl.constexpr,
     STAGE: tl.constexpr,
 ) -> None:
     if STAGE != "decode":
-        stored = tl.load(source + offsets, mask)
-        bits = bits_of(widened(stored))
+        stored = tl.load(source + place, mask)
+        values = widened(stored)
         # Widening an fp16 NaN may lose its sign, which c10d keeps.
-        sign = bits if stored.dtype != tl.float16 else stored.to(tl.int16, bitcast=True)
-        nan = (sign.to(tl.int32) >> 16) & 0x8000 | PLAN.write.grid.nan_code
-        halves = tl.where((bits & MAGNITUDE) > INF, nan, (bits + 0x8000) >> 16)
+        sign = stored.to(tl.int16, bitcast=True) if stored.dtype == tl.float16 else bits_of(values)
+        nan = sign.to(tl.int32) & SIGN | PLAN.write.grid.nan_code << 16
+        halves = tl.where(values == values, bits_of(values) + 0x8000, nan) >> 16
     elif ALIGNED:
-        halves = tl.load(source.to(tl.pointer_type(tl.uint16)) + offsets, mask).to(tl.int32)
+        halves = tl.load(source.to(tl.pointer_type(tl.uint16)) + place, mask).to(tl.int32)
     else:
-        halves = load_bytes(source + 2 * offsets, tl.where(mask, 2, 0), 2)
+        halves = load_bytes(source + 2 * place, tl.where(mask, 2, 0), 2)
     if STAGE != "encode":
-        store_rounded(result + offsets, _saturated(float_of(halves << 16), PLAN.read.limit), mask)
+        store_rounded(result + place, _saturated(float_of(halves << 16), PLAN.read.limit), mask)
     elif ALIGNED:
-        tl.store(result.to(tl.pointer_type(tl.int16)) + offsets, halves.to(tl.int16), mask)
+        tl.store(result.to(tl.pointer_type(tl.int16)) + place, halves.to(tl.int16), mask)
     else:
-        store_bytes(result + 2 * offsets, halves, tl.where(mask, 2, 0), 2)
+        store_bytes(result + 2 * place, halves, tl.where(mask, 2, 0), 2)
 
 
 @triton.jit
@@ -219,7 +223,9 @@ def _groups(
 def _in_group(
     place: tl.tensor, exists: tl.tensor, group: tl.tensor, TILING: tl.constexpr
 ) -> tl.tensor:
-    return exists & (place < (TILING.span if TILING.exact else group))
+    if not TILING.exact:
+        exists = exists & (place < group)
+    return exists
 
 
 @triton.jit
@@ -328,7 +334,7 @@ def _write(
             _store_mx4(result, words, scales >> 23, done, number, groups, group, TILING)
         else:
             word = done // 4 + tl.arange(0, words.shape[1])[None, :]
-            mask = _in_group(4 * word, exists, group, TILING)
+            mask = _in_group(word, exists, group // 4, TILING)
             store_words(result, _first_word(number, group) + word, words, mask, TILING.aligned)
 
 
@@ -370,9 +376,7 @@ def _fp8_values(elements: tl.tensor, scales: tl.tensor, READ: tl.constexpr) -> t
 def _saturated(values: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     """Finite values no larger than `LIMIT`. NaN and Inf stay."""
     if LIMIT < FP32_MAX:
-        bits, limit = bits_of(values), bits_of(constant(LIMIT))
-        magnitude = bits & MAGNITUDE
-        values = float_of(
-            tl.where(magnitude < INF, tl.minimum(magnitude, limit) | bits & SIGN, bits)
-        )
+        largest = float_of(bits_of(values) & SIGN | bits_of(constant(LIMIT)))
+        past = (tl.abs(values) > constant(LIMIT)) & (tl.abs(values) <= constant(FP32_MAX))
+        values = tl.where(past, largest, values)
     return values

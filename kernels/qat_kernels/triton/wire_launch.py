@@ -56,7 +56,8 @@ def wire(call: WireCall) -> None:
 
 @lru_cache(maxsize=4096)
 def _bf16_launcher(stage: str, plan: WirePlan, numel: int, aligned: bool) -> Launcher:
-    return Launcher(convert_bf16, cdiv(numel, TILE), 4, numel, plan, TILE, aligned, stage)
+    constants = plan, TILE, numel % TILE == 0, aligned, stage
+    return Launcher(convert_bf16, cdiv(numel, TILE), 8, numel, *constants)
 
 
 @lru_cache(maxsize=4096)
