@@ -14,7 +14,8 @@ from qat_kernels.triton.numbers import (
     store_rounded,
 )
 from qat_kernels.triton.places import block_numbers, by_block, places, slice_of
-from qat_kernels.triton.scales import two_level_decode
+from qat_kernels.triton.scales import e8m0_value, two_level_decode
+from qat_kernels.triton.words import joined, load_words, parted, store_words
 
 
 @triton.jit
@@ -44,8 +45,12 @@ def _magnitudes(codes: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
         magnitude = tl.where(codes >= SIGN_BIT, -codes + 2 * SIGN_BIT, codes)
     else:
         magnitude = codes & (SIGN_BIT - 1)
-    values = float_of(anchor + magnitude) - float_of(anchor)
-    if not GRID.is_integer:
+    if not GRID.is_integer and GRID.low <= 1:
+        # The format's subnormals line up with fp32's, so one exact product covers every code.
+        values = float_of(magnitude << (23 - GRID.precision)) * constant(2.0 ** (GRID.low + 126))
+    else:
+        values = float_of(anchor + magnitude) - float_of(anchor)
+    if not GRID.is_integer and GRID.low > 1:
         normal = float_of((magnitude << (23 - GRID.precision)) + GRID.rebias)
         values = tl.where(magnitude < (1 << GRID.precision), values, normal)
     if GRID.nan_code != 0:
@@ -58,73 +63,15 @@ def _magnitudes(codes: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode_values(codes: tl.tensor, decode: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """The value of each code, times `decode`."""
+    """The value of each code, times any `decode`."""
     GRID: tl.constexpr = PLAN.grid
     SIGN_BIT: tl.constexpr = 1 << (GRID.bits - 1)
     values, limit = _magnitudes(codes, GRID), constant(PLAN.limit)
-    if GRID.has_inf:
-        limit = tl.where(bits_of(values) == INF, values, limit)
-    return float_of(
-        bits_of(capped(values * decode, limit)) ^ ((codes & SIGN_BIT) << (32 - GRID.bits))
-    )
-
-
-@triton.jit
-def _word_pointers(
-    data: tl.tensor, start: tl.tensor, index: tl.tensor, BYTES: tl.constexpr
-) -> tl.tensor:
-    word: tl.constexpr = tl.int32 if BYTES == 4 else tl.int16 if BYTES == 2 else tl.uint8
-    # Counted in words, so that Triton sees which are consecutive.
-    return data.to(tl.pointer_type(word)) + (start // BYTES + index)
-
-
-@triton.jit
-def store_words(
-    data: tl.tensor,
-    start: tl.tensor,
-    index: tl.tensor,
-    words: tl.tensor,
-    mask: tl.tensor,
-    BYTES: tl.constexpr,
-    ALIGNED: tl.constexpr,
-    end: tl.tensor = None,
-) -> None:
-    """Store words of `BYTES` bytes, numbered from the byte `start` of `data`.
-
-    Unless they are `ALIGNED`, they go byte by byte, and stop `end` bytes after `start`.
-    """
-    if ALIGNED and BYTES != 3:
-        pointers = _word_pointers(data, start, index, BYTES)
-        tl.store(pointers, words.to(pointers.dtype.element_ty), mask)
-    else:
-        for byte in tl.static_range(BYTES):
-            place = index * BYTES + byte
-            inside = mask if end is None else mask & (place < end)
-            pointers = _word_pointers(data, start, place, 1)
-            tl.store(pointers, (words >> (8 * byte)).to(tl.uint8), inside)
-
-
-@triton.jit
-def load_words(
-    data: tl.tensor,
-    start: tl.tensor,
-    index: tl.tensor,
-    mask: tl.tensor,
-    BYTES: tl.constexpr,
-    ALIGNED: tl.constexpr,
-    end: tl.tensor = None,
-) -> tl.tensor:
-    """The inverse of `store_words`, as int32."""
-    if ALIGNED and BYTES != 3:
-        words = tl.load(_word_pointers(data, start, index, BYTES), mask, other=0).to(tl.int32)
-    else:
-        words = 0
-        for byte in tl.static_range(BYTES):
-            place = index * BYTES + byte
-            inside = mask if end is None else mask & (place < end)
-            part = tl.load(_word_pointers(data, start, place, 1), inside, other=0)
-            words |= part.to(tl.int32) << (8 * byte)
-    return words
+    if decode is not None:
+        if GRID.has_inf:
+            limit = tl.where(bits_of(values) == INF, values, limit)
+        values = capped(values * decode, limit)
+    return float_of(bits_of(values) ^ ((codes & SIGN_BIT) << (32 - GRID.bits)))
 
 
 @triton.jit
@@ -177,8 +124,7 @@ def store_codes(
     start, index, mask, end = _groups(
         start, line, line_ok, program, width, block, GROUP, SLOT, ALIGNED, COLUMNS
     )
-    words = tl.reshape(codes, (codes.shape[0], codes.shape[1] // GROUP, GROUP))
-    words = tl.sum(words << (tl.arange(0, GROUP) * SLOT), 2)
+    words = joined(codes, SLOT, GROUP)
     if ALIGNED:
         store_words(data, start, index, words, mask, GROUP * SLOT // 8, True)
     else:
@@ -224,8 +170,7 @@ def unpack_tiles(
         words = load_words(data, start, index, mask, GROUP * SLOT // 8, True)
     else:
         words = load_words(data, start, index, mask, GROUP * SLOT // 8, False, end)
-    codes = words[:, :, None] >> (tl.arange(0, GROUP) * SLOT)
-    codes = by_block(codes & ((1 << PLAN.grid.bits) - 1), TILING)
+    codes = by_block(parted(words, SLOT, GROUP, PLAN.grid.bits), TILING)
 
     decode = 1.0
     if PLAN.scale != "none":
@@ -281,7 +226,7 @@ def _load_scales(
     GRID: tl.constexpr = PLAN.scale_grid
     words = load_words(scales, start, cell, mask, PLAN.scale_bytes, ALIGNED)
     if PLAN.scale == "e8m0":
-        words = tl.where(words == 255, NAN, tl.maximum(words << 23, 1 << 22))
+        words = bits_of(e8m0_value(words))
     elif PLAN.scale == "e4m3fn":
         amax = load_words(packed_amax, start, 0, True, 4, False) & MAGNITUDE
         decode = two_level_decode(_magnitudes(words, GRID), amax, PLAN)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qat_kernels.triton.codes import encode_values, store_codes, store_scales, store_words
+from qat_kernels.triton.codes import encode_values, store_codes, store_scales
 from qat_kernels.triton.lowest_error import second_scale_gain
 from qat_kernels.triton.noise import grouped_noise, random_fraction, scattered_noise
 from qat_kernels.triton.numbers import (
@@ -16,6 +16,7 @@ from qat_kernels.triton.numbers import (
 from qat_kernels.triton.places import block_numbers, by_block, by_element, places, slice_of
 from qat_kernels.triton.rounding import directed_threshold, round_scaled
 from qat_kernels.triton.scales import boosted, choose_scales
+from qat_kernels.triton.words import store_words
 
 
 # Sizes are not annotated `int`, which Triton would take for 32 bits whatever their value.

@@ -23,13 +23,11 @@ from qat_kernels.triton.numbers import (
 from qat_kernels.triton.places import multiple_of
 from qat_kernels.triton.rounding import nearest_codes, round_scaled
 from qat_kernels.triton.scales import e8m0_value, power_of_two_scales
-from qat_kernels.triton.wire_bytes import (
+from qat_kernels.triton.words import (
     for_each_word,
     joined,
-    load_bytes,
     load_words,
     parted,
-    store_bytes,
     store_in_fours,
     store_words,
 )
@@ -90,8 +88,8 @@ def encode_groups(
     if STAGE == "encode" and PLAN.kind != "mx4":
         trailer = _first_word(number, group) + group // 4
         pad_word = tl.where(index == per_row - 1, last_word, first_word + index).to(tl.int32)
-        store_words(result, trailer, bits_of(stored), exists, TILING.aligned)
-        store_words(result, trailer + 1, pad_word, exists, TILING.aligned)
+        store_words(result, 0, trailer, bits_of(stored), exists, 4, TILING.aligned)
+        store_words(result, 0, trailer + 1, pad_word, exists, 4, TILING.aligned)
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -115,20 +113,20 @@ def decode_groups(
     if PLAN.kind == "mx4":
         # A thread reads the codes of the 16 bytes that it will write.
         CODES: tl.constexpr = 128 // result.dtype.element_ty.primitive_bitwidth
-        data = source + number.to(tl.int64) * (group // 2 + 1)
-        byte = done // 2 + tl.arange(0, TILING.span // CODES)[None, :] * (CODES // 2)
-        words = load_bytes(data + byte, _bytes_left(byte, exists, group, TILING), CODES // 2)
-        scales = tl.load(tl.broadcast_to(data + group // 2, words.shape), exists).to(tl.int32)
-        values = decode_values(parted(words, 4, CODES), e8m0_value(scales)[:, :, None], READ)
+        first = number.to(tl.int64) * (group // 2 + 1)
+        word = done // CODES + tl.arange(0, TILING.span // CODES)[None, :]
+        words = load_words(source, first, word, exists, CODES // 2, False, group // 2)
+        scales = load_words(source, first + group // 2, word * 0, exists, 1, False)
+        values = decode_values(parted(words, 4, CODES, 4), e8m0_value(scales)[:, :, None], READ)
         values = tl.reshape(values, (TILING.count, TILING.span))
     else:
         first = _first_word(number, group)
         word = done // 4 + tl.arange(0, TILING.span // 4)[None, :]
         mask = _in_group(word, exists, group // 4, TILING)
-        words = load_words(source, first + word, mask, TILING.aligned)
-        scales = float_of(load_words(source, first + group // 4, exists, TILING.aligned))
-        codes = tl.reshape(parted(words, 8, 4), (TILING.count, TILING.span))
-        values = _fp8_values(decode_values(codes, 1.0, READ), scales, READ)
+        words = load_words(source, 0, first + word, mask, 4, TILING.aligned)
+        scales = float_of(load_words(source, 0, first + group // 4, exists, 4, TILING.aligned))
+        codes = tl.reshape(parted(words, 8, 4, 8), (TILING.count, TILING.span))
+        values = _fp8_values(decode_values(codes, None, READ), scales, READ)
     place = done + tl.arange(0, TILING.span)[None, :]
     _store_values(result + start, values, place, exists, group, room, inside, TILING)
 
@@ -173,16 +171,12 @@ def _convert_bf16(
         sign = stored.to(tl.int16, bitcast=True) if stored.dtype == tl.float16 else bits_of(values)
         nan = sign.to(tl.int32) & SIGN | PLAN.write.grid.nan_code << 16
         halves = tl.where(values == values, bits_of(values) + 0x8000, nan) >> 16
-    elif ALIGNED:
-        halves = tl.load(source.to(tl.pointer_type(tl.uint16)) + place, mask).to(tl.int32)
     else:
-        halves = load_bytes(source + 2 * place, tl.where(mask, 2, 0), 2)
-    if STAGE != "encode":
+        halves = load_words(source, 0, place, mask, 2, ALIGNED)
+    if STAGE == "encode":
+        store_words(result, 0, place, halves, mask, 2, ALIGNED)
+    else:
         store_rounded(result + place, _saturated(float_of(halves << 16), PLAN.read.limit), mask)
-    elif ALIGNED:
-        tl.store(result.to(tl.pointer_type(tl.int16)) + place, halves.to(tl.int16), mask)
-    else:
-        store_bytes(result + 2 * place, halves, tl.where(mask, 2, 0), 2)
 
 
 @triton.jit
@@ -226,14 +220,6 @@ def _in_group(
     if not TILING.exact:
         exists = exists & (place < group)
     return exists
-
-
-@triton.jit
-def _bytes_left(
-    byte: tl.tensor, exists: tl.tensor, group: tl.tensor, TILING: tl.constexpr
-) -> tl.tensor:
-    """How many bytes of an MX4 group's codes lie from `byte` on."""
-    return tl.where(exists, 4 if TILING.exact else group // 2 - byte, 0)
 
 
 @triton.jit
@@ -327,7 +313,7 @@ def _write(
         place = done + tl.arange(0, TILING.span)[None, :]
         _store_values(result + start, values, place, exists, group, room, inside, TILING)
     else:
-        words = joined(nearest_codes(scaled, WRITE), WRITE.grid.bits)
+        words = joined(nearest_codes(scaled, WRITE), WRITE.grid.bits, 32 // WRITE.grid.bits)
         scales = for_each_word(bits_of(stored), scaled.shape[1], words.shape[1])
         words = tl.where(scales == NAN, 0, words)
         if PLAN.kind == "mx4":
@@ -335,7 +321,8 @@ def _write(
         else:
             word = done // 4 + tl.arange(0, words.shape[1])[None, :]
             mask = _in_group(word, exists, group // 4, TILING)
-            store_words(result, _first_word(number, group) + word, words, mask, TILING.aligned)
+            word = _first_word(number, group) + word
+            store_words(result, 0, word, words, mask, 4, TILING.aligned)
 
 
 @triton.jit
@@ -355,10 +342,10 @@ def _store_mx4(
         in_words = groups // 4 * 4
     if TILING.bytewise and first + TILING.count > in_words:
         left = (number >= in_words) & (number < groups)
-        data = result + number.to(tl.int64) * (group // 2 + 1)
-        byte = done // 2 + 4 * tl.arange(0, words.shape[1])[None, :]
-        store_bytes(data + byte, words, _bytes_left(byte, left, group, TILING), 4)
-        tl.store(data + group // 2 + byte, scales.to(tl.uint8), left & (byte == 0))
+        start = number.to(tl.int64) * (group // 2 + 1)
+        word = done // 8 + tl.arange(0, words.shape[1])[None, :]
+        store_words(result, start, word, words, left, 4, False, group // 2)
+        store_words(result, start + group // 2, word, scales, left & (word == 0), 1, False)
 
 
 @triton.jit
