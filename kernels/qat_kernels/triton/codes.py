@@ -13,7 +13,7 @@ from qat_kernels.triton.numbers import (
     float_of,
     store_rounded,
 )
-from qat_kernels.triton.places import block_numbers, by_block, places, slice_of
+from qat_kernels.triton.places import block_numbers, by_block, multiple_of, places, slice_of
 from qat_kernels.triton.scales import e8m0_value, two_level_decode
 from qat_kernels.triton.words import joined, load_words, parted, store_words
 
@@ -156,6 +156,8 @@ def unpack_tiles(
     LINES: tl.constexpr = TILING.lines
     COLUMNS: tl.constexpr = TILING.columns
     GROUP: tl.constexpr = 4 if SLOT == 6 else 8 if SLOT < 8 else 1
+    width = multiple_of(width, COLUMNS.multiple)
+    block_width = multiple_of(block_width, COLUMNS.block_multiple)
     band, program = tl.program_id(0) // column_programs, tl.program_id(0) % column_programs
     batch, line_program = 0, band
     if TILING.batched:

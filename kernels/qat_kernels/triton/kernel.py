@@ -11,9 +11,21 @@ from qat_kernels.triton.numbers import (
     bits_of,
     constant,
     load_fp32,
+    narrowed,
     store_rounded,
+    widened,
 )
-from qat_kernels.triton.places import block_numbers, by_block, by_element, places, slice_of
+from qat_kernels.triton.places import (
+    block_numbers,
+    by_block,
+    by_element,
+    dealt_places,
+    multiple_of,
+    places,
+    reordered,
+    slice_of,
+)
+from qat_kernels.triton.rotation import rotated
 from qat_kernels.triton.rounding import directed_threshold, round_scaled
 from qat_kernels.triton.scales import boosted, choose_scales
 from qat_kernels.triton.words import store_words
@@ -51,11 +63,16 @@ def cast_tiles(
     TILING: tl.constexpr,
     STAGE: tl.constexpr,
 ) -> None:
-    """STAGE is "cast", "clip" or "pack"; or "amax" or "gain", which fill large blocks' tables."""
+    """STAGE is "cast", "clip" or "pack"; or "amax" or "gain", which fill large blocks' tables; or
+    "rotate" or "unrotate", which cast nothing."""
     # Triton 3.6 passes a nested dataclass on only once it has been named as a constant.
     GRID: tl.constexpr = PLAN.grid
     LINES: tl.constexpr = TILING.lines
     COLUMNS: tl.constexpr = TILING.columns
+    ROTATES_ONLY: tl.constexpr = STAGE == "rotate" or STAGE == "unrotate"
+    HANDS: tl.constexpr = TILING.hands(source.dtype.element_ty.primitive_bitwidth)
+    width = multiple_of(width, COLUMNS.multiple)
+    block_width = multiple_of(block_width, COLUMNS.block_multiple)
     if amax_table is not None:
         amax_table = amax_table.to(tl.pointer_type(tl.int32))
     program = tl.program_id(0)
@@ -66,17 +83,24 @@ def cast_tiles(
     column_program = program % column_programs
     line, line_ok = places(line_program, lines, block_lines, LINES, 1)
     column, column_ok = places(column_program, width, block_width, COLUMNS, 1)
-    offsets = ((batch * lines + line) * width)[:, None] + column[None, :]
-    mask = line_ok[:, None] & column_ok[None, :]
+    dealt, dealt_ok = dealt_places(line_program, lines, block_lines, LINES, HANDS)
+    offsets = ((batch * lines + dealt) * width)[:, None] + column[None, :]
+    mask = dealt_ok[:, None] & column_ok[None, :]
     if TILING.short:
-        x = by_block(load_fp32(source + offsets, mask & (offsets < numel)), TILING)
+        x = load_fp32(source + offsets, mask & (offsets < numel))
     elif rows is None:
-        x = by_block(load_fp32(source + offsets, mask), TILING)
+        x = load_fp32(source + offsets, mask)
     else:
         line = tl.load(rows + line, line_ok, other=0)
         # The launcher's check of the rows does not wait for the device, so guard them here too.
         in_table = mask & ((line >= 0) & (line < table_rows))[:, None]
-        x = by_block(load_fp32(source + (line * width)[:, None] + column, in_table), TILING)
+        x = load_fp32(source + (line * width)[:, None] + column, in_table)
+    x = reordered(x, HANDS, False)
+    if PLAN.hadamard != 0:
+        x = rotated(x, PLAN.hadamard, 0 if TILING.across else 1, STAGE == "unrotate")
+        if not ROTATES_ONLY:
+            x = widened(narrowed(x, source.dtype.element_ty))
+    x = by_block(x, TILING)
 
     # The tile's blocks: where each lies, and its cell in the tables.
     down = block_numbers(line_program, block_lines, LINES)[:, None, None, None]
@@ -93,12 +117,14 @@ def cast_tiles(
     if TILING.one_pass or STAGE == "amax":
         # Magnitudes compare as their bits do, and an integer maximum keeps NaN.
         amax = tl.max(tl.max(bits_of(x) & MAGNITUDE, 3, keep_dims=True), 1, keep_dims=True)
-    else:
+    elif not ROTATES_ONLY:
         amax = tl.load(amax_table + cell, exists, other=0)
     if tensor_amax is not None:
         tensor_amax = bits_of(tl.load(tensor_amax + band_slice)) & MAGNITUDE
 
-    if STAGE == "amax" and TILING.one_pass:
+    if ROTATES_ONLY:
+        store_rounded(result + offsets, reordered(tl.reshape(x, mask.shape), HANDS, True), mask)
+    elif STAGE == "amax" and TILING.one_pass:
         tl.store(amax_table + cell, amax, exists)
     elif STAGE == "amax":
         tl.atomic_max(amax_table + cell, amax, exists, sem="relaxed")
@@ -149,7 +175,7 @@ def cast_tiles(
 
         if STAGE == "clip":
             clipped = (tl.abs(scaled) > constant(GRID.largest)) & ~fits
-            passed = tl.where(clipped, 0.0, load_fp32(grad + offsets, mask))
+            passed = tl.where(reordered(clipped, HANDS, True), 0.0, load_fp32(grad + offsets, mask))
             store_rounded(result + offsets, passed, mask)
         elif STAGE == "pack":
             if PLAN.scale != "none":
@@ -175,9 +201,8 @@ def cast_tiles(
                 COLUMNS,
             )
         else:
-            store_rounded(
-                result + offsets, round_scaled(scaled, decode, threshold, fits, PLAN), mask
-            )
+            values = round_scaled(scaled, decode, threshold, fits, PLAN)
+            store_rounded(result + offsets, reordered(values, HANDS, True), mask)
 
 
 @triton.jit

@@ -1,12 +1,11 @@
 """From tensors to launches. Nothing here reads the device, so CUDA graphs can capture it."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from qat_kernels.cast import Cast
 from qat_kernels.lowering.call import AmaxUpdate, Call, Packing
@@ -15,14 +14,11 @@ from qat_kernels.lowering.plan import Plan, gain_unit, plan_for
 from qat_kernels.triton.codes import unpack_tiles
 from qat_kernels.triton.kernel import cast_tiles
 from qat_kernels.triton.numbers import INTERPRETED
-from qat_kernels.triton.rotation import rotate_tiles
 from qat_kernels.triton.stored_amax import update_row
-from qat_kernels.triton.tiling import TILE, as_tiled, tiling_of
+from qat_kernels.triton.tiling import as_tiled, holds_runs, tiling_of
 
 # A fused multiply-add would round once where the other back ends round twice.
 OPTIONS = {"enable_fp_fusion": False}
-# Measuring does not depend on the format, so every cast shares this plan's compiled kernel.
-_MEASURING = plan_for(Cast("e4m3fn", "tensor"), torch.float32)
 _NO_PACKING = 0, 0, 0, True
 
 
@@ -66,9 +62,9 @@ def cast(call: Call) -> None:
     if plan.scale == "e4m3fn" and tensor_amax is None:
         tensor_amax = own_amax = _own_amax(x, layout) if own_amax is None else own_amax
     amax_table = gain_table = None
-    if not tiling_of(layout).one_pass:
+    if not tiling_of(layout, plan.hadamard).one_pass:
         known = layout.whole and own_amax is not None
-        amax_table = own_amax if known else _block_amax(x, layout, rows)
+        amax_table = own_amax if known else _block_amax(x, layout, rows, plan.hadamard)
         if plan.rule == "mse":
             gain_table = x.new_zeros(layout.blocks, dtype=torch.int64)
             measure_gain = _stage("gain", layout, plan, table_rows)
@@ -100,7 +96,9 @@ def slice_amax(x: Tensor, layout: Layout, zeros: Tensor | None = None) -> Tensor
     flat = Layout.flat(layout.lines * layout.width).stack(layout.batches, layout.missing)
     allocate = x.new_empty if tiling_of(flat).one_pass else x.new_zeros
     result = allocate(layout.batches, dtype=torch.float32) if zeros is None else zeros
-    _stage("amax", flat, _MEASURING, 0)(x, None, None, None, None, None, result, None, None, None)
+    _stage("amax", flat, _formatless(0), 0)(
+        x, None, None, None, None, None, result, None, None, None
+    )
     return result
 
 
@@ -114,31 +112,33 @@ def update_amax(update: AmaxUpdate) -> Tensor:
 
 def fuses_rotation(layout: Layout, size: int) -> bool:
     """Whether `cast` can rotate runs of `size` in the same pass."""
-    return False
+    return holds_runs(layout, size)
 
 
 def rotated_amax(x: Tensor, runs: int, size: int, inner: int) -> Tensor:
     """The largest magnitude in the rotation of `x`, which is dense as [runs, size, inner]."""
-    out = x.new_empty(x.numel())
-    rotate(x, out, runs, size, inner, False)
-    return amax(out)
+    result = x.new_zeros((), dtype=torch.float32)
+    measure = _rotation_stage("amax", runs, size, inner)
+    measure(x, None, None, None, None, None, result, None, None, None)
+    return result
 
 
 def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bool) -> None:
     """Write the rotation of `x`, dense as [runs, size, inner], to `out`."""
-    _rotation_launcher(runs, size, inner, inverse)(x, out)
+    launch = _rotation_stage("unrotate" if inverse else "rotate", runs, size, inner)
+    launch(x, out, None, None, None, None, None, None, None, None)
 
 
 def _own_amax(x: Tensor, layout: Layout) -> Tensor:
     return slice_amax(x, layout) if layout.stacked else amax(x)
 
 
-def _block_amax(x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
-    """Each block's largest magnitude."""
+def _block_amax(x: Tensor, layout: Layout, rows: Tensor | None, run: int) -> Tensor:
+    """Each block's largest magnitude, after any rotation of size `run`."""
     if layout.whole and rows is None:
         return _own_amax(x, layout)
     table = x.new_zeros(layout.blocks, dtype=torch.float32)
-    measure = _stage("amax", layout, _MEASURING, 0 if rows is None else len(x))
+    measure = _stage("amax", layout, _formatless(run), 0 if rows is None else len(x))
     measure(x, None, None, rows, None, None, table, None, None, None)
     return table
 
@@ -147,7 +147,7 @@ def _block_amax(x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
 def _stage(
     stage: str, layout: Layout, plan: Plan, table_rows: int, packing: tuple[int, ...] = _NO_PACKING
 ) -> Launcher:
-    tiling, layout = tiling_of(layout), as_tiled(layout)
+    tiling, layout = tiling_of(layout, plan.hadamard), as_tiled(layout)
     down, along = tiling.programs(layout)
     sizes = *_sizes(layout), table_rows, down, along, gain_unit(layout.block_elements)
     numbers = *sizes, _short_numel(layout), *packing, plan, tiling, stage
@@ -156,7 +156,7 @@ def _stage(
 
 @lru_cache(maxsize=4096)
 def _tensor_amax_stage(numel: int) -> Launcher:
-    return _stage("amax", Layout.flat(numel), _MEASURING, 0)
+    return _stage("amax", Layout.flat(numel), _formatless(0), 0)
 
 
 @lru_cache(maxsize=4096)
@@ -173,12 +173,16 @@ def _update_launcher(row: int, length: int, rule: str) -> Launcher:
 
 
 @lru_cache(maxsize=4096)
-def _rotation_launcher(runs: int, size: int, inner: int, inverse: bool) -> Launcher:
-    columns = min(TILE // size, next_power_of_2(inner))
-    tile_runs, column_programs = TILE // (size * columns), cdiv(inner, columns)
-    programs = cdiv(runs, tile_runs) * column_programs
-    constants = tile_runs, size.bit_length() - 1, columns, inverse
-    return Launcher(rotate_tiles, programs, 4, runs * size, inner, column_programs, *constants)
+def _rotation_stage(stage: str, runs: int, size: int, inner: int) -> Launcher:
+    lines = runs * size
+    across = Layout(1, lines, inner, lines, inner, across=True, whole=True)
+    return _stage(stage, Layout.flat(lines) if inner == 1 else across, _formatless(size), 0)
+
+
+@cache
+def _formatless(run: int) -> Plan:
+    """Measuring and rotating ignore the format, so all casts share this plan's compiled kernels."""
+    return plan_for(Cast("e4m3fn", "tensor", hadamard=run or None), torch.float32)
 
 
 def _sizes(layout: Layout) -> tuple[int, ...]:

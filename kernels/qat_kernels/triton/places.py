@@ -9,7 +9,37 @@ def places(
     program: tl.tensor, size: tl.tensor, block: tl.tensor, SIDE: tl.constexpr, EVERY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where every `EVERY`th place on one side of the tile lies, and whether it is in the tensor."""
-    place = tl.arange(0, max(1, SIDE.places // EVERY)) * EVERY
+    return _located(tl.arange(0, max(1, SIDE.places // EVERY)) * EVERY, program, size, block, SIDE)
+
+
+@triton.jit
+def dealt_places(
+    program: tl.tensor, size: tl.tensor, block: tl.tensor, SIDE: tl.constexpr, HANDS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`places`, in the order in which to load and store lines that `HANDS` threads share.
+
+    Triton deals a tile's lines to the threads in turn. In this order each is dealt consecutive
+    ones, so a block's lines, which share a scale, a Philox call or a rotation, are in few threads.
+    """
+    turn = tl.arange(0, SIDE.places)
+    place = turn % HANDS * (SIDE.places // HANDS) + turn // HANDS
+    return _located(place, program, size, block, SIDE)
+
+
+@triton.jit
+def reordered(x: tl.tensor, HANDS: tl.constexpr, DEAL: tl.constexpr) -> tl.tensor:
+    """A tile's lines into the order of `dealt_places`, or out of it. No data moves."""
+    if HANDS > 1:
+        FIRST: tl.constexpr = HANDS if DEAL else x.shape[0] // HANDS
+        parts = tl.reshape(x, (FIRST, x.shape[0] // FIRST, x.shape[1]))
+        x = tl.reshape(tl.permute(parts, (1, 0, 2)), x.shape)
+    return x
+
+
+@triton.jit
+def _located(
+    place: tl.tensor, program: tl.tensor, size: tl.tensor, block: tl.tensor, SIDE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     if SIDE.exact:
         position = program.to(tl.int64) * SIDE.places + place
         inside = position < size

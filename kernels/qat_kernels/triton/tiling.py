@@ -6,6 +6,7 @@ A larger block is cut into chunks, whose programs meet in a table over several p
 
 from dataclasses import dataclass
 from functools import lru_cache
+from math import gcd
 
 from triton import cdiv, next_power_of_2
 
@@ -13,6 +14,7 @@ from qat_kernels.lowering.layout import Layout
 
 TILE = 4096  # 32 elements for each thread of four warps
 LARGEST_TILE = 16384
+_WARP_TILE = 2048  # what one warp can hold
 # Narrower tiles would not fill a 128-byte line of bf16.
 _NARROWEST = 64
 
@@ -25,6 +27,8 @@ class Side:
         exact: Each block fills its span, so the places are consecutive.
         chunked: A block is longer than its span, so several programs share it.
         grouped: The places fall in aligned groups of eight, which can share one Philox call.
+        multiple: The largest power of two, up to 16, that divides the tensor's size on this side.
+        block_multiple: The same for a block's size.
     """
 
     count: int
@@ -32,6 +36,8 @@ class Side:
     exact: bool
     chunked: bool
     grouped: bool
+    multiple: int
+    block_multiple: int
 
     @property
     def places(self) -> int:
@@ -73,6 +79,15 @@ class Tiling:
         per_thread = 64 if self.across else 32
         return max(1, self.lines.places * self.columns.places // (32 * per_thread))
 
+    def hands(self, bits: int) -> int:
+        """Among how many threads Triton deals the lines of blocks that run across them.
+
+        This follows its rule for coalescing. Were that to change, only the speed would.
+        """
+        vector = min(128 // bits, self.columns.multiple)
+        threads = 32 * self.warps * vector // self.columns.places
+        return max(1, min(threads, self.lines.places)) if self.across else 1
+
 
 def as_tiled(layout: Layout) -> Layout:
     """Slices of one line become the lines of one matrix, so that a tile can hold many."""
@@ -82,28 +97,32 @@ def as_tiled(layout: Layout) -> Layout:
 
 
 @lru_cache(maxsize=4096)
-def tiling_of(layout: Layout) -> Tiling:
+def tiling_of(layout: Layout, run: int = 0) -> Tiling:
+    """With `run`, the tile is long enough in the cast's direction to rotate that many elements."""
     slices = "" if not layout.stacked else "lines" if layout.lines == 1 else "batches"
     layout = as_tiled(layout)
     line_span, column_span = map(next_power_of_2, (layout.block_lines, layout.block_width))
     narrowest = min(_NARROWEST, next_power_of_2(layout.width))
+    run_lines, narrowest = (run, narrowest) if layout.across else (0, max(narrowest, run))
     if layout.whole or line_span * max(column_span, narrowest) > LARGEST_TILE:
-        width = _least_waste(layout.block_width, narrowest, TILE // min(line_span, 32))
+        # A run that stays within one warp is rotated with no barrier.
+        widest = _WARP_TILE // max(run_lines, 16) if run_lines else TILE // min(line_span, 32)
+        width = _least_waste(layout.block_width, narrowest, max(widest, narrowest))
         column_span = min(column_span, width)
-        line_span = min(line_span, TILE // max(column_span, narrowest))
+        line_span = min(line_span, max(TILE // max(column_span, narrowest), run_lines))
 
     # Blocks across lines get a tile that one warp can hold, which spares barriers.
-    tile = TILE // 2 if layout.across and line_span >= layout.block_lines else TILE
+    tile = _WARP_TILE if layout.across and line_span >= layout.block_lines else TILE
     # Across lines, eight of them share each Philox call.
     fewest_lines = min(8, next_power_of_2(layout.lines)) if layout.across else 1
-    lines = max(line_span, fewest_lines)
+    lines = max(line_span, fewest_lines, run_lines)
     width = max(column_span, narrowest)
     if column_span >= layout.block_width:
         padded_width = cdiv(layout.width, layout.block_width) * column_span
         width = _least_waste(padded_width, width, max(width, tile // lines))
     if line_span >= layout.block_lines:
         padded_lines = cdiv(layout.lines, layout.block_lines) * line_span
-        lines = max(line_span, min(tile // width, next_power_of_2(padded_lines)))
+        lines = max(line_span, run_lines, min(tile // width, next_power_of_2(padded_lines)))
     return Tiling(
         _side(layout.lines, layout.block_lines, line_span, lines),
         _side(layout.width, layout.block_width, column_span, width),
@@ -115,10 +134,23 @@ def tiling_of(layout: Layout) -> Tiling:
     )
 
 
+def holds_runs(layout: Layout, run: int) -> bool:
+    """Whether each run of the cast's dimension lies whole, and aligned, in one tile."""
+    tiling = tiling_of(layout, run)
+    side, block = (
+        (tiling.lines, layout.block_lines)
+        if layout.across
+        else (tiling.columns, layout.block_width)
+    )
+    fits = tiling.lines.places * tiling.columns.places <= LARGEST_TILE
+    return fits and (side.exact or block % run == side.span % run == 0)
+
+
 def _side(size: int, block: int, span: int, places: int) -> Side:
     count = 1 if block > span else places // span
     aligned = block == span or (span >= 8 and (block % 8 == 0 or block == size))
-    return Side(count, span, block == span, block > span, aligned and count * span >= 8)
+    grouped, multiples = aligned and count * span >= 8, (gcd(size, 16), gcd(block, 16))
+    return Side(count, span, block == span, block > span, grouped, *multiples)
 
 
 def _least_waste(size: int, smallest: int, largest: int) -> int:
