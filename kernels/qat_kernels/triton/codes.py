@@ -13,7 +13,14 @@ from qat_kernels.triton.numbers import (
     float_of,
     store_rounded,
 )
-from qat_kernels.triton.places import block_numbers, by_block, multiple_of, places, slice_of
+from qat_kernels.triton.places import (
+    as_index,
+    block_numbers,
+    by_block,
+    multiple_of,
+    places,
+    slice_of,
+)
 from qat_kernels.triton.scales import e8m0_value, two_level_decode
 from qat_kernels.triton.words import joined, load_words, parted, store_words
 
@@ -95,7 +102,7 @@ def _groups(
         inside = group < (width // GROUP if ALIGNED else (width - 1) // GROUP + 1)
     else:
         first, inside = places(program, width, block, COLUMNS, GROUP)
-        group = first // GROUP
+        group = first.to(tl.int64) // GROUP
     mask = line_ok[:, None] & inside[None, :]
     if ALIGNED:
         index, end = line * (width // GROUP) + group[None, :], 0
@@ -161,7 +168,7 @@ def unpack_tiles(
     band, program = tl.program_id(0) // column_programs, tl.program_id(0) % column_programs
     batch, line_program = 0, band
     if TILING.batched:
-        batch, line_program = (band // line_programs).to(tl.int64), band % line_programs
+        batch, line_program = as_index(band // line_programs, LINES), band % line_programs
     line, line_ok = places(line_program, lines, block_lines, LINES, 1)
     line_slice, own_line = slice_of(batch, line[:, None], lines, TILING)
     start = line_slice * code_stride

@@ -16,6 +16,7 @@ from qat_kernels.triton.numbers import (
     widened,
 )
 from qat_kernels.triton.places import (
+    as_index,
     block_numbers,
     by_block,
     by_element,
@@ -79,12 +80,14 @@ def cast_tiles(
     band = program // column_programs
     batch, line_program = 0, band
     if TILING.batched:
-        batch, line_program = (band // line_programs).to(tl.int64), band % line_programs
+        batch, line_program = as_index(band // line_programs, LINES), band % line_programs
     column_program = program % column_programs
     line, line_ok = places(line_program, lines, block_lines, LINES, 1)
     column, column_ok = places(column_program, width, block_width, COLUMNS, 1)
     dealt, dealt_ok = dealt_places(line_program, lines, block_lines, LINES, HANDS)
     offsets = ((batch * lines + dealt) * width)[:, None] + column[None, :]
+    if TILING.in_pairs:
+        offsets = tl.max_contiguous(offsets, [1, 2])
     mask = dealt_ok[:, None] & column_ok[None, :]
     if TILING.short:
         x = load_fp32(source + offsets, mask & (offsets < numel))

@@ -147,7 +147,8 @@ def _block_amax(x: Tensor, layout: Layout, rows: Tensor | None, run: int) -> Ten
 def _stage(
     stage: str, layout: Layout, plan: Plan, table_rows: int, packing: tuple[int, ...] = _NO_PACKING
 ) -> Launcher:
-    tiling, layout = tiling_of(layout, plan.hadamard), as_tiled(layout)
+    tiling = tiling_of(layout, plan.hadamard, plan.rounding == "stochastic")
+    layout = as_tiled(layout)
     down, along = tiling.programs(layout)
     sizes = *_sizes(layout), table_rows, down, along, gain_unit(layout.block_elements)
     numbers = *sizes, _short_numel(layout), *packing, plan, tiling, stage

@@ -40,21 +40,24 @@ def reordered(x: tl.tensor, HANDS: tl.constexpr, DEAL: tl.constexpr) -> tl.tenso
 def _located(
     place: tl.tensor, program: tl.tensor, size: tl.tensor, block: tl.tensor, SIDE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    program = as_index(program, SIDE)
     if SIDE.exact:
-        position = program.to(tl.int64) * SIDE.places + place
+        position = program * SIDE.places + place
         inside = position < size
     else:
         if SIDE.chunked:
             chunks = _chunks(block, SIDE)
-            index, within = program // chunks, (program % chunks).to(tl.int64) * SIDE.span + place
+            index, within = program // chunks, program % chunks * SIDE.span + place
         else:
-            index, within = (
-                program.to(tl.int64) * SIDE.count + place // SIDE.span,
-                place % SIDE.span,
-            )
-        position = index.to(tl.int64) * block + within
+            index, within = program * SIDE.count + place // SIDE.span, place % SIDE.span
+        position = index * block + within
         inside = (within < block) & (position < size)
     return position, inside
+
+
+@triton.jit
+def as_index(number: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    return tl.cast(number, tl.int64 if SIDE.huge else tl.int32)
 
 
 @triton.jit
@@ -102,7 +105,8 @@ def slice_of(
         index = batch
     else:
         index = 0
-    return index, line
+    # These are multiplied by numbers of bytes, which may pass 32 bits where elements do not.
+    return tl.cast(index, tl.int64), line.to(tl.int64)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from qat_kernels.triton.numbers import FP32_MAX, INF, NAN, SIGN, bits_of, capped
 
 
 @triton.jit
-def round_magnitude(magnitude: tl.tensor, threshold: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
+def round_magnitude(magnitude: tl.tensor, threshold: tl.tensor, GRID: tl.constexpr, NOISE: tl.constexpr = False) -> tl.tensor:
     """Round to nearest even or, given a `threshold`, away from zero where the excess tops it."""
     step = constant(GRID.step)
     magic = constant(GRID.step * 1.5 * 2**23)
@@ -21,6 +21,11 @@ def round_magnitude(magnitude: tl.tensor, threshold: tl.tensor, GRID: tl.constex
     normalised = magnitude * float_of(-binade + GRID.reciprocal)
     if threshold is None:
         rounded = (normalised + magic) - magic
+    elif NOISE and GRID.bits <= 8:
+        # Noise has 17 bits and the value at most 7 above them, so the ceiling of this is exact.
+        lowered = normalised - threshold
+        nearest = (lowered + magic) - magic
+        rounded = tl.where(nearest < lowered, nearest + step, nearest)
     else:
         # A value on the grid may land a whole step low; every threshold then lifts it back.
         below = ((normalised - 0.5 * step) + magic) - magic
@@ -45,7 +50,7 @@ def round_scaled(
     if PLAN.rounding == "nearest_even" or PLAN.rounding == "nearest_away":
         rounded = round_magnitude(_ties_broken(magnitude, PLAN), None, GRID)
     else:
-        rounded = round_magnitude(magnitude, threshold, GRID)
+        rounded = round_magnitude(magnitude, threshold, GRID, PLAN.rounding == "stochastic")
     if PLAN.overflow != "saturate":
         past = rounded > largest
         if GRID.emax == 127:

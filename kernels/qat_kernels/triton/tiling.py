@@ -29,6 +29,7 @@ class Side:
         grouped: The places fall in aligned groups of eight, which can share one Philox call.
         multiple: The largest power of two, up to 16, that divides the tensor's size on this side.
         block_multiple: The same for a block's size.
+        huge: Offsets in the tensor need 64 bits, which take twice the registers.
     """
 
     count: int
@@ -38,6 +39,7 @@ class Side:
     grouped: bool
     multiple: int
     block_multiple: int
+    huge: bool
 
     @property
     def places(self) -> int:
@@ -54,6 +56,8 @@ class Tiling:
     Attributes:
         slices: For a stack, whether its slices are the "batches" or the "lines". Otherwise empty.
         short: The tensor's memory ends before its last matrix does.
+        in_pairs: Each thread takes two columns of sixteen lines, and not sixteen bytes of a line.
+            Random bits triple the registers that an element needs, and this halves the elements.
     """
 
     lines: Side
@@ -63,6 +67,7 @@ class Tiling:
     whole: bool
     slices: str
     short: bool
+    in_pairs: bool
 
     @property
     def one_pass(self) -> bool:
@@ -76,7 +81,7 @@ class Tiling:
     @property
     def warps(self) -> int:
         # Across lines, each thread works out a scale per column, which more lines then share.
-        per_thread = 64 if self.across else 32
+        per_thread = 64 if self.across and not self.in_pairs else 32
         return max(1, self.lines.places * self.columns.places // (32 * per_thread))
 
     def hands(self, bits: int) -> int:
@@ -84,7 +89,7 @@ class Tiling:
 
         This follows its rule for coalescing. Were that to change, only the speed would.
         """
-        vector = min(128 // bits, self.columns.multiple)
+        vector = min(2 if self.in_pairs else 128 // bits, self.columns.multiple)
         threads = 32 * self.warps * vector // self.columns.places
         return max(1, min(threads, self.lines.places)) if self.across else 1
 
@@ -97,7 +102,7 @@ def as_tiled(layout: Layout) -> Layout:
 
 
 @lru_cache(maxsize=4096)
-def tiling_of(layout: Layout, run: int = 0) -> Tiling:
+def tiling_of(layout: Layout, run: int = 0, stochastic: bool = False) -> Tiling:
     """With `run`, the tile is long enough in the cast's direction to rotate that many elements."""
     slices = "" if not layout.stacked else "lines" if layout.lines == 1 else "batches"
     layout = as_tiled(layout)
@@ -123,34 +128,33 @@ def tiling_of(layout: Layout, run: int = 0) -> Tiling:
     if line_span >= layout.block_lines:
         padded_lines = cdiv(layout.lines, layout.block_lines) * line_span
         lines = max(line_span, run_lines, min(tile // width, next_power_of_2(padded_lines)))
+    huge = layout.numel > 2**30
     return Tiling(
-        _side(layout.lines, layout.block_lines, line_span, lines),
-        _side(layout.width, layout.block_width, column_span, width),
+        _side(layout.lines, layout.block_lines, line_span, lines, huge),
+        _side(layout.width, layout.block_width, column_span, width, huge),
         layout.batches > 1,
         layout.across,
         layout.whole,
         slices,
         layout.missing > 0,
+        stochastic and layout.across and max(line_span, run) <= 16 and 2 <= width <= 128,
     )
 
 
 def holds_runs(layout: Layout, run: int) -> bool:
     """Whether each run of the cast's dimension lies whole, and aligned, in one tile."""
     tiling = tiling_of(layout, run)
-    side, block = (
-        (tiling.lines, layout.block_lines)
-        if layout.across
-        else (tiling.columns, layout.block_width)
-    )
+    side = tiling.lines if layout.across else tiling.columns
+    block = layout.block_lines if layout.across else layout.block_width
     fits = tiling.lines.places * tiling.columns.places <= LARGEST_TILE
     return fits and (side.exact or block % run == side.span % run == 0)
 
 
-def _side(size: int, block: int, span: int, places: int) -> Side:
+def _side(size: int, block: int, span: int, places: int, huge: bool) -> Side:
     count = 1 if block > span else places // span
     aligned = block == span or (span >= 8 and (block % 8 == 0 or block == size))
     grouped, multiples = aligned and count * span >= 8, (gcd(size, 16), gcd(block, 16))
-    return Side(count, span, block == span, block > span, grouped, *multiples)
+    return Side(count, span, block == span, block > span, grouped, *multiples, huge)
 
 
 def _least_waste(size: int, smallest: int, largest: int) -> int:
