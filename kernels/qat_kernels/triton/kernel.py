@@ -25,6 +25,7 @@ from qat_kernels.triton.places import (
     places,
     reordered,
     slice_of,
+    swapped,
 )
 from qat_kernels.triton.rotation import rotated
 from qat_kernels.triton.rounding import directed_threshold, round_scaled
@@ -90,14 +91,14 @@ def cast_tiles(
         offsets = tl.max_contiguous(offsets, [1, 2])
     mask = dealt_ok[:, None] & column_ok[None, :]
     if TILING.short:
-        x = load_fp32(source + offsets, mask & (offsets < numel))
+        x = _load(source, offsets, mask & (offsets < numel), TILING)
     elif rows is None:
-        x = load_fp32(source + offsets, mask)
+        x = _load(source, offsets, mask, TILING)
     else:
         line = tl.load(rows + line, line_ok, other=0)
         # The launcher's check of the rows does not wait for the device, so guard them here too.
         in_table = mask & ((line >= 0) & (line < table_rows))[:, None]
-        x = load_fp32(source + (line * width)[:, None] + column, in_table)
+        x = _load(source, (line * width)[:, None] + column, in_table, TILING)
     x = reordered(x, HANDS, False)
     if PLAN.hadamard != 0:
         x = rotated(x, PLAN.hadamard, 0 if TILING.across else 1, STAGE == "unrotate")
@@ -206,6 +207,19 @@ def cast_tiles(
         else:
             values = round_scaled(scaled, decode, threshold, fits, PLAN)
             store_rounded(result + offsets, reordered(values, HANDS, True), mask)
+
+
+@triton.jit
+def _load(
+    source: tl.tensor, offsets: tl.tensor, mask: tl.tensor, TILING: tl.constexpr
+) -> tl.tensor:
+    if TILING.in_eights:
+        THREADS: tl.constexpr = 32 * TILING.warps
+        x = load_fp32(source + swapped(offsets, THREADS, 8), swapped(mask, THREADS, 8))
+        x = tl.reshape(swapped(x, 8, THREADS), mask.shape)
+    else:
+        x = load_fp32(source + offsets, mask)
+    return x
 
 
 @triton.jit

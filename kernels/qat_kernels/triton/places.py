@@ -37,6 +37,13 @@ def reordered(x: tl.tensor, HANDS: tl.constexpr, DEAL: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def swapped(x: tl.tensor, FIRST: tl.constexpr, SECOND: tl.constexpr) -> tl.tensor:
+    """`x` flattened, with each `FIRST` by `SECOND` of its elements transposed."""
+    parts = tl.reshape(x, (x.numel // (FIRST * SECOND), FIRST, SECOND))
+    return tl.reshape(tl.permute(parts, (0, 2, 1)), (x.numel,))
+
+
+@triton.jit
 def _located(
     place: tl.tensor, program: tl.tensor, size: tl.tensor, block: tl.tensor, SIDE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -52,6 +59,8 @@ def _located(
             index, within = program * SIDE.count + place // SIDE.span, place % SIDE.span
         position = index * block + within
         inside = (within < block) & (position < size)
+        if SIDE.used < SIDE.span:
+            inside &= within < SIDE.used
     return position, inside
 
 

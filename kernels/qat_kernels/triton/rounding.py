@@ -11,7 +11,9 @@ from qat_kernels.triton.numbers import FP32_MAX, INF, NAN, SIGN, bits_of, capped
 
 
 @triton.jit
-def round_magnitude(magnitude: tl.tensor, threshold: tl.tensor, GRID: tl.constexpr, NOISE: tl.constexpr = False) -> tl.tensor:
+def round_magnitude(
+    magnitude: tl.tensor, threshold: tl.tensor, GRID: tl.constexpr, NOISE: tl.constexpr = False
+) -> tl.tensor:
     """Round to nearest even or, given a `threshold`, away from zero where the excess tops it."""
     step = constant(GRID.step)
     magic = constant(GRID.step * 1.5 * 2**23)

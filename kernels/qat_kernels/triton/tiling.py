@@ -14,7 +14,7 @@ from qat_kernels.lowering.layout import Layout
 
 TILE = 4096  # 32 elements for each thread of four warps
 LARGEST_TILE = 16384
-_WARP_TILE = 2048  # what one warp can hold
+WARP_TILE = 2048  # what one warp can hold
 # Narrower tiles would not fill a 128-byte line of bf16.
 _NARROWEST = 64
 
@@ -30,6 +30,8 @@ class Side:
         multiple: The largest power of two, up to 16, that divides the tensor's size on this side.
         block_multiple: The same for a block's size.
         huge: Offsets in the tensor need 64 bits, which take twice the registers.
+        used: The places of a span that a block can reach, in whole eighths. Where a thread's
+            turn lies past them, the compiler drops its work.
     """
 
     count: int
@@ -40,6 +42,7 @@ class Side:
     multiple: int
     block_multiple: int
     huge: bool
+    used: int
 
     @property
     def places(self) -> int:
@@ -80,9 +83,22 @@ class Tiling:
 
     @property
     def warps(self) -> int:
-        # Across lines, each thread works out a scale per column, which more lines then share.
-        per_thread = 64 if self.across and not self.in_pairs else 32
+        if self.across:
+            # Each thread works out a scale per column, which more lines then share.
+            per_thread = 32 if self.in_pairs else 64
+        else:
+            per_thread = 64 if is_sparse(self.columns.span, self.columns.used) else 32
         return max(1, self.lines.places * self.columns.places // (32 * per_thread))
+
+    @property
+    def in_eights(self) -> bool:
+        """Whether to load eight consecutive elements into each thread, one by one.
+
+        Rows that are not aligned cannot be read in vectors. Triton would give a thread single
+        elements, each with a scale to work out for itself.
+        """
+        is_small = 1 < self.columns.span <= 128 and self.lines.places * self.columns.places >= 256
+        return not self.across and self.columns.multiple <= 2 and is_small
 
     def hands(self, bits: int) -> int:
         """Among how many threads Triton deals the lines of blocks that run across them.
@@ -111,13 +127,15 @@ def tiling_of(layout: Layout, run: int = 0, stochastic: bool = False) -> Tiling:
     run_lines, narrowest = (run, narrowest) if layout.across else (0, max(narrowest, run))
     if layout.whole or line_span * max(column_span, narrowest) > LARGEST_TILE:
         # A run that stays within one warp is rotated with no barrier.
-        widest = _WARP_TILE // max(run_lines, 16) if run_lines else TILE // min(line_span, 32)
+        widest = WARP_TILE // max(run_lines, 16) if run_lines else TILE // min(line_span, 32)
         width = _least_waste(layout.block_width, narrowest, max(widest, narrowest))
         column_span = min(column_span, width)
         line_span = min(line_span, max(TILE // max(column_span, narrowest), run_lines))
 
     # Blocks across lines get a tile that one warp can hold, which spares barriers.
-    tile = _WARP_TILE if layout.across and line_span >= layout.block_lines else TILE
+    tile = WARP_TILE if layout.across and line_span >= layout.block_lines else TILE
+    if not layout.across and is_sparse(column_span, used_of(column_span, layout.block_width)):
+        tile = WARP_TILE
     # Across lines, eight of them share each Philox call.
     fewest_lines = min(8, next_power_of_2(layout.lines)) if layout.across else 1
     lines = max(line_span, fewest_lines, run_lines)
@@ -154,7 +172,19 @@ def _side(size: int, block: int, span: int, places: int, huge: bool) -> Side:
     count = 1 if block > span else places // span
     aligned = block == span or (span >= 8 and (block % 8 == 0 or block == size))
     grouped, multiples = aligned and count * span >= 8, (gcd(size, 16), gcd(block, 16))
-    return Side(count, span, block == span, block > span, grouped, *multiples, huge)
+    return Side(
+        count, span, block == span, block > span, grouped, *multiples, huge, used_of(span, block)
+    )
+
+
+def used_of(span: int, block: int) -> int:
+    """The places that `block` elements take of `span`, rounded up to an eighth of it."""
+    return min(span, block + -block % max(1, span // 8))
+
+
+def is_sparse(span: int, used: int) -> bool:
+    """Whether to give a block few threads, whose last turns can then be dropped."""
+    return span >= 512 and used < span
 
 
 def _least_waste(size: int, smallest: int, largest: int) -> int:

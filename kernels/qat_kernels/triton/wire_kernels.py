@@ -122,7 +122,7 @@ def decode_groups(
     else:
         first = _first_word(number, group)
         word = done // 4 + tl.arange(0, TILING.span // 4)[None, :]
-        mask = _in_group(word, exists, group // 4, TILING)
+        mask = _in_group(word, exists, group, TILING, 4)
         words = load_words(source, 0, first + word, mask, 4, TILING.aligned)
         scales = float_of(load_words(source, 0, first + group // 4, exists, 4, TILING.aligned))
         codes = tl.reshape(parted(words, 8, 4, 8), (TILING.count, TILING.span))
@@ -215,10 +215,17 @@ def _groups(
 
 @triton.jit
 def _in_group(
-    place: tl.tensor, exists: tl.tensor, group: tl.tensor, TILING: tl.constexpr
+    place: tl.tensor,
+    exists: tl.tensor,
+    group: tl.tensor,
+    TILING: tl.constexpr,
+    EVERY: tl.constexpr = 1,
 ) -> tl.tensor:
+    """The mask of places that are counted in units of `EVERY` values."""
     if not TILING.exact:
-        exists = exists & (place < group)
+        exists = exists & (place < group // EVERY)
+    if TILING.used < TILING.span:
+        exists = exists & (place < (TILING.used + EVERY - 1) // EVERY)
     return exists
 
 
@@ -320,7 +327,7 @@ def _write(
             _store_mx4(result, words, scales >> 23, done, number, groups, group, TILING)
         else:
             word = done // 4 + tl.arange(0, words.shape[1])[None, :]
-            mask = _in_group(word, exists, group // 4, TILING)
+            mask = _in_group(word, exists, group, TILING, 4)
             word = _first_word(number, group) + word
             store_words(result, 0, word, words, mask, 4, TILING.aligned)
 

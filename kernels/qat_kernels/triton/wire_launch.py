@@ -8,7 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from qat_kernels.lowering.wire import WireCall, WirePlan
 from qat_kernels.triton.launch import Launcher
-from qat_kernels.triton.tiling import LARGEST_TILE, TILE
+from qat_kernels.triton.tiling import LARGEST_TILE, TILE, WARP_TILE, is_sparse, used_of
 from qat_kernels.triton.wire_kernels import convert_bf16, decode_groups, encode_groups
 
 
@@ -17,6 +17,7 @@ class GroupTiling:
     """A tile of `count` groups, each given `span` places, a power of two.
 
     Attributes:
+        used: As in `Side`.
         exact: Each group fills its span.
         chunked: A group is longer than its span.
         short: Which groups hold fewer values than codes: "none", the "last", or the last of
@@ -30,6 +31,7 @@ class GroupTiling:
 
     count: int
     span: int
+    used: int
     exact: bool
     chunked: bool
     short: str
@@ -69,11 +71,13 @@ def _group_launcher(
     length *= 1 if short == "each row" else rows
     # Eight MX4 codes fill a word. Decoding measures nothing, so it need not hold a whole group.
     span = min(max(8, next_power_of_2(group)), TILE if stage == "decode" else LARGEST_TILE)
-    count = max(1, TILE // span)
+    used = used_of(span, group)
+    count = max(1, (WARP_TILE if is_sparse(span, used) else TILE) // span)
     in_fours = stage == "encode" and plan.kind == "mx4" and aligned and group == span <= 256
     tiling = GroupTiling(
         count=count,
         span=span,
+        used=used,
         exact=group == span,
         chunked=group > span,
         short=short,
@@ -84,7 +88,8 @@ def _group_launcher(
         bytewise=not in_fours or groups % 4 != 0,
     )
     # FP8 is decoded in fp64, which takes twice the registers.
-    per_thread = 16 if plan.kind != "mx4" and stage != "encode" and count > 1 else 32
+    is_heavy = plan.kind != "mx4" and stage != "encode" and count > 1
+    per_thread = 64 if is_sparse(span, used) else 16 if is_heavy else 32
     programs, warps = cdiv(groups, count), count * span // (32 * per_thread)
     sizes = groups, per_row, group, length
     if stage == "decode":
