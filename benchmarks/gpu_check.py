@@ -16,6 +16,23 @@ TESTS = [
     "tests/kernels/test_packing.py::test_unpacking_equals_fake_quant_and_the_back_ends_write_the_same_bytes[triton-0]",
     "tests/kernels/test_backends_agree.py::test_a_stored_amax_is_updated_alike",
     "tests/kernels/test_backends_agree.py::test_an_amax_that_is_known_already_changes_nothing",
+    "tests/kernels/test_stacks.py::test_each_slice_is_cast_as_it_would_be_alone[triton-0]",
+    "tests/kernels/test_stacks.py::test_each_row_of_a_packed_stack_is_that_slices_bytes[triton]",
+    "tests/kernels/test_sums.py::test_a_stack_that_ends_early_is_read_as_zeros_and_not_overrun[triton-nvfp4-67999]",
+    "tests/kernels/test_sums.py::test_rows_are_added_in_order_in_fp32_and_rounded_once[triton-3-3-dtype1]",
+    "tests/kernels/test_fused_rotation.py::test_one_pass_equals_two"
+    "[triton-e2m1(block=16, scale=e4m3fn, rounding=stochastic, hadamard=16)]",
+    "tests/kernels/test_wire_kernels.py::test_every_16_bit_value_with_nan_inf_and_subnormals",
+    "tests/kernels/test_wire_kernels.py::test_any_bytes_decode_alike",
+    *(
+        f"tests/kernels/test_wire_kernels.py::test_shapes_dtypes_and_alignments[triton-{name}]"
+        for name in (
+            "bf16-0-",
+            "mx4-32-stochastic",
+            "mx4-20000-even",
+            "padded_fp8_rowwise-256-forward",
+        )
+    ),
     *(
         f"tests/kernels/test_oracles.py::test_every_bf16_value_matches_ml_dtypes[triton-{name}]"
         for name in ("e4m3fn", "e5m2fnuz", "e2m1")

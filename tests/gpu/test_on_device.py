@@ -1,6 +1,7 @@
 """What only a GPU can show. `benchmarks/gpu_check.py` runs these with the kernel tests."""
 
 import copy
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -8,12 +9,30 @@ from torch import nn
 from torch.testing import assert_close
 
 import qat
-from qat import Cast, Spec
+from qat import Cast, Spec, wire
 from qat_kernels.cast import CAST_PRESETS
-from support import assert_same_bits
+from qat_kernels.functional import quantize
+from support import DTYPES, assert_same_bits
 from support.models import mlp
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+CODECS = [
+    wire.MX4(),
+    wire.MX4(scale_rounding="stochastic"),
+    wire.PaddedFP8Rowwise(),
+    wire.FP8Rowwise(forward=False),
+    wire.BF16(),
+]
+
+
+@contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -21,6 +40,49 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def test_presets_match_the_cpu_at_a_realistic_size(name, dim):
     x = torch.randn(2048, 3072).bfloat16()
     assert_same_bits(qat.fake_quant(x.cuda(), name, dim), qat.fake_quant(x, name, dim))
+
+
+@pytest.mark.parametrize("width", [576, 4104, 8960, 50257])
+@pytest.mark.parametrize("name", ["nvfp4", "fp8_row"])
+def test_awkward_widths_match_the_cpu(name, width):
+    x = torch.randn(130, width).bfloat16()
+    assert_same_bits(qat.fake_quant(x.cuda(), name), qat.fake_quant(x, name))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(
+    ("name", "size", "rounding"),
+    [("nvfp4", 16, "nearest_even"), ("nvfp4", 16, "stochastic"), ("mxfp4", 32, "nearest_even")],
+)
+def test_rotated_casts_match_the_cpu_at_a_realistic_size(name, size, rounding, dim):
+    x, cast = (
+        torch.randn(2048, 3072).bfloat16(),
+        Cast.preset(name, hadamard=size, rounding=rounding),
+    )
+    assert_same_bits(quantize(x.cuda(), cast, dim, seed=3), quantize(x, cast, dim, seed=3))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), list(zip([(2048, 3072), (2048, 3072), (2**20 + 3,)], DTYPES, strict=True))
+)
+@pytest.mark.parametrize("codec", CODECS, ids=repr)
+def test_codecs_match_the_cpu_at_a_realistic_size(codec, shape, dtype):
+    x, seed = torch.randn(shape).to(dtype), torch.tensor(3)
+    data, on_gpu = codec.encode(x, seed), codec.encode(x.cuda(), seed.cuda())
+    assert torch.equal(on_gpu.cpu().view(torch.uint8), data.view(torch.uint8))
+    expected = codec.restore(data, shape[-1], dtype)
+    assert_same_bits(codec.restore(on_gpu, shape[-1], dtype), expected)
+    if not codec.is_random:
+        assert_same_bits(codec(x.cuda()), expected)
+
+
+@pytest.mark.parametrize("codec", CODECS, ids=repr)
+def test_a_round_trip_never_waits_for_the_device(codec):
+    x = torch.randn(64, 1000, device="cuda")
+    codec.restore(codec.encode(codec(x)), 1000, x.dtype)
+    with never_waiting():
+        received = codec(x), codec.restore(codec.encode(x), 1000, x.dtype, check=False)
+    assert all((values - x).norm() < 0.3 * x.norm() for values in received)
 
 
 @pytest.mark.parametrize(("name", "dim"), [("mxfp4", 0), ("mxfp4", 1), ("fp8", 1)])
@@ -44,11 +106,8 @@ def test_a_training_step_never_waits_for_the_device():
     model[0].requires_grad_(False)
     ids = torch.randint(50, (64,), device="cuda")
     model(ids).sum().backward()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         model(ids).sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert model[1][0].input_amax.count_nonzero() == 2
 
 

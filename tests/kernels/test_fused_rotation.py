@@ -1,10 +1,14 @@
 """A cast that rotates in its own pass gives the bits of the rotation and then the cast."""
 
+import itertools
+
 import pytest
 import torch
 
 from qat import Cast
+from qat_kernels.cast import CAST_PRESETS
 from qat_kernels.functional import measure_amax, quantize, rotate
+from qat_kernels.triton.launch import Launcher
 from support import DTYPES, assert_same_bits, device_of
 
 CASTS = [
@@ -46,6 +50,23 @@ def test_one_pass_equals_two(fused, cast):
         expected = quantize(turned, plain, dim, "reference", seed=3)
         assert_same_bits(quantize(there, cast, dim, fused, seed=3), expected, note)
         assert_same_bits(measure_amax(there, fused, size, dim), turned.abs().max().float(), note)
+
+
+@pytest.mark.parametrize("rounding", ["nearest_even", "stochastic"])
+@pytest.mark.parametrize("name", CAST_PRESETS)
+def test_triton_rotates_in_the_launches_that_a_preset_takes_anyway(name, rounding, monkeypatch):
+    stages = []
+    monkeypatch.setattr(Launcher, "__call__", lambda launch, *_: stages.append(launch.numbers[-1]))
+    plain = Cast.preset(name, rounding=rounding)
+    for shape in [(32, 32), (512, 576), (96, 4128), (4096, 64), (2, 64, 96), (32, 53248)]:
+        x = torch.empty(shape, dtype=torch.bfloat16, device=device_of("triton"))
+        for dim, size in itertools.product((-2, -1), (16, 32)):
+            quantize(x, plain, dim, "triton")
+            expected = [stages.pop(0) for _ in stages.copy()]
+            quantize(x, plain.replace(hadamard=size), dim, "triton")
+            assert stages == expected, (shape, dim, size)
+            assert expected in (["cast"], ["amax", "cast"])
+            stages.clear()
 
 
 def test_the_gradient_goes_back_through_the_rotation():

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 import qat
 from qat import Cast
 from qat_kernels.functional import quantize, rotate
+from qat_kernels.ops import packing, wire
 from qat_kernels.triton import launch
 
 TARGETS = {
@@ -41,6 +42,32 @@ def packed(cast):
     return lambda x: qat.pack(x, cast, backend="triton").unpack("triton")
 
 
+def rotated(name, size, dim, **overrides):
+    chosen = Cast.preset(name, hadamard=size, **overrides)
+    return lambda x: quantize(x, chosen, dim, "triton")
+
+
+def wide(name, width):
+    return lambda x: cast(name)(x.new_empty(4096, width))
+
+
+def codec(*fields, dtype=torch.bfloat16, shape=(4096, 4096)):
+    def run(_):
+        x, seed = torch.empty(shape, dtype=dtype), torch.tensor(1)
+        data = wire.encode(x, *fields, seed, "triton")
+        wire.decode(data, *fields, shape[-1], dtype, True, "triton")
+        wire.round_trip(x, *fields, seed, "triton")
+
+    return run
+
+
+def short_stack(x):
+    """A bucket of gradients that does not divide among eight ranks."""
+    x, shape, chosen = x.view(-1)[:-3], (8, 1, x.numel() // 8), Cast.preset("mxfp8")
+    data = packing.pack_slices(x, shape, chosen, None, None, None, "triton")
+    packing.unpack_slices(data, x, shape, chosen, "triton")
+
+
 def huge():
     """Past 2^31 elements. Pages that are never touched take no memory."""
     return torch.empty(2**16 + 32, 2**15, dtype=torch.bfloat16)
@@ -51,6 +78,7 @@ def clipped(x):
     cast("mxfp4", gradient="clipped")(x).backward(x)
 
 
+MX4, PADDED = ("mx4", 32, "even"), ("padded_fp8_rowwise", 256, "forward")
 # Together these reach every branch of the kernels.
 EVERYWHERE = {
     "mxfp4": cast("mxfp4"),
@@ -70,6 +98,16 @@ EVERYWHERE = {
     "clipped": clipped,
     "gather": lambda x: quantize(x, Cast.preset("mxfp4"), -1, "triton", rows=torch.arange(len(x))),
     "hadamard": lambda x: rotate(x, 16, -1, "triton"),
+    "rotated nvfp4 stochastic dim 0": rotated("nvfp4", 16, 0, rounding="stochastic"),
+    "rotated mxfp8 128": rotated("mxfp8", 128, 1),
+    "mxfp4 50257": wide("mxfp4", 50257),
+    "fp8_row 576": wide("fp8_row", 576),
+    "pack short stack": short_stack,
+    "wire mx4": codec(*MX4),
+    "wire padded": codec(*PADDED),
+    "wire bf16 fp32": codec("bf16", 0, "", dtype=torch.float32),
+    "wire mx4 odd": codec("mx4", 32, "stochastic", dtype=torch.float16, shape=(2**24 + 3,)),
+    "wire rowwise long": codec("fp8_rowwise", 0, "backward", shape=(64, 53248)),
 }
 HOPPER = EVERYWHERE | {
     "mxfp8 fp32": cast("mxfp8", dtype=torch.float32),
@@ -89,6 +127,17 @@ HOPPER = EVERYWHERE | {
     "huge pack": lambda _: packed("mxfp4")(huge()),
     "huge hadamard": lambda _: rotate(huge(), 16, -1, "triton"),
     "hadamard dim 0": lambda x: rotate(x, 16, 0, "triton"),
+    "nvfp4 stochastic dim 0": cast("nvfp4", 0, rounding="stochastic"),
+    "rotated nvfp4": rotated("nvfp4", 16, 1),
+    "rotated nvfp4 dim 0": rotated("nvfp4", 16, 0),
+    "rotated mxfp4": rotated("mxfp4", 32, 1),
+    "rotated mxfp4 dim 0": rotated("mxfp4", 32, 0),
+    "mxfp4 4104": wide("mxfp4", 4104),
+    "nvfp4 50257": wide("nvfp4", 50257),
+    "fp8_row 8960": wide("fp8_row", 8960),
+    "wire mx4 fp32": codec(*MX4, dtype=torch.float32),
+    "wire padded fp32": codec(*PADDED, dtype=torch.float32),
+    "huge wire": codec(*MX4, shape=(2**16 + 32, 2**15)),
 }
 
 
@@ -108,19 +157,25 @@ def tool(name, option, cubin):
         ).stdout
 
 
+def access_bits(opcodes, kind):
+    widths = (re.search(r"\.[US]?(8|16|64|128)\b", op) for op in opcodes if op.startswith(kind))
+    return [int(width[1]) if width else 32 for width in widths]
+
+
 def describe(kernel, per_thread):
     sass = tool("nvdisasm", "-c", kernel.asm["cubin"])
     opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+\s+)?([A-Z0-9_.]+)", sass)
     # What follows the last exit is padding, and the rare slow path of a division.
     opcodes = opcodes[: len(opcodes) - opcodes[::-1].index("EXIT")]
+    usage = tool("cuobjdump", "-res-usage", kernel.asm["cubin"])
     return {
         "total": len(opcodes) / per_thread,
         "alu": sum(opcode.split(".")[0] in ALU for opcode in opcodes) / per_thread,
         "loaded": 16 * sum(op.startswith("LDG") and ".128" in op for op in opcodes) / per_thread,
         "stores": sorted({op for op in opcodes if op.startswith("STG")}),
-        "stack": int(
-            re.search(r"STACK:(\d+)", tool("cuobjdump", "-res-usage", kernel.asm["cubin"]))[1]
-        ),
+        "widest": [max(access_bits(opcodes, kind), default=0) for kind in ("LDG", "STG")],
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "inexact": sorted(
             set(re.findall(r"\S*(?:\.ftz|\.approx|div\.full|fma\.)\S*", kernel.asm["ptx"]))
         ),
@@ -142,7 +197,8 @@ def main(target):
             for key, size in sizes
             if type(size) is int and size >= 2**31
         ]
-        per_thread = source.numel() / programs / warps / 32
+        values = source if source.is_floating_point() else tensors[0]
+        per_thread = values.numel() / programs / warps / 32
         report[name].append(facts | (describe(compiled, per_thread) if target == "sm_90" else {}))
 
     launch.Launcher.__call__ = compile_only

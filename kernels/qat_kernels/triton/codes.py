@@ -17,6 +17,7 @@ from qat_kernels.triton.places import (
     as_index,
     block_numbers,
     by_block,
+    ends_before,
     multiple_of,
     places,
     slice_of,
@@ -196,9 +197,10 @@ def unpack_tiles(
         ((batch * lines + line) * width)[:, None] + column,
         line_ok[:, None] & column_ok,
     )
-    if TILING.short:
-        inside &= offsets < numel
-    store_rounded(result + offsets, values, inside)
+    if not TILING.short or ends_before(numel, batch * lines, line_program, program, width, TILING):
+        store_rounded(result + offsets, values, inside)
+    else:
+        store_rounded(result + offsets, values, inside & (offsets < numel))
 
 
 @triton.jit

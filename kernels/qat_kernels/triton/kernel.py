@@ -21,6 +21,7 @@ from qat_kernels.triton.places import (
     by_block,
     by_element,
     dealt_places,
+    ends_before,
     multiple_of,
     places,
     reordered,
@@ -91,14 +92,17 @@ def cast_tiles(
         offsets = tl.max_contiguous(offsets, [1, 2])
     mask = dealt_ok[:, None] & column_ok[None, :]
     if TILING.short:
-        x = _load(source, offsets, mask & (offsets < numel), TILING)
+        if ends_before(numel, batch * lines, line_program, column_program, width, TILING):
+            x = _load(source, offsets, mask, TILING)
+        else:
+            x = _load(source, offsets, mask & (offsets < numel), TILING)
     elif rows is None:
         x = _load(source, offsets, mask, TILING)
     else:
         line = tl.load(rows + line, line_ok, other=0)
         # The launcher's check of the rows does not wait for the device, so guard them here too.
         in_table = mask & ((line >= 0) & (line < table_rows))[:, None]
-        x = _load(source, (line * width)[:, None] + column, in_table, TILING)
+        x = _load(source, (line.to(tl.int64) * width)[:, None] + column, in_table, TILING)
     x = reordered(x, HANDS, False)
     if PLAN.hadamard != 0:
         x = rotated(x, PLAN.hadamard, 0 if TILING.across else 1, STAGE == "unrotate")

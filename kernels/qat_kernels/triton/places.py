@@ -65,6 +65,20 @@ def _located(
 
 
 @triton.jit
+def ends_before(
+    numel: tl.tensor,
+    first_line: tl.tensor,
+    line_program: tl.tensor,
+    column_program: tl.tensor,
+    width: tl.tensor,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """Whether the tile surely ends by `numel`. As a bound, an odd one narrows every access."""
+    last_line = first_line + (line_program.to(tl.int64) + 1) * TILING.lines.places - 1
+    return last_line * width + (column_program.to(tl.int64) + 1) * TILING.columns.places <= numel
+
+
+@triton.jit
 def as_index(number: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
     return tl.cast(number, tl.int64 if SIDE.huge else tl.int32)
 

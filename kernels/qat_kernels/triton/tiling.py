@@ -119,7 +119,7 @@ def as_tiled(layout: Layout) -> Layout:
 
 @lru_cache(maxsize=4096)
 def tiling_of(layout: Layout, run: int = 0, stochastic: bool = False) -> Tiling:
-    """With `run`, the tile is long enough in the cast's direction to rotate that many elements."""
+    """With `run`, the tile is long enough in the cast's direction to rotate that many."""
     slices = "" if not layout.stacked else "lines" if layout.lines == 1 else "batches"
     layout = as_tiled(layout)
     line_span, column_span = map(next_power_of_2, (layout.block_lines, layout.block_width))
