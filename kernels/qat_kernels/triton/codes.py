@@ -164,8 +164,8 @@ def unpack_tiles(
     LINES: tl.constexpr = TILING.lines
     COLUMNS: tl.constexpr = TILING.columns
     GROUP: tl.constexpr = 4 if SLOT == 6 else 8 if SLOT < 8 else 1
-    width = multiple_of(width, COLUMNS.multiple)
-    block_width = multiple_of(block_width, COLUMNS.block_multiple)
+    width = multiple_of(width, TILING.width_multiple)
+    block_width = multiple_of(block_width, TILING.block_multiple)
     band, program = tl.program_id(0) // column_programs, tl.program_id(0) % column_programs
     batch, line_program = 0, band
     if TILING.batched:

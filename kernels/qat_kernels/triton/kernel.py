@@ -74,8 +74,8 @@ def cast_tiles(
     COLUMNS: tl.constexpr = TILING.columns
     ROTATES_ONLY: tl.constexpr = STAGE == "rotate" or STAGE == "unrotate"
     HANDS: tl.constexpr = TILING.hands(source.dtype.element_ty.primitive_bitwidth)
-    width = multiple_of(width, COLUMNS.multiple)
-    block_width = multiple_of(block_width, COLUMNS.block_multiple)
+    width = multiple_of(width, TILING.width_multiple)
+    block_width = multiple_of(block_width, TILING.block_multiple)
     if amax_table is not None:
         amax_table = amax_table.to(tl.pointer_type(tl.int32))
     program = tl.program_id(0)

@@ -27,8 +27,6 @@ class Side:
         exact: Each block fills its span, so the places are consecutive.
         chunked: A block is longer than its span, so several programs share it.
         grouped: The places fall in aligned groups of eight, which can share one Philox call.
-        multiple: The largest power of two, up to 16, that divides the tensor's size on this side.
-        block_multiple: The same for a block's size.
         huge: Offsets in the tensor need 64 bits, which take twice the registers.
         used: The places of a span that a block can reach, in whole eighths. Where a thread's
             turn lies past them, the compiler drops its work.
@@ -39,8 +37,6 @@ class Side:
     exact: bool
     chunked: bool
     grouped: bool
-    multiple: int
-    block_multiple: int
     huge: bool
     used: int
 
@@ -61,6 +57,8 @@ class Tiling:
         short: The tensor's memory ends before its last matrix does.
         in_pairs: Each thread takes two columns of sixteen lines, and not sixteen bytes of a line.
             Random bits triple the registers that an element needs, and this halves the elements.
+        width_multiple: The largest power of two, up to 16, that divides the width.
+        block_multiple: The same for a block's width.
     """
 
     lines: Side
@@ -71,6 +69,8 @@ class Tiling:
     slices: str
     short: bool
     in_pairs: bool
+    width_multiple: int
+    block_multiple: int
 
     @property
     def one_pass(self) -> bool:
@@ -98,14 +98,14 @@ class Tiling:
         elements, each with a scale to work out for itself.
         """
         is_small = 1 < self.columns.span <= 128 and self.lines.places * self.columns.places >= 256
-        return not self.across and self.columns.multiple <= 2 and is_small
+        return not self.across and self.width_multiple <= 2 and is_small
 
     def hands(self, bits: int) -> int:
         """Among how many threads Triton deals the lines of blocks that run across them.
 
         This follows its rule for coalescing. Were that to change, only the speed would.
         """
-        vector = min(2 if self.in_pairs else 128 // bits, self.columns.multiple)
+        vector = min(2 if self.in_pairs else 128 // bits, self.width_multiple)
         threads = 32 * self.warps * vector // self.columns.places
         return max(1, min(threads, self.lines.places)) if self.across else 1
 
@@ -134,7 +134,8 @@ def tiling_of(layout: Layout, run: int = 0, stochastic: bool = False) -> Tiling:
 
     # Blocks across lines get a tile that one warp can hold, which spares barriers.
     tile = WARP_TILE if layout.across and line_span >= layout.block_lines else TILE
-    if not layout.across and is_sparse(column_span, used_of(column_span, layout.block_width)):
+    used = used_of(column_span, layout.block_width)
+    if not layout.across and is_sparse(column_span, used):
         tile = WARP_TILE
     # Across lines, eight of them share each Philox call.
     fewest_lines = min(8, next_power_of_2(layout.lines)) if layout.across else 1
@@ -148,14 +149,16 @@ def tiling_of(layout: Layout, run: int = 0, stochastic: bool = False) -> Tiling:
         lines = max(line_span, run_lines, min(tile // width, next_power_of_2(padded_lines)))
     huge = layout.numel > 2**30
     return Tiling(
-        _side(layout.lines, layout.block_lines, line_span, lines, huge),
-        _side(layout.width, layout.block_width, column_span, width, huge),
-        layout.batches > 1,
-        layout.across,
-        layout.whole,
-        slices,
-        layout.missing > 0,
-        stochastic and layout.across and max(line_span, run) <= 16 and 2 <= width <= 128,
+        _side(layout.lines, layout.block_lines, line_span, lines, huge, line_span),
+        _side(layout.width, layout.block_width, column_span, width, huge, used),
+        batched=layout.batches > 1,
+        across=layout.across,
+        whole=layout.whole,
+        slices=slices,
+        short=layout.missing > 0,
+        in_pairs=stochastic and layout.across and max(line_span, run) <= 16 and 2 <= width <= 128,
+        width_multiple=gcd(layout.width, 16),
+        block_multiple=gcd(layout.block_width, 16),
     )
 
 
@@ -168,13 +171,10 @@ def holds_runs(layout: Layout, run: int) -> bool:
     return fits and (side.exact or block % run == side.span % run == 0)
 
 
-def _side(size: int, block: int, span: int, places: int, huge: bool) -> Side:
+def _side(size: int, block: int, span: int, places: int, huge: bool, used: int) -> Side:
     count = 1 if block > span else places // span
     aligned = block == span or (span >= 8 and (block % 8 == 0 or block == size))
-    grouped, multiples = aligned and count * span >= 8, (gcd(size, 16), gcd(block, 16))
-    return Side(
-        count, span, block == span, block > span, grouped, *multiples, huge, used_of(span, block)
-    )
+    return Side(count, span, block == span, block > span, aligned and count * span >= 8, huge, used)
 
 
 def used_of(span: int, block: int) -> int:

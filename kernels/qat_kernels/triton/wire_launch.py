@@ -23,7 +23,7 @@ class GroupTiling:
         short: Which groups hold fewer values than codes: "none", the "last", or the last of
             "each row". Unless it is "each row", the kernels see the values as one long row.
         group_multiple: The largest power of two, up to 16, that divides the group.
-        length_multiple: The same for the length of a row.
+        length_multiple: The same for the length of the rows, where each is short.
         aligned: The bytes start on a word's boundary.
         in_fours: MX4 groups are written four at a time, in whole words.
         bytewise: Some MX4 groups are not.
@@ -82,7 +82,7 @@ def _group_launcher(
         chunked=group > span,
         short=short,
         group_multiple=gcd(group, 16),
-        length_multiple=gcd(length, 16),
+        length_multiple=gcd(length, 16) if short == "each row" else 1,
         aligned=aligned,
         in_fours=in_fours,
         bytewise=not in_fours or groups % 4 != 0,
