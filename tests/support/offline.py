@@ -190,14 +190,14 @@ def main(target):
         kernel, programs, warps = launcher.kernel, launcher.programs, launcher.warps
         arguments = *tensors, *launcher.numbers
         compiled = kernel.warmup(source, *arguments, grid=(1,), num_warps=warps, **launch.OPTIONS)
-        facts = {"bytes": source.element_size(), "binary": len(compiled.kernel)}
+        values = source if source.is_floating_point() else tensors[0]
+        facts = {"bytes": values.element_size(), "binary": len(compiled.kernel)}
         sizes = zip(kernel.arg_names[1:], arguments, strict=True)
         facts["wide"] = [
             compiled.src.signature[key]
             for key, size in sizes
             if type(size) is int and size >= 2**31
         ]
-        values = source if source.is_floating_point() else tensors[0]
         per_thread = values.numel() / programs / warps / 32
         report[name].append(facts | (describe(compiled, per_thread) if target == "sm_90" else {}))
 
