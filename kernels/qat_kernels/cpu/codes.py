@@ -61,9 +61,10 @@ def nearest_codes(scaled: Value, plan: Plan) -> Value:
     binade = binade_of(magnitude, grid)
     magnitude = past_ties(magnitude) if plan.rounding == "nearest_away" else magnitude
     # The low bits of this sum count the steps in the binade, and its exponent lies far above them.
-    steps = (magnitude + magic_for(binade, grid)).view(I32)
-    codes = steps + (binade >> 23 - grid.precision) - ((grid.low + 127) << grid.precision)
     sign_bit = 1 << grid.bits - 1
+    rebias = -((grid.low + 127) << grid.precision) % sign_bit  # even, so ties go the same way
+    steps = (magnitude + (magic_for(binade, grid).view(I32) + rebias).view(F32)).view(I32)
+    codes = steps + (binade >> 23 - grid.precision)
     return codes & sign_bit - 1 | scaled.view(I32) >> 32 - grid.bits & ~(sign_bit - 1)
 
 

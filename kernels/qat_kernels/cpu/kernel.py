@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qat_kernels.cpu.codes import Packed, encode_values, store_codes
-from qat_kernels.cpu.memory import FRACTION, INF, MAGNITUDE, Elements
+from qat_kernels.cpu.memory import FRACTION, INF, MAGNITUDE, Elements, Known
 from qat_kernels.cpu.noise import Noise, random_fraction
 from qat_kernels.cpu.panels import Lines, Panel, Place, Task, panels
 from qat_kernels.cpu.rotation import rotated_task
@@ -156,7 +156,7 @@ class _Cast:
                     self._store_codes(scaled, rounded, place)
                 else:
                     values = rescaled(scaled, rounded, decode, plan)
-                    result.store(column, count, values, _stays_in_bf16(plan))
+                    result.store(column, count, values, _known_of_results(self.variant))
 
     def _scaled(
         self, values: Value, place: Place, scales: "_ScaleBuffers | None"
@@ -276,11 +276,12 @@ class _ScaleBuffers:
         return self._panel.at(self._parts[0], place), self._panel.at(self._parts[1], place)
 
 
-def _stays_in_bf16(plan: Plan) -> bool:
-    """Whether a bf16 value is still one after this cast, so that it needs no second rounding.
-
-    Under a power of two, the result is the value itself, one of fewer bits, or the largest.
-    """
-    grid = plan.grid
+def _known_of_results(variant: Variant) -> Known:
+    grid = variant.plan.grid
+    # Under a power of two, a bf16 value becomes itself, one of fewer bits, or the largest.
     few_bits = grid.bits <= 8 and grid.precision <= 7 and grid.emax - grid.precision >= -6
-    return plan.scale in ("none", "e8m0") and few_bits
+    if variant.plan.scale in ("none", "e8m0") and few_bits:
+        return "exact"
+    # A moderate amax is at least 2^-64, and the least e4m3fn scale is over 2^-18 of the largest.
+    span = grid.emax + 1 - (grid.low - grid.precision)
+    return "normal" if variant.moderate and span <= 44 else None

@@ -1,6 +1,6 @@
 """Moving vectors between a tensor's dtype and fp32."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -15,6 +15,7 @@ from qat_kernels.cpu.vectors import (
     Value,
     minimum,
     where,
+    x86_bf16,
 )
 
 SIGN = 0x80000000
@@ -25,6 +26,9 @@ NAN = 0x7FC00000
 # fp32's exponent bias less fp16's, and fp16's smallest normal number, as fp32 bits.
 _REBIAS = 112 << 23
 _FP16_NORMAL = 113 << 23
+
+# What shortens the rounding to bf16: that the values are bf16 already, or that none is subnormal.
+Known: TypeAlias = Literal["exact", "normal"] | None
 
 
 class Elements(NamedTuple):
@@ -46,9 +50,9 @@ class Elements(NamedTuple):
         mask = MAGNITUDE if self.dtype == torch.float32 else 0x7FFF
         return (self.pointer + index).load(count, lanes) & mask
 
-    def store(self, index: Value, count: Value | None, values: Value, exact: bool = False) -> None:
-        """Round to the dtype, unless the values are known to be `exact` in it."""
-        (self.pointer + index).store(narrowed(values, self.dtype, exact), count)
+    def store(self, index: Value, count: Value | None, values: Value, known: Known = None) -> None:
+        """Round to the dtype."""
+        (self.pointer + index).store(narrowed(values, self.dtype, known), count)
 
 
 def widened(bits: Value, dtype: torch.dtype) -> Value:
@@ -60,13 +64,15 @@ def widened(bits: Value, dtype: torch.dtype) -> Value:
     return bits.view(F16).to(F32) if runtime.converts_fp16() else _from_fp16(bits.to(I32))
 
 
-def narrowed(values: Value, dtype: torch.dtype, exact: bool = False) -> Value:
+def narrowed(values: Value, dtype: torch.dtype, known: Known = None) -> Value:
     """The bits in `dtype`, with ties to even. For bf16, the low 16 bits of a NaN must be zero."""
     bits = values.view(I32)
     if dtype == torch.float32:
         return bits
     if dtype == torch.bfloat16:
-        return (bits >> 16 if exact else _shifted_to_nearest(bits, 16)).to(I16)
+        if known == "normal" and runtime.has_feature("avx512bf16"):
+            return x86_bf16(values)
+        return (bits >> 16 if known == "exact" else _shifted_to_nearest(bits, 16)).to(I16)
     return values.to(F16).view(I16) if runtime.converts_fp16() else _to_fp16(bits).to(I16)
 
 

@@ -57,10 +57,12 @@ def rotated_task(
 ) -> Lines:
     """Rotate a task into a buffer of the tensor's dtype, from which it is then cast."""
     dtype = source(task.top).dtype
-    room = buffer(I32 if dtype == torch.float32 else I16, ROTATED_ELEMENTS)
+    room = buffer(I32 if dtype == torch.float32 else I16, 2 * ROTATED_ELEMENTS)
+    # Long lines are set apart, or a column of them would fall in one set of the cache.
+    stride = sizes.task_width + where(sizes.task_width < 256, sizes.width & 0, 2 * LANES)
 
     def rotated(line: Value) -> Elements:
-        return Elements(room + ((line - task.top) * sizes.task_width - task.left), dtype)
+        return Elements(room + ((line - task.top) * stride - task.left), dtype)
 
     for line, column, count, values in rotated_vectors(source, task, size, across, ragged):
         (source(line).pointer + (column + sizes.ahead)).prefetch()

@@ -82,7 +82,11 @@ def processor() -> tuple[str, str]:
 
 def converts_fp16() -> bool:
     """Whether the processor does. LLVM would otherwise call a library that may not be loaded."""
-    return bool({"+f16c", "+neon"} & set(processor()[1].split(",")))
+    return has_feature("f16c") or has_feature("neon")
+
+
+def has_feature(name: str) -> bool:
+    return f"+{name}" in processor()[1].split(",")
 
 
 def _compile(source: str, name: str) -> int:

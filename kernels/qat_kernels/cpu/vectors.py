@@ -150,6 +150,11 @@ def intrinsic(name: str, *values: Value, result: Element = None) -> Value:
     return _call(f"llvm.{name}.{_suffix(kind)}", result or kind, *(x.raw for x in values))
 
 
+def x86_bf16(values: Value) -> Value:
+    """AVX-512's rounding to bf16, which takes subnormals for zero."""
+    return _call("llvm.x86.avx512bf16.cvtneps2bf16.512", _type(I16, LANES), values.raw)
+
+
 class Pointer:
     """An address and the type that lies there. Indices count elements; nothing need be aligned."""
 

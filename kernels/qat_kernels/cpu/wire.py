@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qat_kernels.cpu.codes import decode_values, load_codes, nearest_codes, store_codes
-from qat_kernels.cpu.memory import INF, MAGNITUDE, NAN, SIGN, Elements, widened
+from qat_kernels.cpu.memory import INF, MAGNITUDE, NAN, SIGN, Elements, Known, widened
 from qat_kernels.cpu.noise import random_fraction
 from qat_kernels.cpu.panels import Lines, Panel, Place, Task, panels
 from qat_kernels.cpu.rounding import limited, round_scaled, signed
@@ -67,8 +67,10 @@ class Arguments(NamedTuple):
 def grouped_task(variant: Variant, number: Value, sizes: Sizes, arguments: Arguments) -> None:
     """A task of MX4 or of FP8 rowwise, whose groups are the blocks of the panels."""
     task = Task.numbered(number, sizes)
-    # Where MX4 has chosen its own scale, a bf16 value stays one.
-    is_exact = (variant.plan.kind, variant.stage) == ("mx4", "round_trip")
+    known: Known = None
+    if variant.stage == "round_trip":
+        # Under MX4's own scale a bf16 value stays one, and FP8's scale is at most 1e20.
+        known = "exact" if variant.plan.kind == "mx4" else "normal"
     source, result = (
         task.lines_of(Elements.at(address, variant.dtype), sizes) for address in arguments[:2]
     )
@@ -89,7 +91,7 @@ def grouped_task(variant: Variant, number: Value, sizes: Sizes, arguments: Argum
                 scaled = groups.scaled(values_in, place)
                 magnitude, sign = round_scaled(scaled, groups.write), scaled.view(I32) & SIGN
             values = groups.restored(magnitude, sign, place)
-            values_out.store(place.column, place.used, values, is_exact)
+            values_out.store(place.column, place.used, values, known)
         if variant.stage == "encode":
             groups.finish()
 
@@ -108,7 +110,7 @@ def bf16_task(variant: Variant, number: Value, sizes: Sizes, arguments: Argument
             continue
         values = widened(halves, torch.bfloat16)
         values = _within(values, variant.plan.read) if variant.dtype == torch.float16 else values
-        Elements.at(arguments.result, variant.dtype).store(index, count, values, exact=True)
+        Elements.at(arguments.result, variant.dtype).store(index, count, values, "exact")
 
 
 def _within(values: Value, plan: Plan) -> Value:
