@@ -22,7 +22,7 @@ SECTIONS = {
     "rotations": ("A rotated cast, over the same cast without", rotation_rows, 31),
     "codecs": ("Wire codecs, over x.clone()", codec_rows, 31),
     "steps": ("Forward and backward, over float", step_rows, 31),
-    "generation": ("Generation with weights cast once, over float", generation_rows, 7),
+    "generation": ("Generation with weights cast once, over float", generation_rows, 11),
     "host": ("Host time, over nn.Linear", host_rows, 21),
     "compiled": ("Host time when compiled, over eager", compiled_rows, 11),
     "overheads": ("Overheads", overhead_rows, 11),

@@ -50,7 +50,7 @@ def step_rows(size: int, device: torch.device, rounds: int) -> Iterator[Row]:
 
 
 def generation_rows(size: int, device: torch.device, rounds: int) -> Iterator[Row]:
-    """Greedy generation of 16 tokens in bf16, after a prompt of 16."""
+    """Greedy generation of 16 tokens in bf16, after a prompt of 16, by a calibrated model."""
     model = _llama(size, 30, device).eval()
     prompt = torch.randint(model.config.vocab_size, (1, 16), device=device)
 
@@ -58,7 +58,8 @@ def generation_rows(size: int, device: torch.device, rounds: int) -> Iterator[Ro
         return partial(model.generate, prompt, min_new_tokens=16, max_new_tokens=16, pad_token_id=0)
 
     for spec in ("mxfp4", "fp8", "nvfp4"):
-        once, each_time = (qat.prepare(copy.deepcopy(model), spec) for _ in range(2))
+        once = qat.calibrate(qat.prepare(copy.deepcopy(model), spec), [prompt])
+        each_time = copy.deepcopy(once)
         with qat.cached_weights(once):
             models = {"float": model, "once": once, "each time": each_time}
             times = interleaved({name: generate(m) for name, m in models.items()}, device, rounds)
