@@ -90,11 +90,11 @@ assert os.waitpid(child, 0)[1] == 0
     run_python("-c", code, OMP_NUM_THREADS=2)
 
 
-def test_a_new_size_compiles_no_new_kernel(monkeypatch):
+def test_a_new_size_or_amax_compiles_no_new_kernel(monkeypatch):
     casts = [Cast.preset("fp8_row"), STOCHASTIC, Cast.preset("mxfp4", hadamard=32)]
 
     def cast_all(rows, length):
-        for cast in casts:
+        for cast in (*casts, Cast.preset("fp8", amax=rows)):
             quantize(torch.randn(rows, 32 * length), cast)
             quantize(torch.randn(32 * length, rows), cast, 0)
 

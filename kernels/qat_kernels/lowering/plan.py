@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import ClassVar
 
 import torch
@@ -144,11 +144,16 @@ class Plan:
         }.get(self.rounding, (never, never))
 
 
+# Casts that differ only in what a kernel is told at run time, such as a fixed amax, get one plan
+# and so share their compiled kernels.
+_shared_plan = cache(Plan)
+
+
 @lru_cache(maxsize=1024)
 def plan_for(cast: Cast, dtype: torch.dtype) -> Plan:
     grid = Grid.of(cast.format, fixed_point=cast.scale == "e8m0")
     nonfinite = "inf" if cast.format.has_inf else "nan"
-    return Plan(
+    return _shared_plan(
         grid=grid,
         scale="none" if cast.block is None else cast.scale,
         rule=str(cast.scale_rounding)

@@ -9,6 +9,7 @@ from torch import nn
 
 import qat
 from qat import Spec, layers
+from qat_kernels import cpu
 from qat_kernels.cpu import launch
 from support import operator_counts
 from support.models import llama, mlp, results, tokens
@@ -45,8 +46,10 @@ def test_an_observer_sees_its_own_tensor_and_only_within_the_block():
 @pytest.fixture
 def measurements(monkeypatch):
     """Each pass over a tensor for its amax, by an operator of its own or inside a cast."""
-    calls, measure = [], launch._measured
-    monkeypatch.setattr(launch, "_measured", lambda *args: calls.append(1) or measure(*args))
+    calls = []
+    for module, name in ((launch, "_measured"), (cpu, "rotated_amax")):
+        measure = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, f=measure: calls.append(1) or f(*args))
     return calls
 
 
