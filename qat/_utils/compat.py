@@ -20,6 +20,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+from qat_kernels import addresses
+
 # ---- torch: autograd
 
 
@@ -65,7 +67,8 @@ def write_count(x: Tensor) -> int:
 def mark_copy_on_write(x: Tensor) -> bool:
     """Mark x's storage until its address is next taken. False if torch did not allocate it."""
     try:
-        torch._lazy_clone(x.detach())
+        with addresses.lock:
+            torch._lazy_clone(x.detach())
     except RuntimeError:
         return False
     return True

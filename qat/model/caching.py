@@ -1,5 +1,6 @@
 """`cached_weights`: casting each weight once, for evaluation and generation."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -44,7 +45,8 @@ def cached_weights(model: Model) -> Iterator[Model]:
     """
     layers = {n: layer for n, layer in quantized_layers(model).items() if _holds_weights(layer)}
     caches = {name: open_blocks(layer).cache for name, layer in layers.items()}
-    vacated = [writes.make_watchable(x) for x in _sources(model, layers.values())]
+    mappings = functools.cache(writes.private_file_mappings)
+    vacated = [writes.make_watchable(x, mappings) for x in _sources(model, layers.values())]
     for cache in caches.values():
         cache.open()
     try:

@@ -7,7 +7,8 @@ torch cannot resize a storage that has one.
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Self
 from weakref import WeakValueDictionary
 
@@ -16,6 +17,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from qat._utils import compat
 
+_MEMORY_MAP = Path("/proc/self/maps")
 # Held while marks go on or come off.
 lock = threading.RLock()
 # By the id of the storage, which the watch keeps alive.
@@ -109,8 +111,23 @@ def _mark(x: Tensor) -> bool:
     return compat.mark_copy_on_write(x)
 
 
-def make_watchable(x: Tensor) -> UntypedStorage | None:
-    """Move a tensor that is mapped from a file, and has no alias, into torch's own memory.
+def can_mark(x: Tensor) -> bool:
+    """Whether a CPU tensor's memory is surely torch's alone."""
+    storage = x.untyped_storage()
+    return storage.resizable() and not storage.is_shared()
+
+
+def private_file_mappings() -> list[range]:
+    """The addresses at which this process has files mapped so that no other sees its writes."""
+    if not _MEMORY_MAP.exists():
+        return []
+    rows = [line.split() for line in _MEMORY_MAP.read_bytes().splitlines()]
+    spans = [row[0] for row in rows if row[1].endswith(b"p") and int(row[4])]
+    return [range(*(int(end, 16) for end in span.split(b"-"))) for span in spans]
+
+
+def make_watchable(x: Tensor, mappings: Callable[[], list[range]]) -> UntypedStorage | None:
+    """Move a tensor that lies in one of `mappings`, and has no alias, into torch's own memory.
 
     Returns the storage that it has left, which another thread may still be reading.
     """
@@ -119,6 +136,10 @@ def make_watchable(x: Tensor) -> UntypedStorage | None:
     with lock:
         storage = x.untyped_storage()
         if storage.resizable() or storage.is_shared() or compat.storage_users(storage) > 1:
+            return None
+        # Any other foreign memory has an owner, such as a NumPy array, who may go on writing.
+        address = storage.data_ptr()
+        if not any(address in mapping for mapping in mappings()):
             return None
         with torch.inference_mode(x.is_inference()):
             x.data = x.detach().clone()
@@ -146,5 +167,7 @@ def _bytes(storage: UntypedStorage) -> Tensor:
 
 
 def _checksum(contents: Tensor) -> Tensor:
-    whole = len(contents) // 8 * 8
-    return contents[:whole].view(torch.int64).sum() + contents[whole:].sum()
+    """Each 64 bytes are weighted by their place, so that moving rows changes it too."""
+    whole = len(contents) // 64 * 64
+    sums = torch.cat([contents[:whole].view(torch.int64).view(-1, 8).sum(1), contents[whole:]])
+    return (sums * torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device)).sum()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qat_kernels.addresses import addresses
 from qat_kernels.cpu import kernel, passes, runtime
 from qat_kernels.cpu import wire as codecs
 from qat_kernels.cpu.codes import Packed
@@ -46,15 +47,14 @@ def cast(call: Call) -> None:
     gain = None
     if layout.whole and plan.rule == "mse":
         stages, gain = ["gain", *stages], x.new_zeros(layout.batches, dtype=torch.int64)
-    tensors = x, out, grad, rows, seed, tensor_amax, own_amax, gain
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    tensors = addresses(x, out, grad, rows, seed, tensor_amax, own_amax, gain)
     slot, packed = (0, _NO_PACKING) if packing is None else (packing.slot, _fields(packing))
     # Reading the amax here saves NVFP4 two of its 19 instructions for each vector.
     moderate = plan.scale == "e4m3fn" and not layout.stacked and _is_moderate(tensor_amax, plan)
     options = layout, plan, x.dtype, slot, rows is not None, tensor_amax is not None, moderate
     for stage in stages:
         launch, unit = _cast_launcher(stage, *options, runtime.threads())
-        launch(*addresses, unit, *packed)
+        launch(*tensors, unit, *packed)
 
 
 def fuses_rotation(layout: Layout, size: int) -> bool:
@@ -66,7 +66,7 @@ def unpack(packing: Packing, out: Tensor, layout: Layout, plan: Plan) -> None:
     """Write the values that `packing` holds to `out`."""
     result = out.new_empty(layout.numel) if layout.missing else out
     launch = _unpack_launcher(layout, plan, out.dtype, packing.slot, runtime.threads())
-    launch(0, result.data_ptr(), 0, *_fields(packing))
+    launch(*addresses(None, result, None), *_fields(packing))
     if layout.missing:
         out.view(-1).copy_(result[: out.numel()])
 
@@ -85,14 +85,14 @@ def rotated_amax(x: Tensor, runs: int, size: int, inner: int) -> Tensor:
     """The largest magnitude in the rotation of `x`, which is dense as [runs, size, inner]."""
     result = x.new_zeros((), dtype=torch.float32)
     launch = _rotation_launcher(runs, size, inner, passes.rotated_amax_task, x.dtype, size)
-    launch(x.data_ptr(), result.data_ptr(), 0)
+    launch(*addresses(x, result, None))
     return result
 
 
 def rotate(x: Tensor, out: Tensor, runs: int, size: int, inner: int, inverse: bool) -> None:
     """Write the rotation of `x`, dense as [runs, size, inner], to `out`."""
     launch = _rotation_launcher(runs, size, inner, passes.rotate_task, x.dtype, size, inverse)
-    launch(x.data_ptr(), out.data_ptr(), 0)
+    launch(*addresses(x, out, None))
 
 
 def wire(call: WireCall) -> None:
@@ -107,8 +107,7 @@ def wire(call: WireCall) -> None:
         layout = Layout(1, lines, width, 1, group, across=False, whole=False)
     # FBGEMM's pad words count from one further off where several rows fill their buckets exactly.
     numbers = count, size, padding, rows > 1 and padding == 0
-    addresses = source.data_ptr(), result.data_ptr(), 0 if seed is None else seed.data_ptr()
-    _wire_launcher(stage, layout, plan, dtype)(*addresses, *numbers)
+    _wire_launcher(stage, layout, plan, dtype)(*addresses(source, result, seed), *numbers)
 
 
 def _measured(
@@ -117,7 +116,7 @@ def _measured(
     if zeros is None:
         zeros = x.new_zeros(layout.batches if layout.stacked else (), dtype=torch.float32)
     launch = _amax_launcher(layout, x.dtype, rows is not None)
-    launch(x.data_ptr(), zeros.data_ptr(), 0 if rows is None else rows.data_ptr())
+    launch(*addresses(x, zeros, rows))
     return zeros
 
 
@@ -133,8 +132,7 @@ def _padded(x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
 def _fields(packing: Packing) -> tuple[int, ...]:
     """The fields of `Packed`."""
     codes, _, scales, amax = packing
-    addresses = codes.data_ptr(), scales.data_ptr(), 0 if amax is None else amax.data_ptr()
-    return *addresses, codes.stride(0), scales.stride(0)
+    return *addresses(codes, scales, amax), codes.stride(0), scales.stride(0)
 
 
 @cache

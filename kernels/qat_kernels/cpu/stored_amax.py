@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qat_kernels import addresses
 from qat_kernels.lowering.call import AMAX_DECAY, AmaxUpdate
 
 _DECAY = np.float32(AMAX_DECAY)
@@ -14,7 +15,8 @@ _DECAY = np.float32(AMAX_DECAY)
 def update_amax(update: AmaxUpdate) -> Tensor:
     """Carry out `update`, and return the amax that was stored before it."""
     current, stored, row, length, rule, pass_id, replay = update
-    amax, values = current.item(), stored.numpy().reshape(-1, length)[row]
+    with addresses.lock:
+        amax, values = current.item(), stored.numpy().reshape(-1, length)[row]
     before = np.array((values[0] if length == 1 else values.max()) or amax, np.float32)
     if pass_id is not None and replay is not None:
         pairs = replay.numpy()

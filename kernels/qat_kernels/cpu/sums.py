@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qat_kernels.addresses import addresses
 from qat_kernels.cpu import runtime
 from qat_kernels.cpu.memory import MAGNITUDE, Elements, narrowed
 from qat_kernels.cpu.passes import largest_lane, raise_amax
@@ -38,8 +39,7 @@ class _Arguments(NamedTuple):
 
 def sum_rows(x: Tensor, out: Tensor, divisor: int, amax: Tensor | None) -> None:
     """Write the sum of x's rows over `divisor` to `out`, and raise `amax` to its amax."""
-    addresses = x.data_ptr(), out.data_ptr(), 0 if amax is None else amax.data_ptr()
-    job = struct.pack("6q", *addresses, *x.shape, divisor)
+    job = struct.pack("6q", *addresses(x, out, amax), *x.shape, divisor)
     _kernel(x.dtype).run(job, -(-out.numel() // _COLUMNS), 1)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qat_kernels import addresses
 from qat_kernels.cast import Cast
 from qat_kernels.lowering.call import AmaxUpdate, Call, Packing
 from qat_kernels.lowering.layout import Layout
@@ -39,9 +40,10 @@ class Launcher:
             with torch.cuda.device(device):  # Triton launches on the current device
                 return self(*tensors)
         # Triton specialises a kernel on each pointer's type, and on its 16-byte alignment.
-        key = device, *[None if x is None else (x.dtype, x.data_ptr() % 16) for x in tensors]
-        if (run := self._compiled.get(key)) is not None:
-            return run(*tensors, *self.numbers)
+        with addresses.lock:
+            key = device, *[None if x is None else (x.dtype, x.data_ptr() % 16) for x in tensors]
+            if (run := self._compiled.get(key)) is not None:
+                return run(*tensors, *self.numbers)
 
         if not (tensors[0].is_cuda or INTERPRETED):
             raise ValueError(

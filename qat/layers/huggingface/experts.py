@@ -6,11 +6,12 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qat._utils import compat
 from qat.layers.base import QuantLayer, WeightPart
 from qat.layers.quantizers import LayerQuantizers
+from qat.ops import writes
 from qat.ops.autograd import Pass, quantized_product
 from qat.ops.grouped_product import GroupedMatmul
 from qat.ops.grouped_quantizer import GroupedQuantizer
@@ -90,7 +91,20 @@ class ExpertsLayer(QuantLayer):
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or not x.is_cpu:
             return True
         # The CPU has no device to wait for, and a few tokens leave most weights with no use.
-        return 2 * len(x) >= len(self.down_proj) or self.weight_cache is not None
+        return 2 * len(x) >= len(self.down_proj) or self._keeps_stacks(x)
+
+    def _keeps_stacks(self: Any, x: Tensor) -> bool:
+        """Whether `qat.cached_weights` holds whole stacks, and using them changes no result."""
+        cache, casts = self.weight_cache, (self.spec.input, self.spec.weight)
+        if cache is None or self.spec.weight is None or any(c and c.is_random for c in casts):
+            return False
+        for name, product in zip(self._names(), self.product_names, strict=True):
+            if cache.find(name, settings_of(self, x)) is None:
+                sources = self._sources(name, self.quantizers.by_role[product]["weight"])
+                weights = [each for each in sources.tensors if isinstance(each, nn.Parameter)]
+                if not (sources.can_keep and all(map(writes.can_mark, weights))):
+                    return False
+        return True
 
     def _at_once(self: Any, x: Tensor, chosen: Tensor) -> Tensor:
         groups = Groups(chosen, len(self.down_proj), self.quantizers.page_sizes)
@@ -129,6 +143,15 @@ class ExpertsLayer(QuantLayer):
         settings = settings_of(self, x)
         if (kept := cache.find(name, settings)) is not None:
             return kept
+
+        def cast() -> Tensor:
+            weights = self._matrices(name)
+            call = Pass(matmul, quantizers, self, (x,), weights, False)
+            return call.cast(quantizers.weight_unless_precast, weights)[0]
+
+        return cache.fill(name, settings, self._sources(name, each), cast)
+
+    def _sources(self, name: str, each: list[Quantizer]) -> Sources:
         sources = Sources()
         sources.parameter(self, name)
         sources.entry(vars(self), "quantizers")
@@ -137,13 +160,7 @@ class ExpertsLayer(QuantLayer):
             self.lora_links[name].add_sources(sources)
         for own in each:
             sources.quantizer(own, self, phase_of(self))
-
-        def cast() -> Tensor:
-            weights = self._matrices(name)
-            call = Pass(matmul, quantizers, self, (x,), weights, False)
-            return call.cast(quantizers.weight_unless_precast, weights)[0]
-
-        return cache.fill(name, settings, sources, cast)
+        return sources
 
     def _one_by_one(self: Any, x: Tensor, chosen: Tensor) -> Tensor:
         counts = chosen.new_zeros(len(self.down_proj) + 1)

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import qat
 from qat import Cast, Spec, fake_quant
 from qat.spec import SPEC_PRESETS, as_spec
+from qat_recipes.tasks.language.inputs import cache_argument
 from support.models import SIZES, VOCABULARY, family, llama, results, tokens
 
 LENGTH = 44
@@ -70,7 +71,7 @@ def test_decoding_with_a_cache_equals_the_whole_pass(name, spec, calibrated):
         model.double().set_experts_implementation("eager")
     cache = hf.DynamicCache(config=model.config)
     pieces = ids.split([19, 1, 1, 1, 9, 1, 1, 10, 1], 1)
-    decoded = [model(piece, past_key_values=cache, use_cache=True).logits for piece in pieces]
+    decoded = [model(piece, use_cache=True, **{cache_argument(): cache}).logits for piece in pieces]
     assert_close(torch.cat(decoded, 1), model(ids).logits, atol=1e-5, rtol=1e-5)
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers as hf
 from torch.testing import assert_close
 
 import qat
@@ -16,8 +17,9 @@ from qat._utils import compat
 from qat.layers.huggingface.experts import ExpertsLayer
 from qat.ops import grouped_product
 from support import assert_same_bits, assert_same_values, operator_counts
-from support.models import family, results
+from support.models import SIZES, family, results
 
+BOTH = {"input": "mxfp4", "weight": "mxfp4"}
 FAMILIES = ["mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3"]
 PRESETS = ["mxfp4", "mxfp8", "fp8", "fp8_row", "nvfp4", "fp8_block"]
 PRETRAINING = [
@@ -248,3 +250,22 @@ def test_one_graph_serves_every_routing_and_length(name, spec):
         assert_close(results(compiled, *inputs), results(eager, *inputs))
     assert_close(list(compiled.buffers()), list(eager.buffers()), rtol=0, atol=0)
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("role", ["input", "weight", "shared memory"])
+@torch.no_grad()
+def test_cached_weights_casts_no_idle_expert_where_it_can_keep_none(role):
+    random = {role: Cast.preset("mxfp4", rounding="stochastic")} if role in BOTH else {}
+    sizes = SIZES | {"vocab_size": 9, "moe_intermediate_size": 32, "num_key_value_heads": 2}
+    config = hf.Qwen3MoeConfig(**sizes, num_experts=16, num_experts_per_tok=2)
+    model = qat.prepare(hf.Qwen3MoeForCausalLM(config), Spec(**BOTH | random)).eval()
+    model = model if random else model.share_memory()
+
+    def logits():
+        torch.manual_seed(1)
+        return model(torch.tensor([[5]])).logits
+
+    outside = logits()
+    with qat.cached_weights(model):
+        assert_same_bits(logits(), outside)
+        assert "grouped_matmul" not in operator_counts(logits)

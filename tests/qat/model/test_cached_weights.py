@@ -5,9 +5,11 @@ import ctypes
 import gc
 import io
 import pickle
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -398,3 +400,50 @@ def test_a_write_that_torch_cannot_see_is_an_error():
         run()
     with pytest.raises(TypeError, match="must be a torch"), qat.cached_weights("model"):
         pass
+
+
+def test_rows_that_are_moved_unseen_are_an_error_too():
+    layer = qat.prepare(nn.Linear(32, 8), "mxfp4")
+    address, flipped = layer.weight.data_ptr(), layer.weight.detach().flip(0)
+
+    @torch.no_grad()
+    def run():
+        with qat.cached_weights(layer):
+            layer(torch.randn(4, 32))
+            ctypes.memmove(address, flipped.data_ptr(), flipped.nbytes)
+
+    with pytest.raises(RuntimeError, match="was changed"):
+        run()
+
+
+@torch.no_grad()
+def test_a_weight_stays_in_the_array_that_it_came_from():
+    array, layer, x = np.ones((8, 32), np.float32), nn.Linear(32, 8, False), torch.ones(32)
+    layer.weight = nn.Parameter(torch.from_numpy(array))
+    with qat.cached_weights(qat.prepare(layer, "mxfp4")):
+        assert layer(x)[0] == 32
+        array *= 2
+        assert layer(x)[0] == 64
+    array *= 2
+    assert layer(x)[0] == 128
+
+
+def test_no_kernel_takes_a_weights_address_while_it_is_being_marked(monkeypatch):
+    layer, x, clone = qat.prepare(nn.Linear(32, 8), "mxfp4"), torch.randn(4, 32), torch._lazy_clone
+    address, readers = layer.weight.data_ptr(), []
+
+    def clone_while_another_thread_casts(weight):
+        second_owner = clone(weight)
+        readers.append(threading.Thread(target=qat.fake_quant, args=(weight, "mxfp4")))
+        readers[-1].start()
+        readers[-1].join(0.3)  # it would have moved the weight by now, if it were let in
+        return second_owner
+
+    layer(x)
+    monkeypatch.setattr(torch, "_lazy_clone", clone_while_another_thread_casts)
+    with qat.cached_weights(layer), torch.no_grad():
+        layer(x)
+        for reader in readers:
+            reader.join()
+    assert readers
+    assert layer.weight.data_ptr() == address

@@ -4,12 +4,14 @@ Transformers reads the mask to see if there is padding and, with no mask, reads 
 if rows are packed. Both are known before the batch leaves the CPU.
 """
 
+import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, LlamaModel
 from transformers.masking_utils import create_causal_mask
 
 # These use the mask only in attention and the cache only through `update`. Tests try each one.
@@ -29,6 +31,13 @@ class _NoCache(DynamicCache):
         return key_states, value_states
 
 
+@functools.cache
+def cache_argument() -> str:
+    """The name by which models take their cache, which transformers has changed."""
+    names = inspect.signature(LlamaModel.forward).parameters
+    return "cache" if "cache" in names else "past_key_values"
+
+
 def model_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that any causal language model takes."""
     given = {name: batch[name] for name in ("input_ids", "attention_mask") if name in batch}
@@ -45,7 +54,7 @@ def step_inputs(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     ):
         return inputs
     if not batch["is_padded"]:
-        return inputs | {"attention_mask": None, "past_key_values": _NoCache()}
+        return inputs | {"attention_mask": None, cache_argument(): _NoCache()}
     mask = batch["attention_mask"]
     if (getattr(config, "sliding_window", None) or torch.inf) < mask.shape[1]:
         return inputs  # its layers may need different masks
