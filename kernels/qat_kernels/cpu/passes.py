@@ -1,6 +1,5 @@
 """The kernels beside the cast: a tensor's amax, a rotation by itself, and unpacking."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from qat_kernels.cpu.memory import MAGNITUDE, NAN, Elements, narrowed, widened
 from qat_kernels.cpu.panels import Task, panels
 from qat_kernels.cpu.rotation import rotated_vectors
 from qat_kernels.cpu.rounding import limited, signed
-from qat_kernels.cpu.scales import power_of_two, two_level_decode
+from qat_kernels.cpu.scales import e8m0_value, two_level_decode
 from qat_kernels.cpu.tiling import Shape, Sizes
 from qat_kernels.cpu.vectors import (
     F32,
@@ -29,7 +28,7 @@ from qat_kernels.cpu.vectors import (
     when,
     where,
 )
-from qat_kernels.lowering.plan import E8M0_LIMIT, SCALE_GRID, Plan
+from qat_kernels.lowering.plan import SCALE_GRID, Plan
 
 
 class Arguments(NamedTuple):
@@ -57,7 +56,7 @@ def amax_task(
         for column, count in vectors(task.left, task.right, True, lanes):
             peak.set(maximum(peak.get(), values.magnitudes(column, count, lanes)))
     address = arguments.result + 4 * task.batch if stacked else arguments.result
-    raise_amax(address, largest_lane(peak.get()), dtype)
+    _raise_amax(address, _largest_lane(peak.get()), dtype)
 
 
 def rotated_amax_task(
@@ -68,8 +67,7 @@ def rotated_amax_task(
     for line, column, _, values in rotated_vectors(source, task, size, shape.across, shape.ragged):
         (source(line).pointer + (column + sizes.ahead)).prefetch()
         peak.set(maximum(peak.get(), values.view(I32) & MAGNITUDE))
-    # Rounding keeps their order, so only the largest need be rounded to the dtype.
-    raise_amax(arguments.result, narrowed(largest_lane(peak.get()).view(F32), dtype), dtype)
+    raise_amax_of_rounded(arguments.result, peak.get(), dtype)
 
 
 def rotate_task(
@@ -124,18 +122,24 @@ def unpack_task(
 def _decode_of(stored: Value, tensor_amax: Value, plan: Plan) -> Value:
     """What the elements of each block are multiplied by, from its stored scale."""
     if plan.scale == "e8m0":
-        return where(stored == 255, math.nan, power_of_two(stored.to(I32) - E8M0_LIMIT))
+        return e8m0_value(stored)
     if plan.scale == "e4m3fn":
         amax = Pointer(tensor_amax, I32)[0] & MAGNITUDE
         stored = two_level_decode(signed(*decode_values(stored.to(I32), SCALE_GRID)), amax, plan)
     return where(stored != stored, constant(NAN, I32).view(F32), stored)
 
 
-def largest_lane(values: Value) -> Value:
+def raise_amax_of_rounded(address: Value, peaks: Value, dtype: torch.dtype) -> None:
+    """Raise an amax to the largest of these fp32 magnitudes, as `dtype` would store it."""
+    # Rounding keeps their order, so only the largest need be rounded to the dtype.
+    _raise_amax(address, narrowed(_largest_lane(peaks).view(F32), dtype), dtype)
+
+
+def _largest_lane(values: Value) -> Value:
     return intrinsic("vector.reduce.smax", values, result=values.element)
 
 
-def raise_amax(address: Value, magnitude: Value, dtype: torch.dtype) -> None:
+def _raise_amax(address: Value, magnitude: Value, dtype: torch.dtype) -> None:
     amax, bits = Pointer(address, I32), widened(magnitude, dtype).view(I32)
     with when(bits > amax[0]):  # threads would otherwise contend for it at every task
         amax.atomic("max", bits)

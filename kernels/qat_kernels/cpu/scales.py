@@ -57,6 +57,11 @@ def power_of_two(exponent: Value) -> Value:
     return maximum((exponent + 127) << 23, 1 << 22).view(F32)
 
 
+def e8m0_value(stored: Value) -> Value:
+    """The scale that each stored byte stands for."""
+    return where(stored == 255, math.nan, power_of_two(stored.to(I32) - E8M0_LIMIT))
+
+
 def two_level_decode(stored: Value, tensor_amax: Value, plan: Plan) -> Value:
     """What an element is multiplied by, given its block's e4m3fn scale."""
     top, boost, peak = _tensor_level(tensor_amax, plan)

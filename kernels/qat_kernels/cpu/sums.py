@@ -9,8 +9,8 @@ from torch import Tensor
 
 from qat_kernels.addresses import addresses
 from qat_kernels.cpu import runtime
-from qat_kernels.cpu.memory import MAGNITUDE, Elements, narrowed
-from qat_kernels.cpu.passes import largest_lane, raise_amax
+from qat_kernels.cpu.memory import MAGNITUDE, Elements
+from qat_kernels.cpu.passes import raise_amax_of_rounded
 from qat_kernels.cpu.vectors import (
     F32,
     I32,
@@ -59,5 +59,4 @@ def _sum_task(dtype: torch.dtype, number: Value, job: _Arguments) -> None:
         result.store(column, count, values)
         peak.set(maximum(peak.get(), values.view(I32) & MAGNITUDE))
     with when(job.amax != 0):
-        # Rounding keeps their order, so only the largest need be rounded to the dtype.
-        raise_amax(job.amax, narrowed(largest_lane(peak.get()).view(F32), dtype), dtype)
+        raise_amax_of_rounded(job.amax, peak.get(), dtype)

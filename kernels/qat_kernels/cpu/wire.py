@@ -12,7 +12,7 @@ from qat_kernels.cpu.memory import INF, MAGNITUDE, NAN, SIGN, Elements, Known, w
 from qat_kernels.cpu.noise import random_fraction
 from qat_kernels.cpu.panels import Lines, Panel, Place, Task, panels
 from qat_kernels.cpu.rounding import limited, round_scaled, signed
-from qat_kernels.cpu.scales import e8m0_scales, poisoned, power_of_two
+from qat_kernels.cpu.scales import e8m0_scales, e8m0_value, poisoned
 from qat_kernels.cpu.tiling import Shape, Sizes
 from qat_kernels.cpu.vectors import (
     F32,
@@ -29,7 +29,7 @@ from qat_kernels.cpu.vectors import (
     when,
     where,
 )
-from qat_kernels.lowering.plan import E8M0_LIMIT, FP32_MAX, Plan
+from qat_kernels.lowering.plan import FP32_MAX, Plan
 from qat_kernels.lowering.wire import (
     FP8_EPSILON,
     MX4_HIGHEST_EXPONENT,
@@ -226,8 +226,7 @@ class _MX4(_Groups):
             self.decode.view(I32)[block] = self.trailer(group)[0].to(I32)
         for index in self.panel.block_vectors():
             stored = (self.decode.view(I32) + index).load()
-            decode = where(stored == 255, math.nan, power_of_two(stored - E8M0_LIMIT))
-            (self.decode + index).store(decode)
+            (self.decode + index).store(e8m0_value(stored))
 
     def write_scale(self, block: Value, trailer: Pointer) -> None:
         trailer[0] = (self.decode.view(I32)[block] >> 23).to(I8)

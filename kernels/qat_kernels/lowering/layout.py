@@ -60,11 +60,6 @@ class Layout(NamedTuple):
         """A stack of matrices that each have this layout."""
         return Layout(slices, *self[1:7], stacked=True, missing=missing)
 
-    @property
-    def slice(self) -> Layout:
-        """The layout of one matrix of a stack."""
-        return Layout(1, *self[1:7])
-
     @staticmethod
     @lru_cache(maxsize=4096)
     def flat(numel: int) -> Layout:
