@@ -13,9 +13,7 @@ from qat.ops.rotation import rotated
 from qat.spec import FORWARD_ROLES
 from qat_kernels.functional import (
     CastState,
-    apply_cast,
     checked_amax,
-    clip_gradient,
     draw_seed,
     measure_slices,
 )
@@ -35,6 +33,7 @@ class GroupedQuantizer(Quantizer):
         first = quantizers[0]
         super().__init__(first.role, first.cast, first.stored)
         self.is_precast, self._quantizers, self._groups = first.is_precast, quantizers, groups
+        self._casts_stack = True
         self._casts_tokens = not self.role.startswith("weight")
 
     def state(
@@ -79,9 +78,7 @@ class GroupedQuantizer(Quantizer):
         after: Tensor | None = None,
     ) -> Tensor:
         """As `Quantizer.values`."""
-        if isinstance(state, Uncast):
-            return rotated(x, self.cast, dim)
-        return apply_cast(x, self.cast, dim, self._of_slices(state), backend, None, after, True)
+        return super().values(x, dim, self._of_slices(state), backend, None, after)
 
     def clip(
         self,
@@ -93,10 +90,7 @@ class GroupedQuantizer(Quantizer):
         always: bool = False,
     ) -> Tensor:
         """As `Quantizer.clip`."""
-        if isinstance(state, Uncast):
-            return grad
-        cast = self.cast.replace(gradient="clipped") if always else self.cast
-        return clip_gradient(grad, x, cast, dim, self._of_slices(state), None, True)
+        return super().clip(grad, x, dim, self._of_slices(state), None, always)
 
     def _of_experts(self, amaxes: Tensor) -> Tensor:
         """Each expert's amax, from those of the slices."""

@@ -69,6 +69,7 @@ class Quantizer:
 
     def __init__(self, role: str, cast: Cast, stored: StoredAmax | None = None) -> None:
         self.role, self.cast, self.stored = role, cast, stored
+        self._casts_stack = False  # whether each x[i] is a tensor of its own
         self._kernel_cast = cast  # the part of the cast that `operand` leaves to the kernels
         self.measures = cast.measures_amax
         self.is_precast, self.is_repeatable = False, not cast.is_random
@@ -159,7 +160,7 @@ class Quantizer:
         """
         if isinstance(state, Uncast):
             return rotated(x, self._kernel_cast, dim)
-        return apply_cast(x, self._kernel_cast, dim, state, backend, rows, after)
+        return apply_cast(x, self._kernel_cast, dim, state, backend, rows, after, self._casts_stack)
 
     def clip(
         self,
@@ -183,7 +184,7 @@ class Quantizer:
         if isinstance(state, Uncast):
             return grad
         cast = self._kernel_cast.replace(gradient="clipped") if always else self._kernel_cast
-        return clip_gradient(grad, x, cast, dim, state, rows)
+        return clip_gradient(grad, x, cast, dim, state, rows, self._casts_stack)
 
     def measure(self, matrix: Tensor) -> Tensor:
         """The amax of a matrix as this quantizer sees it: after any rotation of its rows."""
