@@ -1,10 +1,23 @@
-"""Acting on an optional library when the program imports it, without importing it ourselves."""
+"""Optional libraries: importing one that is needed, and acting when the program imports one."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+
+def require(name: str, extra: str) -> Any:
+    """Import the module `name`, or say which of this package's extras installs it."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"this needs the package {error.name}; install qat's extra {extra!r}, as with "
+            f"pip install '.[{extra}]' in a clone",
+            name=error.name,
+        ) from None
 
 
 def after_import(name: str, action: Callable[[Any], None]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from qat.exporting import compressed_tensors, packed
+from qat.exporting.exporter import Request
 from qat.exporting.folder import others_files, write_folder
 from qat.exporting.packed import load
 from qat.exporting.schemes import layer_schemes, scheme_of, supports_layer
@@ -20,9 +21,12 @@ from qat_kernels.checks import one_of
 
 __all__ = [
     "FORMATS",
+    "RUNTIMES",
     "QuantizedWeight",
     "check_destination",
+    "check_exportable",
     "export",
+    "format_for",
     "layer_schemes",
     "load",
     "quantized_weights",
@@ -30,15 +34,21 @@ __all__ = [
     "supports_layer",
 ]
 
-# Each takes the model, its state and its quantized weights, and returns what fills a folder.
-FORMATS = {"compressed-tensors": compressed_tensors.writer, "packed": packed.writer}
+FORMATS = {
+    "compressed-tensors": compressed_tensors.EXPORTER,
+    "packed": packed.EXPORTER,
+}
+# Each runtime, with the format that it loads.
+RUNTIMES = {runtime: name for name, format in FORMATS.items() for runtime in format.runtimes}
 
 
 def export(
     model: nn.Module,
     folder: str | os.PathLike[str],
-    format: str = "compressed-tensors",
+    format: str | None = None,
     *,
+    runtime: str | None = None,
+    example_inputs: Any = None,
     tokenizer: Any = None,
     dtype: torch.dtype | None = None,
 ) -> Path:
@@ -51,7 +61,11 @@ def export(
         model: A prepared model, with any LoRA adapters merged.
         folder: A new or empty folder, or an earlier export to replace.
         format: "compressed-tensors", which vLLM and transformers load, for a Hugging Face model;
-            or "packed", which `qat.load` restores, for any model.
+            or "packed", which `qat.load` restores, for any model. By default, the one that
+            `runtime` loads, or else the first.
+        runtime: Holds the export to this runtime alone. With None, no runtime that knows the
+            format may load the folder and silently give another model.
+        example_inputs: The arguments of one call of the model, for a format that stores a graph.
         tokenizer: Saved with the model. By default, the one beside the weights that it came from.
         dtype: The dtype in which training cast the weights, if that is not their own. By default,
             the `param_dtype` of FSDP2's mixed precision.
@@ -68,8 +82,58 @@ def export(
         >>> sorted(path.name for path in qat.export(model, "exported", "packed").iterdir())
         ['packed.safetensors', 'qat.json']
     """
+    format, request = _checked(model, format, runtime, tokenizer, example_inputs)
+    state = ModelState(request.model)
+    draft = FORMATS[format].draft(request, state, quantized_weights(request.model, dtype))
+    return write_folder(Path(folder), format, draft.write, state.shard_device)
+
+
+def check_exportable(
+    model: nn.Module,
+    format: str | None = None,
+    *,
+    runtime: str | None = None,
+    tokenizer: Any = None,
+) -> None:
+    """Find out, before training, whether `export` would refuse a model for its layers or specs.
+
+    Args:
+        model: A prepared model. It needs no weights, so it may be on the meta device.
+        format: As in `export`.
+        runtime: As in `export`.
+        tokenizer: As in `export`.
+
+    Raises:
+        ValueError: It would. The message says what to change.
+    """
+    _checked(model, format, runtime, tokenizer, None)
+
+
+def format_for(format: str | None, runtime: str | None) -> str:
+    """Work out which format `export` writes.
+
+    Args:
+        format: As in `export`.
+        runtime: As in `export`.
+
+    Returns:
+        The format's name.
+
+    Raises:
+        ValueError: Either is unknown, or the runtime does not load the format.
+    """
+    loaded = None if runtime is None else RUNTIMES[one_of("runtime", runtime, RUNTIMES)]
+    format = one_of("format", loaded or "compressed-tensors" if format is None else format, FORMATS)
+    if loaded not in (None, format):
+        raise ValueError(f"runtime={runtime!r} loads format={loaded!r}, not {format!r}")
+    return format
+
+
+def _checked(
+    model: nn.Module, format: str | None, runtime: str | None, tokenizer: Any, example_inputs: Any
+) -> tuple[str, Request]:
     check_model(model)
-    format, model = one_of("format", format, FORMATS), unwrapped(model)
+    format, model = format_for(format, runtime), unwrapped(model)
     layers = quantized_layers(model)
     if not any(layer.quantizing for layer in layers.values()):
         raise ValueError(
@@ -77,9 +141,10 @@ def export(
         )
     if any(isinstance(module, MergedLora) for module in model.modules()):
         raise ValueError("the model has LoRA adapters; export what merge_and_unload() returns")
-    state = ModelState(model)
-    write = FORMATS[format](model, state, quantized_weights(model, dtype))
-    return write_folder(Path(folder), format, model, tokenizer, write, state.shard_device)
+    runtime = runtime and one_of("runtime", runtime, RUNTIMES)
+    request = Request(model, runtime, tokenizer, example_inputs)
+    FORMATS[format].check(request)
+    return format, request
 
 
 def check_destination(folder: str | os.PathLike[str], format: str) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat.exporting.exporter import Draft, Exporter, Request
 from qat.exporting.schemes import layer_schemes
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight
@@ -21,10 +22,8 @@ from qat_kernels.lowering.plan import plan_for
 from qat_kernels.reference.scales import fp32_scale, tensor_scale
 
 
-def writer(
-    model: Any, state: ModelState, weights: Iterable[QuantizedWeight]
-) -> Callable[[Path], None]:
-    """Check and gather everything, and return what writes it to a folder."""
+def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:
+    model: Any = request.model
     schemes = layer_schemes(model)
     layers = {name: model.get_submodule(name) for name in schemes}
     input_amax = _input_amax(model, layers)
@@ -64,8 +63,12 @@ def writer(
         only_fp8 = all(scheme["format"] == "float-quantized" for scheme in schemes.values())
         config.dtype = model.dtype if only_fp8 else torch.bfloat16
         config.save_pretrained(folder)
+        request.save_tokenizer(folder)
 
-    return write
+    return Draft(write, "")
+
+
+EXPORTER = Exporter(("vllm", "transformers"), lambda request: layer_schemes(request.model), _draft)
 
 
 def _check_fused_scales(model: nn.Module, tensors: dict[str, Tensor]) -> None:

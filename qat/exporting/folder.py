@@ -2,17 +2,14 @@
 
 import json
 import shutil
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import distributed as dist
-from torch import nn
 
 from qat._utils import atomic
-from qat.model import families
 
 MANIFEST = "qat.json"
 FORMAT_VERSION = 1
@@ -20,23 +17,18 @@ _LONGEST_MESSAGE = 4096
 
 
 def write_folder(
-    folder: Path,
-    format: str,
-    model: nn.Module,
-    tokenizer: Any,
-    write: Callable[[Path], None],
-    shard_device: str | None,
+    folder: Path, format: str, write: Callable[[Path], None], shard_device: str | None
 ) -> Path:
     """Have `write` fill a new folder, add the manifest, and put it in the place of `folder`."""
     folder = folder.expanduser()
     if shard_device is None:
-        _write(folder, format, model, tokenizer, write)
+        _write(folder, format, write)
         return folder
     # The other ranks wait for the first, and fail if it does.
     failure = ""
     try:
         if dist.get_rank() == 0:
-            _write(folder, format, model, tokenizer, write)
+            _write(folder, format, write)
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
         raise
@@ -86,16 +78,12 @@ def others_files(folder: Path) -> list[Path]:
     return [entry for entry in entries if entry.name not in ours]
 
 
-def _write(
-    folder: Path, format: str, model: nn.Module, tokenizer: Any, write: Callable[[Path], None]
-) -> None:
+def _write(folder: Path, format: str, write: Callable[[Path], None]) -> None:
     from safetensors import SafetensorError
 
     kept = others_files(folder)
     with atomic.replacing(folder) as draft:
         draft.mkdir()
-        if tokenizer is not None or (tokenizer := _own_tokenizer(model)) is not None:
-            tokenizer.save_pretrained(draft)
         try:
             write(draft)
         except SafetensorError as error:
@@ -112,22 +100,3 @@ def _write(
                 shutil.copytree(entry, draft / entry.name, symlinks=True)
             else:
                 shutil.copy2(entry, draft, follow_symlinks=False)
-
-
-def _own_tokenizer(model: nn.Module) -> Any:
-    pretrained = next(iter(families.pretrained_models(model)), None)
-    if (
-        pretrained is None
-        or not pretrained.name_or_path
-        or pretrained.main_input_name != "input_ids"
-    ):
-        return None
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(pretrained.name_or_path, trust_remote_code=False)
-    except (OSError, ValueError):
-        warnings.warn(
-            f"{pretrained.name_or_path} has no tokenizer to export; pass tokenizer=", stacklevel=5
-        )
-        return None

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat.exporting.exporter import Draft, Exporter, Request
 from qat.exporting.folder import read_manifest
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight
@@ -27,12 +28,19 @@ from qat_kernels.functional import DTYPES, is_dtensor
 
 FILE = "packed.safetensors"
 _DTYPES = {str(dtype): dtype for dtype in DTYPES}
+_SERVING = """\
+Build the float model, with any weights, and restore this folder into it:
+
+```python
+model = qat.load(model, "FOLDER")
+```
+
+It then computes what the exported model did in eval mode, on any device. No other runtime reads it.
+"""
 
 
-def writer(
-    model: nn.Module, state: ModelState, weights: Iterable[QuantizedWeight]
-) -> Callable[[Path], None]:
-    """Gather everything, and return what writes it to a folder."""
+def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:
+    model = request.model
     layers, names = quantized_layers(model), _names(model)
     index: dict[str, Any] = {"layers": {}, "aliases": {}}
     left_out: set[str] = set()
@@ -72,8 +80,12 @@ def writer(
         save_file(tensors, folder / FILE, {"index": text, "sha256": _digest(text, tensors)})
         for pretrained in families.pretrained_models(model)[:1]:
             pretrained.config.save_pretrained(folder)
+        request.save_tokenizer(folder)
 
-    return write
+    return Draft(write, _SERVING)
+
+
+EXPORTER = Exporter((), lambda _: None, _draft)
 
 
 def load(model: Model, folder: str | os.PathLike[str]) -> Model:

@@ -1,0 +1,83 @@
+"""What `qat.export` asks of a format, and what it gives one."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from qat.exporting.state import ModelState
+from qat.exporting.weights import QuantizedWeight
+from qat.model import families
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of one export.
+
+    Attributes:
+        model: The prepared model, without any wrapper.
+        runtime: The one runtime that must serve it, or None for any that loads the format.
+        given_tokenizer: What the caller passed as the tokenizer.
+        example_inputs: The arguments of one call of the model, for formats that store a graph.
+    """
+
+    model: nn.Module
+    runtime: str | None = None
+    given_tokenizer: Any = None
+    example_inputs: Any = None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The caller's tokenizer, or else any that came with the weights."""
+        if self.given_tokenizer is not None:
+            return self.given_tokenizer
+        pretrained = next(iter(families.pretrained_models(self.model)), None)
+        if (
+            not (pretrained and pretrained.name_or_path)
+            or pretrained.main_input_name != "input_ids"
+        ):
+            return None
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(pretrained.name_or_path, trust_remote_code=False)
+        except (OSError, ValueError):
+            message = f"{pretrained.name_or_path} has no tokenizer to export; pass tokenizer="
+            warnings.warn(message, stacklevel=2)
+            return None
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """Write the tokenizer's files, if there is one."""
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
+
+
+class Draft(NamedTuple):
+    """An export that is gathered, and not yet written.
+
+    Attributes:
+        write: Fills an empty folder. Only the first rank calls it.
+        serving: Markdown for the README: how to serve the folder, and what runtimes do with it.
+    """
+
+    write: Callable[[Path], None]
+    serving: str
+
+
+class Exporter(NamedTuple):
+    """One format.
+
+    Attributes:
+        runtimes: The names of those that load it.
+        check: Raises ValueError for what the format cannot hold, or a runtime would compute
+            differently. It runs before training too, on a model that is on the meta device.
+        draft: Reads the weights of a model that passed `check`. Every rank calls it.
+    """
+
+    runtimes: tuple[str, ...]
+    check: Callable[[Request], object]
+    draft: Callable[[Request, ModelState, Iterable[QuantizedWeight]], Draft]
