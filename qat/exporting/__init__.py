@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from qat.exporting import compressed_tensors, packed
+from qat.exporting.compressed_tensors.schemes import layer_schemes, scheme_of, supports_layer
 from qat.exporting.exporter import Request
 from qat.exporting.folder import others_files, write_folder
 from qat.exporting.packed import load
-from qat.exporting.schemes import layer_schemes, scheme_of, supports_layer
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight, quantized_weights
 from qat.layers.base import check_model, quantized_layers

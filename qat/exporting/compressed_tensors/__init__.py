@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat.exporting.compressed_tensors.schemes import layer_schemes
 from qat.exporting.exporter import Draft, Exporter, Request
-from qat.exporting.schemes import layer_schemes
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight
 from qat.model import families
