@@ -12,11 +12,13 @@ from qat.exporting.compressed_tensors.schemes import layer_schemes, scheme_of, s
 from qat.exporting.exporter import Request
 from qat.exporting.folder import others_files, write_folder
 from qat.exporting.packed import load
+from qat.exporting.runtimes import SERVED_CASTS
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight, quantized_weights
 from qat.layers.base import check_model, quantized_layers
 from qat.layers.huggingface.lora import MergedLora
 from qat.model.swap import unwrapped
+from qat.spec import Spec, SpecLike, as_spec
 from qat_kernels.checks import one_of
 
 __all__ = [
@@ -31,6 +33,7 @@ __all__ = [
     "load",
     "quantized_weights",
     "scheme_of",
+    "spec_for_runtime",
     "supports_layer",
 ]
 
@@ -80,12 +83,14 @@ def export(
     Example:
         >>> model = qat.prepare(torch.nn.Linear(64, 8), "mxfp4")
         >>> sorted(path.name for path in qat.export(model, "exported", "packed").iterdir())
-        ['packed.safetensors', 'qat.json']
+        ['README.md', 'packed.safetensors', 'qat.json']
     """
     format, request = _checked(model, format, runtime, tokenizer, example_inputs)
     state = ModelState(request.model)
     draft = FORMATS[format].draft(request, state, quantized_weights(request.model, dtype))
-    return write_folder(Path(folder), format, draft.write, state.shard_device)
+    layers = quantized_layers(request.model)
+    specs = {name: layer.spec for name, layer in layers.items() if layer.quantizing}
+    return write_folder(Path(folder), format, draft, specs, state.shard_device)
 
 
 def check_exportable(
@@ -127,6 +132,34 @@ def format_for(format: str | None, runtime: str | None) -> str:
     if loaded not in (None, format):
         raise ValueError(f"runtime={runtime!r} loads format={loaded!r}, not {format!r}")
     return format
+
+
+def spec_for_runtime(spec: SpecLike, runtime: str) -> Spec:
+    """Give a spec the scale rules with which a runtime will serve it.
+
+    vLLM casts MXFP4 inputs with `rceil`, and transformers with `even`. vLLM also rounds the scales
+    of `fp8_block` to powers of two. Any other cast stays as it is.
+
+    Args:
+        spec: A `Spec` or a preset's name.
+        runtime: As in `export`.
+
+    Returns:
+        The spec to train with.
+
+    Raises:
+        ValueError: The spec or the runtime is unknown.
+
+    Example:
+        >>> print(qat.exporting.spec_for_runtime("mxfp4", "vllm"))
+        input=mxfp4(scale_rounding=rceil), weight=mxfp4
+    """
+    spec = as_spec(spec)
+    for role, kind, fields in SERVED_CASTS.get(one_of("runtime", runtime, RUNTIMES), ()):
+        cast = getattr(spec, role)
+        if cast is not None and (cast.format.name, cast.block, cast.scale) == kind:
+            spec = spec.replace(**{role: cast.replace(**fields)})
+    return spec
 
 
 def _checked(

@@ -1,8 +1,8 @@
 """An export's folder. It appears whole, and only an earlier export is ever replaced."""
 
+import hashlib
 import json
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +10,31 @@ import torch
 from torch import distributed as dist
 
 from qat._utils import atomic
+from qat.exporting.exporter import Draft
+from qat.exporting.readme import readme
+from qat.spec import Spec
 
 MANIFEST = "qat.json"
 FORMAT_VERSION = 1
+README = "README.md"
+# Where the export's own page goes if the user has written the README.
+_SECOND_README = "README.qat.md"
 _LONGEST_MESSAGE = 4096
 
 
 def write_folder(
-    folder: Path, format: str, write: Callable[[Path], None], shard_device: str | None
+    folder: Path, format: str, draft: Draft, specs: dict[str, Spec], shard_device: str | None
 ) -> Path:
-    """Have `write` fill a new folder, add the manifest, and put it in the place of `folder`."""
+    """Write a new folder, with its README and manifest, and put it in the place of `folder`."""
     folder = folder.expanduser()
     if shard_device is None:
-        _write(folder, format, write)
+        _write(folder, format, draft, specs)
         return folder
     # The other ranks wait for the first, and fail if it does.
     failure = ""
     try:
         if dist.get_rank() == 0:
-            _write(folder, format, write)
+            _write(folder, format, draft, specs)
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
         raise
@@ -74,29 +80,45 @@ def others_files(folder: Path) -> list[Path]:
         raise ValueError(
             f"{folder} is not empty, and is not an earlier export; choose another folder"
         )
-    ours = {MANIFEST, *read_manifest(folder)["files"]} if entries else set()
+    manifest = read_manifest(folder) if entries else {"files": []}
+    ours = {MANIFEST, *manifest["files"]}
+    # People turn the README into their model card.
+    if (folder / README).is_file() and _digest(folder / README) != manifest.get("readme_sha256"):
+        ours.discard(README)
     return [entry for entry in entries if entry.name not in ours]
 
 
-def _write(folder: Path, format: str, write: Callable[[Path], None]) -> None:
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _write(folder: Path, format: str, draft: Draft, specs: dict[str, Spec]) -> None:
     from safetensors import SafetensorError
 
     kept = others_files(folder)
-    with atomic.replacing(folder) as draft:
-        draft.mkdir()
+    with atomic.replacing(folder) as new:
+        new.mkdir()
         try:
-            write(draft)
+            draft.write(new)
         except SafetensorError as error:
             raise OSError(f"cannot write {folder}: {error}") from None
-        files = sorted(entry.name for entry in draft.iterdir())
-        manifest = {"format_version": FORMAT_VERSION, "format": format, "files": files}
-        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        page = new / (_SECOND_README if folder / README in kept else README)
+        page.write_text(readme(folder, format, specs, draft.serving), encoding="utf-8")
+        files = sorted(entry.name for entry in new.iterdir())
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "format": format,
+            "files": files,
+            "readme_sha256": _digest(page),
+            "specs": {name: spec.to_dict() for name, spec in specs.items()},
+        }
+        (new / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         for entry in kept:
             if entry.name in files:
                 raise ValueError(
                     f"the export would overwrite {entry}, which is not its own; move it first"
                 )
             if entry.is_dir() and not entry.is_symlink():
-                shutil.copytree(entry, draft / entry.name, symlinks=True)
+                shutil.copytree(entry, new / entry.name, symlinks=True)
             else:
-                shutil.copy2(entry, draft, follow_symlinks=False)
+                shutil.copy2(entry, new, follow_symlinks=False)

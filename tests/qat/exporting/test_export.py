@@ -281,7 +281,10 @@ def test_only_an_earlier_export_is_replaced_and_added_files_are_kept(tmp_path):
     folder = qat.export(model, tmp_path / "out")
     (folder / "README.md").write_text("mine")
     qat.export(model, folder, "packed")
-    assert contents(folder).keys() == {"README.md", "config.json", "packed.safetensors", "qat.json"}
+    qat.export(model, folder, "packed")
+    assert (folder / "README.md").read_text() == "mine"
+    ours = {"README.qat.md", "config.json", "packed.safetensors", "qat.json"}
+    assert contents(folder).keys() == {"README.md", *ours}
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
     with pytest.raises(ValueError, match="not an earlier export"):
         qat.export(model, tmp_path)
