@@ -243,6 +243,12 @@ _FLOAT = Spec()
 SPEC_PRESETS = {
     **{name: _as_deployed(cast) for name, cast in CAST_PRESETS.items()},
     "fp8_block": Spec(Cast("e4m3fn", 128), Cast("e4m3fn", (128, 128))),
+    "fp8_weights": Spec(weight="fp8_row"),
+    "mxfp4_weights": Spec(weight="mxfp4"),
+    "nvfp4_weights": Spec(weight="nvfp4"),
+    # vLLM holds these scales in the model's dtype, which may be bf16, and llama.cpp in fp16.
+    "int4_weights": Spec(weight=Cast("int4", 32, "e5m7")),
+    "int8_weights": Spec(weight=Cast("int8", 32, "e5m7")),
     "fp8_pretrain": Spec("fp8", "fp8", Cast("e5m2", "tensor")),
     "mxfp8_pretrain": Spec("mxfp8", "mxfp8", "mxfp8"),
     "nvfp4_pretrain": Spec(

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeAlias
 from qat_kernels.checks import integer, known_keys, one_of
 from qat_kernels.formats import Format
 
-SCALES = ("fp32", "e8m0", "e4m3fn")
+SCALES = ("fp32", "fp16", "bf16", "e5m7", "e8m0", "e4m3fn")
 SCALE_RULES = ("floor", "ceil", "nearest", "even", "rceil", "stochastic", "mse")
 ROUNDINGS = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic")
 OVERFLOWS = ("saturate", "nonfinite")
@@ -31,7 +31,8 @@ class Cast:
         format: The element format: a name or a `Format`.
         block: Which elements share a scale: None (no scale), "tensor", "row", n (runs along
             `dim`) or (m, n) (tiles, n along `dim` and m along the other dimensions, flattened).
-        scale: The scale's format: "fp32", "e8m0", or "e4m3fn" under one fp32 tensor scale.
+        scale: The scale's format: "fp32"; "e8m0"; "e4m3fn" under one fp32 tensor scale; or, in 16
+            bits and rounded up, "fp16", "bf16" or "e5m7", the values that both of those hold.
         scale_rounding: When an e8m0 scale takes the next power of two: a rule's name, or a
             threshold in (1, 2] on the significand of amax. "mse" also applies to e4m3fn scales.
         rounding: How elements are rounded.

@@ -32,8 +32,9 @@ class Packed:
     Attributes:
         codes: uint8, [rows, bytes]. A row's codes lie end to end, lowest bit first, and it is
             padded to a whole byte. Integers are in two's complement.
-        scales: [rows of blocks, blocks in a row], as fp32 multipliers or as e8m0 or e4m3fn bytes.
-            NaN marks a block that held NaN or Inf. Empty for a cast with no scale.
+        scales: [rows of blocks, blocks in a row], as e8m0 or e4m3fn bytes, or as multipliers in
+            float32, bfloat16 or, for "fp16" and "e5m7", float16. NaN marks a block that held NaN
+            or Inf. Empty for a cast with no scale.
         amax: The fp32 tensor-level amax under e4m3fn scales, and otherwise None.
         cast: The cast that made it.
         shape: The shape of the tensor that was packed.

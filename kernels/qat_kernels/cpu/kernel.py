@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qat_kernels.cpu.codes import Packed, encode_values, store_codes
-from qat_kernels.cpu.memory import FRACTION, INF, MAGNITUDE, Elements, Known
+from qat_kernels.cpu.memory import FRACTION, INF, MAGNITUDE, Elements, Known, narrowed
 from qat_kernels.cpu.noise import Noise, random_fraction
 from qat_kernels.cpu.panels import Lines, Panel, Place, Task, panels
 from qat_kernels.cpu.rotation import rotated_task
@@ -31,7 +31,7 @@ from qat_kernels.cpu.vectors import (
     when,
     where,
 )
-from qat_kernels.lowering.plan import SCALE_GRID, Plan
+from qat_kernels.lowering.plan import SCALE_DTYPES, SCALE_GRID, Plan
 
 
 class Variant(NamedTuple):
@@ -165,6 +165,8 @@ class _Cast:
         if scales is None:
             return values, None
         encode, decode = scales.at(place)
+        if self.plan.half_scale:
+            return values / decode, decode
         return (values if self.boost is None else values * self.boost) * encode, decode
 
     def _clip(self, scaled: Value, place: Place, result: Elements) -> None:
@@ -192,6 +194,8 @@ class _Cast:
                 stored = (stored.view(I32) >> 23).to(I8)
             elif self.plan.scale == "e4m3fn":
                 stored = encode_values(stored, None, SCALE_GRID).to(I8)
+            elif self.plan.half_scale:
+                stored = narrowed(stored, SCALE_DTYPES[self.plan.scale], "exact")
             table = Pointer(self.packed.scales, stored.element)
             if self.shape.whole:
                 with when(is_first):

@@ -14,6 +14,7 @@ from qat_kernels.cpu.tiling import Shape, Sizes
 from qat_kernels.cpu.vectors import (
     F32,
     I8,
+    I16,
     I32,
     I64,
     LANES,
@@ -28,7 +29,7 @@ from qat_kernels.cpu.vectors import (
     when,
     where,
 )
-from qat_kernels.lowering.plan import SCALE_GRID, Plan
+from qat_kernels.lowering.plan import SCALE_DTYPES, SCALE_GRID, Plan
 
 
 class Arguments(NamedTuple):
@@ -104,7 +105,7 @@ def unpack_task(
         decode = panel.per_block(F32)
         cell = 0 if shape.whole else panel.band * sizes.blocks_per_band + panel.first_block
         if plan.scale != "none":
-            table = Pointer(packed.scales, F32 if plan.scale == "fp32" else I8) + cell
+            table = Pointer(packed.scales, {1: I8, 2: I16, 4: F32}[plan.scale_bytes]) + cell
             for index in panel.block_vectors():
                 stored = (table + index).load(panel.blocks - index)
                 (decode + index).store(_decode_of(stored, packed.amax, plan))
@@ -126,6 +127,8 @@ def _decode_of(stored: Value, tensor_amax: Value, plan: Plan) -> Value:
     if plan.scale == "e4m3fn":
         amax = Pointer(tensor_amax, I32)[0] & MAGNITUDE
         stored = two_level_decode(signed(*decode_values(stored.to(I32), SCALE_GRID)), amax, plan)
+    elif plan.half_scale:
+        stored = widened(stored, SCALE_DTYPES[plan.scale])
     return where(stored != stored, constant(NAN, I32).view(F32), stored)
 
 

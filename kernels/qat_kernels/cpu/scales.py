@@ -10,7 +10,10 @@ from qat_kernels.lowering.plan import BOOST, E8M0_LIMIT, FP32_MAX, SCALE_GRID, P
 
 
 class Scales(NamedTuple):
-    """x becomes round((x * boost) * encode) * decode. Packing keeps `stored`."""
+    """x becomes round((x * boost) * encode) * decode. Packing keeps `stored`.
+
+    Under a 16-bit scale, x is divided by `encode` instead.
+    """
 
     encode: Value
     decode: Value
@@ -31,6 +34,8 @@ def choose_scales(
         scales = _two_level(amax, source, target, plan)
     elif plan.scale == "e8m0":
         scales = e8m0_scales(source, bump_from, plan.grid.emax, E8M0_LIMIT)
+    elif plan.half_scale:
+        scales = _half(source, plan)
     else:
         encode = where(source == 0, 1, _quotient(plan.grid.largest, source.view(F32)))
         scales = Scales(encode, decode := _quotient(1, encode), decode)
@@ -68,6 +73,13 @@ def two_level_decode(stored: Value, tensor_amax: Value, plan: Plan) -> Value:
     decode = (stored * peak) * (1 / top)
     decode = where(decode > FP32_MAX, stored * (peak * (1 / top)), decode)
     return minimum(FP32_MAX, decode * (1 / boost))
+
+
+def _half(amax: Value, plan: Plan) -> Scales:
+    wanted = maximum(plan.least_scale, amax.view(F32) / plan.grid.largest)
+    wanted = minimum(plan.scale_grid.largest, wanted)
+    stored = round_magnitude(wanted, plan.scale_grid, threshold=constant(0, F32))
+    return Scales(stored, stored, stored)
 
 
 def _two_level(amax: Value, tensor_amax: Value, target: float, plan: Plan) -> Scales:

@@ -56,7 +56,7 @@ class Packing(NamedTuple):
 
     Attributes:
         codes: Bytes, `slot` bits to a code. Each line is padded to a whole byte.
-        scales: One for each block: fp32, or a byte.
+        scales: One for each block: fp32, 16 bits or a byte.
         amax: The fp32 amax above e4m3fn scales. Packing writes it, if it is given.
     """
 

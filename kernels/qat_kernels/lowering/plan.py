@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
-from typing import ClassVar
 
 import torch
 
@@ -88,6 +87,21 @@ class Grid:
 
 
 SCALE_GRID = Grid.of(FORMATS["e4m3fn"])
+_FP16_GRID = Grid.of(FORMATS["fp16"])
+_HALF_SCALE_GRIDS = {
+    "fp16": _FP16_GRID,
+    "bf16": Grid.of(FORMATS["bf16"]),
+    # bf16's eight significant bits, from fp16's least step of 2^-24 up to its largest binade.
+    "e5m7": replace(_FP16_GRID, low=-17, precision=7, largest=255 * 2.0**8),
+}
+SCALE_DTYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "e5m7": torch.float16,
+    "e8m0": torch.uint8,
+    "e4m3fn": torch.uint8,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +130,6 @@ class Plan:
     target: float
     second_target: float
     hadamard: int
-    scale_grid: ClassVar[Grid] = SCALE_GRID
 
     @property
     def threshold_bits(self) -> int:
@@ -125,7 +138,22 @@ class Plan:
 
     @property
     def scale_bytes(self) -> int:
-        return {"none": 0, "fp32": 4}.get(self.scale, 1)
+        return 0 if self.scale == "none" else SCALE_DTYPES[self.scale].itemsize
+
+    @property
+    def half_scale(self) -> bool:
+        """Whether the scale has 16 bits. Elements are then divided by it, so that ties are true."""
+        return self.scale in _HALF_SCALE_GRIDS
+
+    @property
+    def scale_grid(self) -> Grid:
+        """The values of a 16-bit scale, or else of an e4m3fn one."""
+        return _HALF_SCALE_GRIDS.get(self.scale, SCALE_GRID)
+
+    @property
+    def least_scale(self) -> float:
+        """The least 16-bit scale. It is a normal fp32 number, so no hardware takes it for zero."""
+        return 2.0 ** max(self.scale_grid.low - self.scale_grid.precision, -126)
 
     @cached_property
     def trial(self) -> Plan:
@@ -173,8 +201,9 @@ def plan_for(cast: Cast, dtype: torch.dtype) -> Plan:
 def _limit(cast: Cast, dtype: torch.dtype) -> float:
     if cast.block is not None and cast.scale != "e8m0":
         dtype = torch.float32 if dtype == torch.float64 else dtype  # these scales work in fp32
-    # An fp32 scale maps back to at most its amax, so only its own rounding could pass the limit.
-    clamps = cast.overflow == "saturate" or (cast.block is not None and cast.scale == "fp32")
+    # These scales map the largest value back to amax, so only their rounding could pass the limit.
+    follows_amax = cast.block is not None and SCALE_DTYPES[cast.scale].is_floating_point
+    clamps = cast.overflow == "saturate" or follows_amax
     return torch.finfo(dtype).max if clamps else math.inf
 
 

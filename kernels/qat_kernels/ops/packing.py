@@ -9,7 +9,7 @@ from torch import Tensor
 from qat_kernels.cast import Cast
 from qat_kernels.lowering.call import Call, Packing
 from qat_kernels.lowering.layout import Layout, layout_of
-from qat_kernels.lowering.plan import plan_for
+from qat_kernels.lowering.plan import SCALE_DTYPES, plan_for
 from qat_kernels.ops.casting import entry, run_slice_amax, slice_states
 from qat_kernels.ops.library import backend_module, register
 from qat_kernels.reference import codes as reference
@@ -25,8 +25,7 @@ def packed_shapes(
     if cast.block is not None and rows * length != 0:
         height, run = cast.block_shape(rows, length)
         blocks = -(-rows // height), -(-length // run)
-    dtype = torch.float32 if cast.scale == "fp32" else torch.uint8
-    return (rows, -(-length * cast.format.bits // 8)), blocks, dtype
+    return (rows, -(-length * cast.format.bits // 8)), blocks, SCALE_DTYPES[cast.scale]
 
 
 def part_sizes(cast: Cast, rows: int, length: int) -> list[int]:

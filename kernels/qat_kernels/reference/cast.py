@@ -13,7 +13,7 @@ from qat_kernels.reference.rounding import (
     settle_overflow,
     significand_and_exponent,
 )
-from qat_kernels.reference.scales import Scale, e8m0_scale, fp32_scale, two_level_scale
+from qat_kernels.reference.scales import Scale, e8m0_scale, fp32_scale, half_scale, two_level_scale
 
 _WITHIN_BLOCK = (1, 3)
 
@@ -79,7 +79,7 @@ def _quantize(
     scale, noise = _choose_scale(blocks, plan, seed, amax), None
     if seed is not None and plan.rounding == "stochastic":
         noise = blocks.cut(element_noise(seed, blocks.numbers, blocks.length))
-    rounded = round_to_grid(_scaled(blocks, scale), plan.grid, plan.rounding, noise)
+    rounded = round_to_grid(_scaled(blocks, scale, plan), plan.grid, plan.rounding, noise)
     elements = torch.where(
         _fits_by_construction(blocks, plan, amax),
         settle_overflow(rounded, plan.grid, "saturate"),
@@ -103,7 +103,8 @@ def clip_gradient(
 ) -> Tensor:
     """`grad`, with zeros where the scaled `x` lies strictly beyond the largest value."""
     plan, blocks = plan_for(cast, x.dtype), _Blocks(x, cast, dim, numbers)
-    beyond = _scaled(blocks, _choose_scale(blocks, plan, seed, amax)).abs() > plan.grid.largest
+    scale = _choose_scale(blocks, plan, seed, amax)
+    beyond = _scaled(blocks, scale, plan).abs() > plan.grid.largest
     exempt = _fits_by_construction(blocks, plan, amax) | _poisoned(blocks, plan, amax)
     return grad.masked_fill(blocks.join(beyond & ~exempt), 0)
 
@@ -131,6 +132,8 @@ def _choose_scale(blocks: _Blocks, plan: Plan, seed: Tensor | None, given: Tenso
     amax = blocks.amax if given is None else given.abs().expand_as(blocks.amax)
     if plan.scale == "fp32":
         return fp32_scale(amax, plan)
+    if plan.half_scale:
+        return half_scale(amax, plan)
     if plan.rule == "mse":
         return _better(e8m0_scale(amax, plan, False), e8m0_scale(amax, plan, True), blocks, plan)
     significand, _ = significand_and_exponent(amax)
@@ -147,7 +150,7 @@ def _better(first: Scale, second: Scale, blocks: _Blocks, plan: Plan) -> Scale:
     norm = power_of_two(1 - exponent.clamp(-126, 127))
 
     def error(scale: Scale) -> Tensor:
-        rounded = round_to_grid(_scaled(blocks, scale), plan.grid, plan.trial.rounding)
+        rounded = round_to_grid(_scaled(blocks, scale, plan), plan.grid, plan.trial.rounding)
         saturated = settle_overflow(rounded, plan.grid, "saturate")
         return (blocks.values - rescaled(saturated, scale.decode, plan)) * norm
 
@@ -159,7 +162,9 @@ def _better(first: Scale, second: Scale, blocks: _Blocks, plan: Plan) -> Scale:
     return Scale(encode, decode, stored, first.boost)
 
 
-def _scaled(blocks: _Blocks, scale: Scale) -> Tensor:
+def _scaled(blocks: _Blocks, scale: Scale, plan: Plan) -> Tensor:
+    if plan.half_scale:
+        return blocks.values / scale.encode
     return (blocks.values * scale.boost) * scale.encode
 
 

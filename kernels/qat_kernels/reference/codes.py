@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qat_kernels.cast import Cast
-from qat_kernels.lowering.plan import SCALE_GRID, Grid, Plan, plan_for
+from qat_kernels.lowering.plan import SCALE_DTYPES, SCALE_GRID, Grid, Plan, plan_for
 from qat_kernels.reference.cast import elements_and_scales, rescaled, to_dtype
 from qat_kernels.reference.rounding import power_of_two, significand_and_exponent
 from qat_kernels.reference.scales import two_level_decode
@@ -21,6 +21,8 @@ def pack(
         stored = (stored.float().view(torch.int32) >> 23).byte()
     elif plan.scale == "e4m3fn":
         stored = encode(stored, SCALE_GRID).byte()
+    elif plan.half_scale:
+        stored = to_dtype(stored, SCALE_DTYPES[plan.scale])
     return join_bits(encode(elements, plan.grid), plan.grid.bits), stored
 
 
@@ -33,7 +35,7 @@ def unpack(codes: Tensor, scales: Tensor, amax: Tensor | None, cast: Cast, out: 
     if plan.scale == "none":
         return to_dtype(rescaled(elements, elements.new_ones(()), plan), out.dtype)
     table = scale_table(plan, amax, codes.device)
-    scales = scales if table is None else table[scales.long()]
+    scales = scales.float() if table is None else table[scales.long()]
     height, run = cast.block_shape(rows, length)
     scales = scales.repeat_interleave(height, 0)[:rows].repeat_interleave(run, 1)[:, :length]
     return to_dtype(rescaled(elements, scales, plan), out.dtype)

@@ -10,7 +10,10 @@ from qat_kernels.reference.rounding import power_of_two, round_to_grid, signific
 
 
 class Scale(NamedTuple):
-    """x becomes round((x * boost) * encode) * decode. Packing keeps `stored`."""
+    """x becomes round((x * boost) * encode) * decode. Packing keeps `stored`.
+
+    Under a 16-bit scale, x is divided by `encode` instead.
+    """
 
     encode: Tensor
     decode: Tensor
@@ -31,6 +34,15 @@ def fp32_scale(amax: Tensor, plan: Plan) -> Scale:
     encode = torch.where(amax == 0, 1.0, _quotient(plan.grid.largest, amax))
     decode = _quotient(1.0, encode)
     return Scale(encode, decode, decode)
+
+
+def half_scale(amax: Tensor, plan: Plan) -> Scale:
+    """The least 16-bit scale under which amax does not pass the largest value, if there is one."""
+    # `tensor / number` may multiply by a reciprocal, which rounds twice.
+    wanted = amax / torch.full_like(amax, plan.grid.largest)
+    wanted = wanted.clamp(plan.least_scale, plan.scale_grid.largest)
+    stored = round_to_grid(wanted, plan.scale_grid, "up")
+    return Scale(stored, stored, stored)
 
 
 def two_level_scale(amax: Tensor, tensor_amax: Tensor, plan: Plan, target: float) -> Scale:
