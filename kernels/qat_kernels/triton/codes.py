@@ -11,7 +11,9 @@ from qat_kernels.triton.numbers import (
     capped,
     constant,
     float_of,
+    narrowed,
     store_rounded,
+    widened,
 )
 from qat_kernels.triton.places import (
     as_index,
@@ -218,6 +220,9 @@ def store_scales(
         words = bits_of(stored)
     elif PLAN.scale == "e8m0":
         words = bits_of(stored) >> 23
+    elif PLAN.half_scale:
+        HALF: tl.constexpr = tl.bfloat16 if PLAN.scale == "bf16" else tl.float16
+        words = narrowed(stored, HALF).to(tl.int16, bitcast=True).to(tl.int32)
     else:
         words = encode_values(stored, GRID)
     store_words(scales, start, cell, words, mask, PLAN.scale_bytes, ALIGNED)
@@ -242,4 +247,7 @@ def _load_scales(
         amax = load_words(packed_amax, start, 0, True, 4, False) & MAGNITUDE
         decode = two_level_decode(_magnitudes(words, GRID), amax, PLAN)
         words = bits_of(decode) ^ ((words & 0x80) << 24)
+    elif PLAN.half_scale:
+        HALF: tl.constexpr = tl.bfloat16 if PLAN.scale == "bf16" else tl.float16
+        words = bits_of(widened(words.to(tl.int16).to(HALF, bitcast=True)))
     return float_of(words)

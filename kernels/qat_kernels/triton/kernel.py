@@ -30,7 +30,7 @@ from qat_kernels.triton.places import (
 )
 from qat_kernels.triton.rotation import rotated
 from qat_kernels.triton.rounding import directed_threshold, round_scaled
-from qat_kernels.triton.scales import boosted, choose_scales
+from qat_kernels.triton.scales import choose_scales, in_scale_units
 from qat_kernels.triton.words import store_words
 
 
@@ -159,7 +159,7 @@ def cast_tiles(
             encode = tl.where(gain > 0, other[0], encode)
             decode = tl.where(gain > 0, other[1], decode)
             stored = tl.where(gain > 0, other[2], stored)
-        scaled = tl.reshape(boosted(x, tensor_amax, PLAN) * encode, mask.shape)
+        scaled = tl.reshape(in_scale_units(x, encode, tensor_amax, PLAN), mask.shape)
         decode = by_element(decode, TILING)
 
         # An fp32 scale from an amax that covers the block neither clips nor overflows.

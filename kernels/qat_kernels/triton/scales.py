@@ -29,6 +29,13 @@ def boosted(x: tl.tensor, tensor_amax: tl.tensor, PLAN: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def in_scale_units(
+    x: tl.tensor, encode: tl.tensor, tensor_amax: tl.tensor, PLAN: tl.constexpr
+) -> tl.tensor:
+    return tl.div_rn(x, encode) if PLAN.half_scale else boosted(x, tensor_amax, PLAN) * encode
+
+
+@triton.jit
 def choose_scales(
     amax: tl.tensor,
     tensor_amax: tl.tensor,
@@ -48,6 +55,9 @@ def choose_scales(
     elif PLAN.scale == "fp32":
         encode = tl.where(source == 0, 1.0, quotient(PLAN.grid.largest, float_of(source)))
         decode = quotient(1.0, encode)
+    elif PLAN.half_scale:
+        encode = _half(source, PLAN)
+        decode = encode
     else:
         encode = tl.full(amax.shape, 1.0, tl.float32)
         decode = encode
@@ -78,6 +88,14 @@ def power_of_two_scales(
 @triton.jit
 def e8m0_value(codes: tl.tensor) -> tl.tensor:
     return float_of(tl.where(codes == 255, NAN, tl.maximum(codes << 23, 1 << 22)))
+
+
+@triton.jit
+def _half(amax: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    GRID: tl.constexpr = PLAN.scale_grid
+    wanted = tl.div_rn(float_of(amax), constant(PLAN.grid.largest))
+    wanted = tl.minimum(tl.maximum(wanted, constant(PLAN.least_scale)), constant(GRID.largest))
+    return round_magnitude(wanted, constant(0.0), GRID)
 
 
 @triton.jit
