@@ -275,9 +275,20 @@ def test_transformers_attention_and_saving(tmp_path, monkeypatch):
     assert compat.attention_implementation(attention.config) == "ours"
     assert compat.tied_weight_keys(model) == {"lm_head.weight": "model.embed_tokens.weight"}
 
-    monkeypatch.setattr(type(model), "should_save_on_this_rank", lambda *_: False)
-    compat.save_on_any_rank(llama(), tmp_path, {"lm_head.weight": torch.ones(1)})
-    assert (tmp_path / "model.safetensors").exists()
+
+def test_tensors_take_the_names_of_a_models_own_checkpoint(tmp_path):
+    built, _ = family("mixtral")
+    built.save_pretrained(tmp_path, save_original_format=False)
+    loaded = type(built).from_pretrained(tmp_path)
+    assert (compat.was_loaded(built), compat.was_loaded(loaded)) == (False, True)
+    stack = {"model.layers.0.mlp.experts.down_proj": torch.zeros(4, 1, 1)}
+    assert "model.layers.0.block_sparse_moe.experts.3.w2.weight" in compat.as_in_checkpoint(
+        built, stack
+    )
+    assert list(compat.as_in_checkpoint(built, stack, only_rename=True)) == [
+        "model.layers.0.block_sparse_moe.experts.down_proj"
+    ]
+    assert compat.as_in_checkpoint(loaded, stack).keys() == stack.keys()
 
 
 def test_class_paths():

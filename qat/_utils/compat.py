@@ -5,6 +5,7 @@ would change our results and raise nothing. `tests/test_compat.py` exercises eac
 real library, and fails if a private name appears in any other module.
 """
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable
@@ -335,10 +336,31 @@ def tied_weight_keys(model: Any) -> dict[str, str]:
     return model.all_tied_weights_keys
 
 
-def save_on_any_rank(model: Any, folder: object, state_dict: dict[str, Tensor]) -> None:
-    """`save_pretrained`, which left to itself writes no weights on any rank but the first."""
-    model.should_save_on_this_rank = lambda *_: True
-    model.save_pretrained(folder, state_dict=state_dict)
+def was_loaded(model: Any) -> bool:
+    """Whether `from_pretrained` gave the model its weights, and not only its config."""
+    return getattr(model, "_weight_conversions", None) is not None
+
+
+def as_in_checkpoint(
+    model: Any, tensors: dict[str, Tensor], only_rename: bool = False
+) -> dict[str, Tensor]:
+    """Undo what transformers does to tensors as it loads them.
+
+    Args:
+        model: Its own checkpoint is followed, or if it has none, its family's usual one.
+        tensors: Entries of its state dict.
+        only_rename: Neither split nor merge any tensor.
+    """
+    from transformers import conversion_mapping, core_model_loading
+
+    if (steps := getattr(model, "_weight_conversions", None)) is None:
+        usual = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+        steps = [x for x in usual if not isinstance(x, core_model_loading.PrefixChange)]
+    stand_in = copy.copy(model)
+    stand_in._weight_conversions = [
+        x for x in steps if not only_rename or isinstance(x, core_model_loading.WeightRenaming)
+    ]
+    return core_model_loading.revert_weight_conversion(stand_in, tensors)
 
 
 # ---- PEFT

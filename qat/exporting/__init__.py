@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from qat.exporting import compressed_tensors, packed
-from qat.exporting.compressed_tensors.schemes import layer_schemes, scheme_of, supports_layer
+from qat.exporting.compressed_tensors.schemes import scheme_of, supports_layer
 from qat.exporting.exporter import Request
 from qat.exporting.folder import others_files, write_folder
 from qat.exporting.packed import load
@@ -29,7 +29,6 @@ __all__ = [
     "check_exportable",
     "export",
     "format_for",
-    "layer_schemes",
     "load",
     "quantized_weights",
     "scheme_of",

@@ -56,10 +56,7 @@ def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeigh
     tensors: dict[str, Tensor] = {}
     for name, parts in groupby(weights, lambda weight: weight.name):
         for number, weight in enumerate(parts if _packable(layers[name]) else ()):
-            packed = weight.pack().to("cpu")
-            # Some formats have no code for NaN, and some overflow to it.
-            if not (weight.matrix.isfinite().all() and packed.unpack().isfinite().all()):
-                raise ValueError(f"cannot export {name}: its weight or its cast holds NaN or Inf")
+            packed = weight.pack_finite()
             tensors[_key(name, f"{weight.part.name}:{number}")] = packed.to_bytes()
             index["layers"][name]["packed"] = str(packed.dtype)
             left_out |= {_key(alias, weight.part.name) for alias in names[weight.layer]}

@@ -1,6 +1,106 @@
-"""What vLLM and transformers do with each scheme of compressed-tensors."""
+"""What vLLM and transformers do with each scheme of compressed-tensors, as data.
 
-from typing import Any
+`tests/runtimes` checks each row against the runtime's own code. What a row says of a GPU is read
+from that code, and has not been run.
+"""
+
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+# The releases that the table describes.
+VERSIONS = {"vllm": "vLLM 0.36", "transformers": "transformers 5.27"}
+
+# served: as trained, where the hardware can. float_inputs: the weights as trained, but no input
+# cast. changed: another model, and no error. fails: an error on loading.
+Outcome: TypeAlias = Literal["served", "float_inputs", "changed", "fails"]
+
+
+class Behaviour(NamedTuple):
+    """One row of the table. The names of weights and inputs are those of `schemes`.
+
+    Attributes:
+        layers: "linear" or "experts", or both.
+        weights: The weights' schemes, or "*" for any.
+        inputs: The inputs' schemes, or "*" for any.
+        outcome: What becomes of such a layer.
+        does: What the runtime does, to follow its name in a sentence.
+        variable: An environment variable that the serving command needs.
+        flag: An argument that it needs.
+    """
+
+    layers: str
+    weights: str
+    inputs: str
+    outcome: Outcome
+    does: str
+    variable: str = ""
+    flag: str = ""
+
+    def covers(self, layer: str, weight: str, input: str) -> bool:
+        """Whether the row is about this kind of layer with this scheme."""
+        pairs = (layer, self.layers), (weight, self.weights), (input, self.inputs)
+        return all(names == "*" or name in names.split() for name, names in pairs)
+
+
+_FP8, _BLOCKS = "fp8_tensor fp8_row", "fp8_block fp8_block_e8m0"
+_RUNS, _MXFP4 = "fp8_128 fp8_128_e8m0", "mxfp4_even mxfp4_rceil"
+_IN_FLOAT = "leaves inputs in float on every GPU"
+_FROM_ADA = "casts inputs as trained on Ada, Hopper and Blackwell, and not at all on Ampere"
+_ON_BLACKWELL = "casts inputs as trained on Blackwell, and not at all on earlier GPUs"
+_MX_DEFAULT = (
+    "leaves inputs in float with the flag above; without it, Blackwell casts them to MXFP8"
+)
+
+# fmt: off
+# For each runtime, the first row that covers a layer holds.
+BEHAVIOURS = {
+    "vllm": (
+        Behaviour("experts", f"{_FP8} {_BLOCKS}", "float", "fails",
+                  "has no method for FP8 experts with float inputs"),
+        Behaviour("experts", "fp8_tensor", "fp8_static", "served", _FROM_ADA),
+        Behaviour("experts", "fp8_row", "fp8_row", "served", _FROM_ADA),
+        Behaviour("experts", "fp8_tensor", "fp8_tensor", "changed",
+                  "takes one amax over the inputs of all experts"),
+        Behaviour("experts", _FP8, "*", "fails",
+                  "takes FP8 experts only with inputs that are scaled as their weights are"),
+        Behaviour("*", f"{_FP8} {_BLOCKS} mxfp4 nvfp4 int4 int8", "float", "served", _IN_FLOAT),
+        Behaviour("*", _FP8, "fp8_static fp8_row", "served", _FROM_ADA),
+        Behaviour("*", _FP8, "*", "changed", "casts those inputs to FP8 with a scale for each token"),
+        Behaviour("*", "fp8_block", _RUNS, "served",
+                  f"{_FROM_ADA}; without the variable above, DeepGEMM rounds the weights again on "
+                  "Hopper and Blackwell", variable="VLLM_USE_DEEP_GEMM=0"),
+        Behaviour("*", "fp8_block_e8m0", _RUNS, "served",
+                  "gives inputs power-of-two scales under DeepGEMM (Hopper, Blackwell) and fp32 "
+                  "scales without it, and does not cast them on Ampere"),
+        Behaviour("*", _BLOCKS, "fp8_static", "fails", "has no static inputs for 128×128 blocks"),
+        Behaviour("*", _BLOCKS, "*", "changed", "casts those inputs to FP8 in runs of 128"),
+        Behaviour("linear", "mxfp8", "float", "served", _MX_DEFAULT,
+                  flag="""--quantization-config '{"linear": {"activation": null}}'"""),
+        Behaviour("experts", "mxfp8", "float", "served", _MX_DEFAULT, flag="--moe-backend marlin"),
+        Behaviour("*", "mxfp8", "mxfp8", "served", _ON_BLACKWELL),
+        Behaviour("*", "mxfp8", "*", "changed", "casts those inputs to MXFP8"),
+        Behaviour("*", "mxfp4", "mxfp4_rceil", "served", _ON_BLACKWELL),
+        Behaviour("*", "mxfp4", "mxfp4_even", "served",
+                  "casts inputs with the `rceil` rule, not `even`, on Blackwell; as trained under "
+                  "Quark's emulation; and not at all on earlier GPUs"),
+        Behaviour("*", "mxfp4", "*", "changed", "casts those inputs to MXFP4 on most GPUs"),
+        Behaviour("*", "nvfp4", "nvfp4", "served", _ON_BLACKWELL),
+        Behaviour("*", "*", "*", "fails", "has no method for that pair"),
+    ),
+    "transformers": (
+        Behaviour("experts", "nvfp4", "*", "changed",
+                  "drops the global scale of NVFP4 experts, which makes them far too large"),
+        Behaviour("experts", f"mxfp8 {_BLOCKS}", "*", "fails", "cannot decode such experts"),
+        Behaviour("*", "*", "float", "served", "leaves inputs in float"),
+        Behaviour("experts", "*", "*", "float_inputs", "does not cast the inputs of experts"),
+        Behaviour("*", "*", "mxfp4_rceil", "served", "casts inputs with the `even` rule, not `rceil`"),
+        Behaviour("*", "*", "fp8_128_e8m0", "served", "gives inputs scales that are not powers of two"),
+        Behaviour("*", "*", "*", "served", "casts inputs as trained, with scales in the model's dtype"),
+    ),
+}
+# fmt: on
+
+# The families whose experts transformers loads as linear layers, whether or not they are in float.
+UNSTACKED = ("llama4_text",)
 
 _POWERS_OF_TWO = {"scale": "e8m0", "scale_rounding": "rceil"}
 # Where a runtime picks the scales itself: the role, the cast's format, block and scale, and the
@@ -13,3 +113,8 @@ SERVED_CASTS: dict[str, list[tuple[str, tuple[Any, ...], dict[str, Any]]]] = {
     ],
     "transformers": [("input", ("e2m1", 32, "e8m0"), {"scale_rounding": "even"})],
 }
+
+
+def behaviour(runtime: str, layer: str, weight: str, input: str) -> Behaviour:
+    """The row for one kind of layer with one scheme."""
+    return next(row for row in BEHAVIOURS[runtime] if row.covers(layer, weight, input))

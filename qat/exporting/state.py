@@ -42,5 +42,10 @@ class ModelState:
         return x
 
 
+def meta_copy(x: Tensor) -> Tensor:
+    """A tensor with the whole shape and the dtype of `x`, and no values."""
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+
 def _has_inf(x: Tensor) -> bool:
     return bool((x.float() if x.itemsize == 1 else x).isinf().any())  # fp8 has no isinf

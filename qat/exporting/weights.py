@@ -43,6 +43,14 @@ class QuantizedWeight:
         x = rotated(self.matrix, cast, -1)
         return pack(x, cast.replace(hadamard=None), seed=state.seed, amax=state.amax)
 
+    def pack_finite(self) -> Packed:
+        """`pack`, on the CPU. ValueError if the weight or its cast holds NaN or Inf."""
+        packed = self.pack()
+        # Some formats have no code for NaN, and some overflow to it.
+        if not (self.matrix.isfinite().all() and packed.unpack().isfinite().all()):
+            raise ValueError(f"cannot export {self.name}: its weight or its cast holds NaN or Inf")
+        return packed.to("cpu")
+
 
 def quantized_weights(
     model: nn.Module, dtype: torch.dtype | None = None

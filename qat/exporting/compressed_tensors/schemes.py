@@ -1,127 +1,103 @@
-"""Which specs compressed-tensors can hold and its runtimes compute as training did."""
+"""The casts that compressed-tensors can describe, and how it does."""
 
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from qat.layers.base import quantized_layers
-from qat.layers.huggingface.conv1d import TransposedLinearLayer
+from qat.exporting.state import meta_copy
+from qat.layers.huggingface.experts import ExpertsLayer
 from qat.layers.linear import LinearLayer
-from qat.model import families
 from qat.spec import Spec
 from qat_kernels import Cast
 
 
-class Scheme(NamedTuple):
-    """One storage format, with compressed-tensors' description of its elements and scales."""
-
-    format: str
-    arguments: dict[str, Any]
-
-
-def _arguments(bits: int, strategy: str, **more: Any) -> dict[str, Any]:
-    return {"num_bits": bits, "type": "float", "symmetric": True, "strategy": strategy, **more}
+def _arguments(bits: int, strategy: str, type: str = "float", **more: Any) -> dict[str, Any]:
+    return {"num_bits": bits, "type": type, "symmetric": True, "strategy": strategy, **more}
 
 
 _MXFP8 = _arguments(8, "group", group_size=32, scale_dtype="torch.uint8")
 _MXFP4 = _arguments(4, "group", group_size=32, scale_dtype="torch.uint8")
 _NVFP4 = _arguments(4, "tensor_group", group_size=16, scale_dtype="torch.float8_e4m3fn")
+_BLOCKS = _arguments(8, "block", block_structure=[128, 128])
+_RUNS = _arguments(8, "group", group_size=128, dynamic=True)
 
-# By a cast's format, block and scale.
-_WEIGHTS = {
-    ("e4m3fn", "tensor", "fp32"): Scheme("float-quantized", _arguments(8, "tensor")),
-    ("e4m3fn", "row", "fp32"): Scheme("float-quantized", _arguments(8, "channel")),
-    ("e4m3fn", (128, 128), "fp32"): Scheme(
-        "float-quantized", _arguments(8, "block", block_structure=[128, 128])
-    ),
-    ("e4m3fn", 32, "e8m0"): Scheme("mxfp8-quantized", _MXFP8),
-    ("e2m1", 32, "e8m0"): Scheme("mxfp4-pack-quantized", _MXFP4),
-    ("e2m1", 16, "e4m3fn"): Scheme("nvfp4-pack-quantized", _NVFP4),
+# Each scheme of weights: its cast's format, block and scale, then its storage format and arguments.
+WEIGHTS: dict[str, tuple[tuple[Any, ...], str, dict[str, Any]]] = {
+    "fp8_tensor": (("e4m3fn", "tensor", "fp32"), "float-quantized", _arguments(8, "tensor")),
+    "fp8_row": (("e4m3fn", "row", "fp32"), "float-quantized", _arguments(8, "channel")),
+    "fp8_block": (("e4m3fn", (128, 128), "fp32"), "float-quantized", _BLOCKS),
+    "fp8_block_e8m0": (("e4m3fn", (128, 128), "e8m0"), "float-quantized", _BLOCKS),
+    "mxfp8": (("e4m3fn", 32, "e8m0"), "mxfp8-quantized", _MXFP8),
+    "mxfp4": (("e2m1", 32, "e8m0"), "mxfp4-pack-quantized", _MXFP4),
+    "nvfp4": (("e2m1", 16, "e4m3fn"), "nvfp4-pack-quantized", _NVFP4),
+    "int4": (("int4", 32, "e5m7"), "pack-quantized", _arguments(4, "group", "int", group_size=32)),
+    "int8": (("int8", 32, "e5m7"), "pack-quantized", _arguments(8, "group", "int", group_size=32)),
 }
-# Runtimes cast activations themselves, so these also name the scale rules that they follow.
-_INPUTS: dict[tuple[Any, ...], tuple[dict[str, Any], tuple[Any, ...]]] = {
-    ("e4m3fn", "tensor", "fp32"): (_arguments(8, "tensor"), (None,)),
-    ("e4m3fn", "row", "fp32"): (_arguments(8, "token"), (None,)),
-    ("e4m3fn", 128, "fp32"): (_arguments(8, "group", group_size=128), (None,)),
-    ("e4m3fn", 32, "e8m0"): (_MXFP8, ("rceil", 1.75)),
-    ("e2m1", 32, "e8m0"): (_MXFP4, ("even", 1.75)),
-    ("e2m1", 16, "e4m3fn"): (_NVFP4, (None,)),
+# Each scheme of inputs: its cast as above, its scale rules, and its arguments. Runtimes cast
+# inputs themselves, so these are the only rules that any follows.
+INPUTS: dict[str, tuple[tuple[Any, ...], tuple[Any, ...], dict[str, Any] | None]] = {
+    "float": ((), (), None),
+    "fp8_tensor": (("e4m3fn", "tensor", "fp32"), (None,), _arguments(8, "tensor", dynamic=True)),
+    "fp8_static": (("e4m3fn", "tensor", "fp32"), (None,), _arguments(8, "tensor", dynamic=False)),
+    "fp8_row": (("e4m3fn", "row", "fp32"), (None,), _arguments(8, "token", dynamic=True)),
+    "fp8_128": (("e4m3fn", 128, "fp32"), (None,), _RUNS),
+    "fp8_128_e8m0": (("e4m3fn", 128, "e8m0"), ("rceil",), _RUNS),
+    "mxfp8": (("e4m3fn", 32, "e8m0"), ("rceil", 1.75), _MXFP8 | {"dynamic": True}),
+    "mxfp4_even": (("e2m1", 32, "e8m0"), ("even", 1.75), _MXFP4 | {"dynamic": True}),
+    "mxfp4_rceil": (("e2m1", 32, "e8m0"), ("rceil",), _MXFP4 | {"dynamic": True}),
+    "nvfp4": (("e2m1", 16, "e4m3fn"), (None,), _NVFP4 | {"dynamic": "local"}),
 }
-_PRESETS = "fp8, fp8_row, fp8_block, mxfp8, mxfp4 or nvfp4"
+_PRESETS = "fp8, fp8_row, fp8_block, mxfp8, mxfp4, nvfp4 or one of the *_weights presets"
 
 
-def layer_schemes(model: nn.Module) -> dict[str, dict[str, Any]]:
-    """Work out how compressed-tensors describes each layer. The model needs no weights for it.
+class Scheme(NamedTuple):
+    """One layer's casts, as a key of `WEIGHTS` and a key of `INPUTS`."""
 
-    Args:
-        model: A prepared Hugging Face model.
+    weight: str
+    input: str
 
-    Returns:
-        Each quantized layer's config group, less its targets, by name.
+    @property
+    def group(self) -> dict[str, Any]:
+        """Its config group, less the targets."""
+        _, format, weights = WEIGHTS[self.weight]
+        inputs = INPUTS[self.input][2]
+        return {
+            "format": format,
+            "weights": weights | {"dynamic": False},
+            "input_activations": None if inputs is None else dict(inputs),
+        }
 
-    Raises:
-        ValueError: The model cannot be exported. The message says what to change.
-    """
-    pretrained = families.pretrained_models(model)
-    if not pretrained or pretrained[0] is not model:
-        raise ValueError(
-            "compressed-tensors holds a Hugging Face model; pass that itself, or use "
-            "format='packed'"
-        )
-    schemes = {}
-    by_layer: dict[nn.Module, dict[str, Any]] = {}
-    for name, layer in quantized_layers(model).items():
-        if not layer.quantizing:
-            continue
-        try:
-            if not isinstance(layer, LinearLayer) or isinstance(layer, TransposedLinearLayer):
-                raise ValueError(
-                    f"runtimes load Linear layers only, not {type(layer).__name__}; leave it in "
-                    "float with a rule"
-                )
-            if layer.quantizers.weights_are_precast:
-                raise ValueError(
-                    "qat.load keeps its values, not its codes; export the trained model"
-                )
-            if "weight" not in dict(layer.named_parameters(recurse=False)):
-                raise ValueError("its weight is parametrized or pruned; make that permanent first")
-            schemes[name] = by_layer[layer] = scheme_of(layer.spec, layer.weight.shape[1])
-        except ValueError as error:
-            raise ValueError(
-                f"cannot export {name} as compressed-tensors: {error}, or use format='packed'"
-            ) from None
-
-    names = {module: name for name, module in model.named_modules()}
-    for group in families.fused_groups(model):
-        if any(by_layer.get(layer) != by_layer.get(group[0]) for layer in group):
-            listed = ", ".join(names[layer] for layer in group)
-            raise ValueError(
-                f"runtimes fuse {listed} into one matrix; give them one spec, or use "
-                "format='packed'"
-            )
-    return schemes
+    def __str__(self) -> str:
+        return f"{self.weight} weights with {self.input} inputs"
 
 
 def supports_layer(layer: nn.Module, spec: Spec) -> bool:
-    """Find out whether a layer is linear, and has a width at which `spec` has a scheme.
+    """Find out whether a layer is linear or holds experts, and has widths that suit `spec`.
 
     Args:
         layer: A converted layer.
         spec: The spec that it might be given.
 
     Returns:
-        Whether both hold.
+        Whether compressed-tensors has a scheme for it.
     """
-    if not isinstance(layer, LinearLayer):
+    if not isinstance(layer, LinearLayer | ExpertsLayer):
         return False
     try:
-        scheme_of(spec, layer.as_matrix(layer.weight).shape[1])
+        for width in input_widths(layer):
+            scheme_of(spec, width)
     except ValueError:
         return False
     return True
 
 
-def scheme_of(spec: Spec, width: int) -> dict[str, Any]:
+def input_widths(layer: Any) -> set[int]:
+    """The number of inputs of each matrix in a layer."""
+    parts = [part for part in layer.weight_parts() if part.expert == 0]
+    return {part.matrix(meta_copy(getattr(layer, part.name))).shape[1] for part in parts}
+
+
+def scheme_of(spec: Spec, width: int) -> Scheme:
     """Work out how compressed-tensors describes one linear layer.
 
     Args:
@@ -129,7 +105,7 @@ def scheme_of(spec: Spec, width: int) -> dict[str, Any]:
         width: The layer's number of inputs.
 
     Returns:
-        The config group, less its targets.
+        The names of the schemes of its `weight` and its `input`.
 
     Raises:
         ValueError: No scheme computes what the spec does. The message says what to change.
@@ -152,23 +128,20 @@ def scheme_of(spec: Spec, width: int) -> dict[str, Any]:
             "a stochastic weight has no one set of codes; prepare again with nearest_even and a "
             "fixed scale rule"
         )
-    if _kind(spec.weight) not in _WEIGHTS:
+    weight = next((name for name, row in WEIGHTS.items() if row[0] == _kind(spec.weight)), None)
+    if weight is None:
         raise ValueError(f"no scheme has weight={spec.weight}; use {_PRESETS}")
-    scheme = _WEIGHTS[_kind(spec.weight)]
-    weights, inputs = scheme.arguments | {"dynamic": False}, _input_arguments(spec.input)
-    return {"format": scheme.format, "weights": weights, "input_activations": inputs}
+    return Scheme(weight, "float" if spec.input is None else _input_scheme(spec.input))
 
 
-def _input_arguments(cast: Cast | None) -> dict[str, Any] | None:
-    if cast is None:
-        return None
-    if _kind(cast) not in _INPUTS:
+def _input_scheme(cast: Cast) -> str:
+    rules = {name: row[1] for name, row in INPUTS.items() if row[0] == _kind(cast)}
+    if not rules:
         raise ValueError(f"no scheme has input={cast}; use the input of {_PRESETS}")
-    arguments, rules = _INPUTS[_kind(cast)]
     for field, allowed in (
-        ("scale_rounding", rules),
-        ("rounding", ("nearest_even",)),
-        ("overflow", ("saturate",)),
+        ("scale_rounding", [rule for each in rules.values() for rule in each]),
+        ("rounding", ["nearest_even"]),
+        ("overflow", ["saturate"]),
     ):
         if getattr(cast, field) not in allowed:
             raise ValueError(
@@ -179,7 +152,9 @@ def _input_arguments(cast: Cast | None) -> dict[str, Any] | None:
         raise ValueError(
             "runtimes take an NVFP4 input's amax from the file; give the input amax='running'"
         )
-    return arguments | {"dynamic": "local" if cast.scale == "e4m3fn" else cast.amax == "current"}
+    if cast.block == "tensor" and cast.amax != "current":
+        return "fp8_static"
+    return next(name for name, each in rules.items() if cast.scale_rounding in each)
 
 
 def _kind(cast: Cast) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import qat
-from qat.exporting import layer_schemes
+from qat.exporting import check_exportable
 from qat.model import pretrained_models
 from qat_recipes.run import continuing, precision, trained_with
 from qat_recipes.run.checkpoints import saved_steps
@@ -170,7 +170,7 @@ def _check_conversion(task: Task) -> None:
         say(f"  float: {', '.join(names[:3])}{more} ({reason})")
     if pretrained_models(model):
         try:
-            layer_schemes(task.model_to_export(model))
+            check_exportable(task.model_to_export(model))
         except ValueError as error:
             say(f"note: {error}")
 

@@ -1,0 +1,162 @@
+"""A model as its checkpoints hold it: their class and config, and their names for its tensors.
+
+transformers renames, stacks and splits tensors as it loads them. Other runtimes expect the names
+in the files.
+"""
+
+import copy
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat._utils import compat
+from qat.exporting.source import Source
+from qat.model import saved
+from qat.model.swap import float_class
+
+# Stacked experts of a family whose checkpoints never list them one by one take the usual names.
+_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj")}
+
+
+class Checkpoint:
+    """The folder that `model` is saved as.
+
+    Attributes:
+        source: The checkpoint that the model came from, or None.
+        config: The config to write: the source's, if the model is only the text part of that.
+        classes: Each class that must be able to load the folder, with its part of `config`.
+        inherits: Whether the model is the source's, and so takes over its other tensors.
+    """
+
+    def __init__(self, model: Any, unties_head: bool) -> None:
+        self._model, self.source = model, Source.of(model)
+        own, cls = copy.deepcopy(model.config), float_class(model)
+        own.architectures = [cls.__name__]
+        if unties_head:
+            own.tie_word_embeddings = own.get_text_config().tie_word_embeddings = False
+        with torch.device("meta"):
+            self._skeleton: Any = cls(copy.deepcopy(own))
+        self.config, self.classes = own, {cls: own}
+        self.inherits = self._is_the_source(cls)
+        if self.source is not None and (whole := self._whole_class(self.source.config)):
+            self.config, self.inherits = copy.deepcopy(self.source.config), True
+            self.config.text_config, own.architectures = own, None
+            if unties_head:
+                self.config.tie_word_embeddings = False
+            vars(self.config).pop(saved.KEY, None)
+            self.classes = {whole: self.config, cls: own}
+
+    @cached_property
+    def tied(self) -> dict[str, str]:
+        """Each key that the class fills from another, with that other."""
+        return compat.tied_weight_keys(self._skeleton)
+
+    @cached_property
+    def expected_keys(self) -> set[str]:
+        """The keys of the state dict that the class builds from the config."""
+        return set(self._skeleton.state_dict())
+
+    def convert(self, tensors: dict[str, Tensor], stacked: bool = False) -> dict[str, Tensor]:
+        """Entries of the state dict as the files hold them; with `stacked`, only renamed."""
+        return {self._prefixed(key): x for key, x in self._reverted(tensors, stacked).items()}
+
+    def key_of(self, key: str) -> str:
+        """The name in the files of a tensor that they hold as it is."""
+        (renamed,) = self.convert({key: torch.empty(0)}, stacked=True)
+        return renamed
+
+    def linear_name(self, name: str) -> str:
+        """What the files call a linear layer. ValueError if they hold its weight in other form."""
+        key = self._plain_keys.get(f"{name}.weight", "")
+        if not key.endswith(".weight"):
+            raise ValueError(
+                "this family's checkpoints hold its weight split, merged or reordered, which "
+                "codes cannot be; leave it in float with a rule"
+            )
+        return key.removesuffix(".weight")
+
+    def expert_names(self, name: str, parameter: str) -> list[list[str]]:
+        """For each expert in a stack, what the files call the linear layers that it consists of."""
+        count = len(self._model.get_submodule(name).down_proj)
+        usual = _PROJECTIONS.get(parameter, (parameter,))
+        # Each part is a number, so that where it lands shows its name.
+        numbers = torch.arange(count * len(usual)).view(count, len(usual), 1)
+        try:
+            split = compat.as_in_checkpoint(self._skeleton, {f"{name}.{parameter}": numbers})
+        except Exception:  # each conversion raises its own kind
+            split = {}
+        leaves = {int(x): key.split(".")[-2] for key, x in split.items() if x.shape == (1, 1)}
+        names = [leaves[part] for part in range(len(usual))] if leaves else usual
+        stack = self.key_of(f"{name}.0.{names[0]}.weight").removesuffix(f".0.{names[0]}.weight")
+        return [[f"{stack}.{expert}.{leaf}" for leaf in names] for expert in range(count)]
+
+    def inherited_keys(self, written: Iterable[str]) -> list[str]:
+        """The source's tensors that the model lacks, such as a vision tower or draft heads."""
+        if self.source is None or not self.inherits:
+            return []
+        ours = {*written, *self.convert(self._meta_state)}
+        owners = {_owner(key) for key in ours}
+        return [key for key in self.source.dtypes if key not in ours and _owner(key) not in owners]
+
+    def dtype_of(self, key: str, own: torch.dtype) -> torch.dtype:
+        """The dtype in which the source holds a tensor, or would."""
+        if self.source is None or not own.is_floating_point:
+            return own
+        if key in self.source.dtypes and (stored := self.source.dtypes[key]) is not None:
+            return stored
+        return (self.source.config.dtype or own) if own == self._model.dtype else own
+
+    @cached_property
+    def _meta_state(self) -> dict[str, Tensor]:
+        return self._skeleton.state_dict()
+
+    @cached_property
+    def _plain_keys(self) -> dict[str, str]:
+        """Each key whose tensor the files hold as it is, with its name there."""
+        keys = {id(x): key for key, x in self._meta_state.items()}
+        converted = self.convert(self._meta_state)
+        return {keys[id(x)]: key for key, x in converted.items() if id(x) in keys}
+
+    def _reverted(self, tensors: dict[str, Tensor], stacked: bool) -> dict[str, Tensor]:
+        return compat.as_in_checkpoint(self._model, tensors, only_rename=stacked)
+
+    @cached_property
+    def _prefixed(self) -> Callable[[str], str]:
+        """transformers also adds or drops the base model's prefix, and keeps no record of that."""
+        prefix = f"{self._model.base_model_prefix}."
+        ways: list[Callable[[str], str]] = [
+            lambda key: key,
+            lambda key: prefix + key,
+            lambda key: key.removeprefix(prefix),
+        ]
+        if self.source is None or not self.inherits:
+            return ways[0]
+        keys, stored = self._reverted(self._meta_state, True), self.source.dtypes
+        return max(ways, key=lambda way: sum(way(key) in stored for key in keys))
+
+    def _is_the_source(self, cls: type) -> bool:
+        source = self.source.config if self.source is not None else None
+        return cls.__name__ in (getattr(source, "architectures", None) or ()) and self._is_as_deep()
+
+    def _whole_class(self, source: Any) -> type | None:
+        """The source's class, if the model is the language model within it."""
+        import transformers
+
+        is_part = type(getattr(source, "text_config", None)) is type(self._model.config)
+        if not (is_part and self._model.can_generate() and self._is_as_deep()):
+            return None
+        return getattr(transformers, (source.architectures or [""])[0], None)
+
+    def _is_as_deep(self) -> bool:
+        """Layers that were dropped on purpose must not come back."""
+        configs = self._model.config, self.source.config  # type: ignore[union-attr]
+        return len({getattr(c.get_text_config(), "num_hidden_layers", 0) for c in configs}) == 1
+
+
+def _owner(key: str) -> str:
+    """The layer that holds a tensor. All of a layer's experts count as one, stacked or not."""
+    return re.sub(r"\.experts\.\d+\..*", ".experts", key.rpartition(".")[0])

@@ -1,0 +1,100 @@
+"""The `quantization_config`: which layers have which scheme, in the names of every runtime."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from qat.exporting.compressed_tensors.plan import Plan, Target
+from qat.exporting.compressed_tensors.schemes import Scheme
+
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+def quantization_config(
+    plan: Plan, schemes: dict[str, Scheme], tensors: dict[str, Tensor]
+) -> dict[str, Any]:
+    """The config for layers that are stored in `schemes`, in files that hold `tensors`."""
+    members: dict[str, list[str]] = defaultdict(list)
+    # transformers decodes experts by the first group that has a pattern for some.
+    for name in sorted(schemes, key=lambda name: plan.targets[name].kind != "experts"):
+        members[json.dumps(schemes[name].group)].append(name)
+    groups = [
+        {"targets": _targets({name: plan.targets[name] for name in names}), **json.loads(group)}
+        for group, names in members.items()
+    ]
+    ignored = _ignored(plan, tensors)
+    # A class as the target fits any runtime's names, but it takes for quantized each float layer
+    # that a runtime calls otherwise than `ignore` does.
+    if len(groups) == 1 and _is_plain(plan, tensors):
+        head = plan.model.get_output_embeddings()
+        named = {name: x for name, x in plan.targets.items() if x.layer is head}
+        groups[0]["targets"] = ["Linear", *_targets(named)]
+    formats = {group["format"] for group in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "ignore": ignored,
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+    }
+
+
+def _targets(targets: dict[str, Target]) -> list[str]:
+    """Each layer under the model's name for it and the files', which vLLM translates."""
+    exact, varying, stacks = [], [], []
+    for name, target in targets.items():
+        stored = next(iter(target.names.values()))[0]
+        if target.kind == "experts":
+            stacks += [stored.rsplit(".", 2)[0], name]
+        elif stored == name:
+            exact.append(name)
+        else:
+            varying += [stored, name]
+    # transformers warns of each target that matches nothing, so those are few.
+    return [*_patterns(stacks, r"\..*"), *exact, *_patterns(varying, "$")]
+
+
+def _patterns(names: Iterable[str], end: str) -> list[str]:
+    """Regular expressions for just these names: one for all that differ only in a layer number."""
+    numbers: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name in dict.fromkeys(names):
+        numbers[tuple(_NUMBER.split(name, maxsplit=1))] += _NUMBER.findall(name)[:1]
+    return [
+        "re:" + f"({'|'.join(each)})".join(map(re.escape, parts)) + end
+        for parts, each in numbers.items()
+    ]
+
+
+def _float_matrices(plan: Plan, tensors: dict[str, Tensor]) -> list[str]:
+    """The files' name for each layer whose matrices are stored in float."""
+    quantized = {name for x in plan.targets.values() for each in x.names.values() for name in each}
+    layers = (key.rpartition(".")[0] for key, x in tensors.items() if x.dim() > 1)
+    return [name for name in dict.fromkeys(layers) if name and name not in quantized]
+
+
+def _ignored(plan: Plan, tensors: dict[str, Tensor]) -> list[str]:
+    linears = [
+        name
+        for name, module in plan.model.named_modules()
+        if isinstance(module, nn.Linear) and name not in plan.targets
+    ]
+    stored = _float_matrices(plan, tensors)
+    # vLLM looks a stack up under the names of its first expert's layers.
+    stacks = [found[0] for name in stored if (found := re.match(r".*\.experts(?=\.\d|$)", name))]
+    others = [name for name in stored if not name.startswith(tuple(stacks))]
+    return [*dict.fromkeys([*linears, *others]), *_patterns(stacks, r"(\..*)?$")]
+
+
+def _is_plain(plan: Plan, tensors: dict[str, Tensor]) -> bool:
+    """Whether the only matrices in float are embeddings and the head."""
+    head = plan.model.get_output_embeddings()
+    usual = {
+        plan.checkpoint.key_of(f"{name}.weight").removesuffix(".weight")
+        for name, module in plan.model.named_modules()
+        if isinstance(module, nn.Embedding) or module is head
+    }
+    return usual.issuperset(_float_matrices(plan, tensors))

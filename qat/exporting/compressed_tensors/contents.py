@@ -1,0 +1,221 @@
+"""All that goes into the folder's safetensors files and its config."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from qat.exporting import runtimes
+from qat.exporting.compressed_tensors import gpt_oss, tensors
+from qat.exporting.compressed_tensors.checkpoint import Checkpoint
+from qat.exporting.compressed_tensors.config import quantization_config
+from qat.exporting.compressed_tensors.plan import Plan, Target, expert_names, plan_export
+from qat.exporting.compressed_tensors.schemes import Scheme
+from qat.exporting.compressed_tensors.serving import serving
+from qat.exporting.exporter import Request
+from qat.exporting.state import ModelState, meta_copy
+from qat.exporting.weights import QuantizedWeight
+from qat.layers.base import WeightPart, quantized_layers
+from qat_kernels import Cast, Packed, pack
+
+Tensors = dict[str, Tensor]
+
+
+class Values(NamedTuple):
+    """A model's tensors, or stand-ins of their shapes, so that a check needs no weights.
+
+    Attributes:
+        weights: Each cast matrix, with its layer's name and its part of that layer.
+        read: Gives the entry of the state dict that has a key.
+    """
+
+    weights: Iterable[tuple[str, WeightPart, Packed]]
+    read: Callable[[str], Tensor]
+
+    @classmethod
+    def of(cls, state: ModelState, weights: Iterable[QuantizedWeight]) -> Self:
+        """The values themselves, on the CPU."""
+        return cls(((x.name, x.part, x.pack_finite()) for x in weights), state.copy)
+
+    @classmethod
+    def on_meta(cls, model: Any) -> Self:
+        """Stand-ins on the meta device."""
+        state = model.state_dict()
+        return cls(_meta_weights(model), lambda key: meta_copy(state[key]))
+
+
+class Contents(NamedTuple):
+    """One export.
+
+    Attributes:
+        checkpoint: Its names, config and source.
+        tensors: What its files hold.
+        inherited: The keys of those tensors that come from the source as they are.
+        quantization: Its `quantization_config`.
+        dtype: The dtype to serve it in.
+        serving: Markdown for its README.
+        warning: Which runtime will fail to load it and why, if one will.
+    """
+
+    checkpoint: Checkpoint
+    tensors: Tensors
+    inherited: set[str]
+    quantization: dict[str, Any]
+    dtype: torch.dtype
+    serving: str
+    warning: str = ""
+
+
+def contents_of(request: Request, values: Values) -> Contents:
+    """Gather an export. ValueError if it would not be right."""
+    model: Any = request.model
+    if gpt_oss.applies_to(model):
+        gpt_oss.check(model)
+        checkpoint = Checkpoint(model, unties_head=False)
+        coded = gpt_oss.tensors((f"{name}.{part.name}", x) for name, part, x in values.weights)
+        files, inherited = _with_floats(model, checkpoint, coded, values)
+        return Contents(
+            checkpoint, files, inherited, gpt_oss.CONFIG, torch.bfloat16, gpt_oss.SERVING
+        )
+    plan = plan_export(model, request.runtime)
+    schemes, coded = _coded(plan, values)
+    files, inherited = _with_floats(model, plan.checkpoint, coded, values)
+    quantization = quantization_config(plan, schemes, files)
+    dtype, page = _served_dtype(plan), serving(plan, schemes)
+    return Contents(plan.checkpoint, files, inherited, quantization, dtype, page, _warning(plan))
+
+
+def _coded(plan: Plan, values: Values) -> tuple[dict[str, Scheme], Tensors]:
+    """Each layer's scheme in the files, and its tensors."""
+    schemes = {name: target.scheme for name, target in plan.targets.items()}
+    packs = {(name, part.name, part.expert): (part, x) for name, part, x in values.weights}
+    recoded: dict[str, Tensors] = {}
+    for group in _weight_only_mxfp4(plan):
+        scheme, layers = tensors.with_float_inputs([packs[name, "weight", 0][1] for name in group])
+        schemes |= dict.fromkeys(group, scheme)
+        recoded |= dict(zip(group, layers, strict=True))
+
+    found, read = {}, cache(values.read)
+    for (name, *key), (part, packed) in packs.items():
+        target = plan.targets[name]
+        layer = recoded.get(name) or tensors.weight_tensors(packed, target.scheme)
+        if (cast := target.layer.spec.input) is not None and cast.amax != "current":
+            layer |= tensors.input_tensors(cast, _input_amax(name, target, part, read))
+        names = target.names[tuple(key)]  # type: ignore[index]
+        for stored, each in zip(names, tensors.split(layer, len(names)), strict=True):
+            found |= {f"{stored}.{leaf}": x for leaf, x in each.items()}
+    _check_fused_scales(plan, found)
+    return schemes, found
+
+
+def _weight_only_mxfp4(plan: Plan) -> list[list[str]]:
+    """The linear layers whose inputs vLLM would cast, in the groups that it fuses."""
+    if plan.runtime == "transformers":
+        return []
+    groups = {name: group for group in plan.fused for name in group}
+    return [
+        groups.get(name, [name])
+        for name, target in plan.targets.items()
+        if (target.kind, target.scheme) == ("linear", Scheme("mxfp4", "float"))
+        and groups.get(name, [name])[0] == name
+    ]
+
+
+def _input_amax(
+    name: str, target: Target, part: WeightPart, read: Callable[[str], Tensor]
+) -> Tensor:
+    (quantizer,) = target.layer.quantizers.products[part.product, part.expert].input
+    if quantizer.stored is None:
+        return torch.tensor(quantizer.cast.amax, dtype=torch.float32)
+    # Runtimes cast the inputs of all of a layer's experts with the largest amax.
+    amax = read(f"{name}.{quantizer.stored.buffer}").max().float()
+    if not (amax.is_meta or amax > 0):
+        raise ValueError(
+            f"cannot export {name}: its input amax is not calibrated; train, or call qat.calibrate"
+        )
+    return amax
+
+
+def _check_fused_scales(plan: Plan, found: Tensors) -> None:
+    """vLLM keeps one tensor-level scale for fused siblings, so theirs must be equal."""
+    for group in plan.fused:
+        names = [plan.targets[name].names["weight", 0][0] for name in group]
+        is_per_tensor = plan.targets[group[0]].scheme.weight == "fp8_tensor"
+        leaf = "weight_scale" if is_per_tensor else "weight_global_scale"
+        scales = [found[key] for name in names if (key := f"{name}.{leaf}") in found]
+        if len({float(scale) for scale in scales if not scale.is_meta}) > 1:
+            raise ValueError(
+                f"runtimes fuse {', '.join(group)} under one scale, and theirs differ; call "
+                "qat.prepare on a module that holds them all, and give their weights one amax"
+            )
+
+
+def _with_floats(
+    model: Any, checkpoint: Checkpoint, coded: Tensors, values: Values
+) -> tuple[Tensors, set[str]]:
+    """`coded` with the model's other tensors and the source's, and the keys of the source's."""
+    state = model.state_dict(keep_vars=True)
+    if lacking := sorted(checkpoint.expected_keys - state.keys()):
+        raise ValueError(f"the model lacks {lacking[0]}, which its config asks for")
+    replaced = set()
+    for name, layer in quantized_layers(model).items():
+        parts = {part.name for part in layer.weight_parts()} if layer.quantizing else ()
+        replaced |= {f"{name}.{leaf}" for leaf in (*parts, *layer.amax_buffers)}
+    stored = checkpoint.source.dtypes if checkpoint.source else {}
+    for key, first in checkpoint.tied.items():
+        if state.get(key) is state.get(first) and checkpoint.key_of(key) not in stored:
+            replaced.add(key)
+    floats = {key: values.read(key) for key in state if key not in replaced}
+    floats = _unstacked(model, checkpoint, floats)
+    for key, x in floats.items():
+        floats[key] = narrowed = x.to(checkpoint.dtype_of(key, x.dtype)).contiguous()
+        if narrowed is not x and not x.is_meta and (narrowed.isinf() & x.isfinite()).any():
+            raise ValueError(f"cannot export {key}: it overflows its source's {narrowed.dtype}")
+    files = coded | floats
+    inherited = {key: checkpoint.source.read(key) for key in checkpoint.inherited_keys(files)}  # type: ignore[union-attr]
+    return files | inherited, set(inherited)
+
+
+def _unstacked(model: Any, checkpoint: Checkpoint, floats: Tensors) -> Tensors:
+    """The tensors as the files hold them, with float experts apart where a runtime needs that."""
+    apart = {}
+    if model.config.get_text_config().model_type in runtimes.UNSTACKED:
+        for name in {key.rpartition(".")[0] for key in floats if key.endswith("experts.down_proj")}:
+            for (leaf, expert), names in expert_names(
+                name, model.get_submodule(name), checkpoint
+            ).items():
+                rows = floats[f"{name}.{leaf}"][expert].T.chunk(len(names))
+                apart |= {f"{n}.weight": x.contiguous() for n, x in zip(names, rows, strict=True)}
+            del floats[f"{name}.gate_up_proj"], floats[f"{name}.down_proj"]
+    return checkpoint.convert(floats) | apart
+
+
+def _served_dtype(plan: Plan) -> torch.dtype:
+    # transformers decodes MX and NVFP4 weights to bf16, and fails in a model of any other dtype.
+    if any(x.scheme.weight in ("mxfp8", "mxfp4", "nvfp4") for x in plan.targets.values()):
+        return torch.bfloat16
+    own = plan.model.dtype
+    return own if own.itemsize == 2 else plan.checkpoint.dtype_of("", own)
+
+
+def _warning(plan: Plan) -> str:
+    for name, row in plan.behaviours["vllm"].items() if plan.runtime is None else ():
+        if row.outcome == "fails":
+            return (
+                f"only transformers can load this export: {name} has {plan.targets[name].scheme}, "
+                f"and {runtimes.VERSIONS['vllm']} {row.does}"
+            )
+    return ""
+
+
+def _meta_weights(model: Any) -> Iterator[tuple[str, WeightPart, Packed]]:
+    @cache
+    def packed(shape: torch.Size, cast: Cast) -> Packed:
+        return pack(torch.empty(shape, dtype=torch.float32, device="meta"), cast)
+
+    for name, layer in quantized_layers(model).items():
+        for part in layer.weight_parts() if layer.quantizing else ():
+            shape = part.matrix(meta_copy(getattr(layer, part.name))).shape
+            yield name, part, packed(shape, layer.spec.weight.replace(amax="current"))  # type: ignore[union-attr]
