@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from qat.layers.base import quantized_layers
+from qat.layers.huggingface.kv_cache import kv_cache_format
 from qat.model import bypass_guard
 from qat.model.prepare import prepare
 from qat.rules import RulesLike, as_rules, rules_to_dict
@@ -33,6 +34,7 @@ class QATCallback(TrainerCallback, ExportableState):
         rules: As in `qat.prepare`, over the model's own names, without the prefix that PEFT adds.
         start_step: The optimizer steps to take in float first.
         attention: As in `qat.prepare`.
+        kv_cache: As in `qat.prepare`.
 
     Raises:
         ValueError: An argument is wrong; training would end before `start_step`; or, on resuming,
@@ -52,9 +54,11 @@ class QATCallback(TrainerCallback, ExportableState):
         start_step: int = 0,
         *,
         attention: SpecLike = None,
+        kv_cache: str | None = None,
     ) -> None:
         self.spec = None if spec is None else as_spec(spec)
         self.attention = None if attention is None else as_spec(attention, "attention")
+        self.kv_cache = kv_cache_format(kv_cache)
         # A trainer's state is saved with sorted keys, so there the rules are a list of pairs.
         self.rules = as_rules(dict(rules) if isinstance(rules, list) else rules)
         self.start_step = integer("start_step", start_step, 0)
@@ -66,6 +70,7 @@ class QATCallback(TrainerCallback, ExportableState):
             "spec": None if self.spec is None else self.spec.to_dict(),
             "rules": [list(rule) for rule in rules_to_dict(self.rules).items()],
             "attention": None if self.attention is None else self.attention.to_dict(),
+            "kv_cache": self.kv_cache,
             "start_step": self.start_step,
         }
         return {"args": arguments, "attributes": {}}
@@ -105,7 +110,7 @@ class QATCallback(TrainerCallback, ExportableState):
 
     def _prepare(self, model: Any) -> None:
         own = model.get_base_model() if hasattr(model, "get_base_model") else model
-        prepare(own, self.spec, self.rules, attention=self.attention)
+        prepare(own, self.spec, self.rules, attention=self.attention, kv_cache=self.kv_cache)
         bypass_guard.arm(model)
         self._prepared.add(model)
 
@@ -115,7 +120,7 @@ class QATCallback(TrainerCallback, ExportableState):
         if not quantized_layers(model):
             raise _added_too_late("the checkpoint has been loaded into the float model")
         before, now = type(self)(**saved["args"]).state()["args"], self.state()["args"]
-        for name in ("spec", "rules", "attention"):
+        for name in ("spec", "rules", "attention", "kv_cache"):
             if before[name] != now[name]:
                 raise ValueError(
                     f"the checkpoint was trained with {name}={before[name]}, but QATCallback has "

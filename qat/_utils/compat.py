@@ -181,6 +181,7 @@ def remove_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
         for key in [key for key, held in hooks.items() if held == hook]:
             del hooks[key]
             module._forward_hooks_always_called.pop(key, None)
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -311,8 +312,17 @@ def expert_output_norm(experts: Any, x: Tensor, expert_ids: Tensor) -> Tensor:
 
 def uses_attention_interface(module: nn.Module) -> bool:
     """Whether the module's forward pass looks its attention function up by name."""
+    return "ALL_ATTENTION_FUNCTIONS" in _names_in_forward(module)
+
+
+def updates_cache(module: nn.Module) -> bool:
+    """Whether the forward pass of a module that takes a cache adds keys and values to it."""
+    return "update" in _names_in_forward(module)
+
+
+def _names_in_forward(module: nn.Module) -> tuple[str, ...]:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+    return () if code is None else code.co_names
 
 
 def eager_attention_of(layer: nn.Module) -> Any:

@@ -14,6 +14,7 @@ from qat._utils import compat
 from qat._utils.seeding import seeded
 from qat.distributed import sync_amax
 from qat.layers.base import CHECKPOINT_MARKER, QuantLayer, quantized_layers
+from qat.layers.huggingface.kv_cache import kv_cache_format
 from qat.lightning.teachers import find_teachers, is_frozen, prepare_beside, refuse_unclear_parts
 from qat.rules import as_rules, rules_to_dict
 from qat.spec import SpecLike, as_spec
@@ -37,6 +38,7 @@ class QATCallback(Callback):
         target: The name of the submodule to convert, with all that is frozen in it. "" is the
             whole module.
         attention: As in `qat.prepare`.
+        kv_cache: As in `qat.prepare`.
 
     Raises:
         ValueError: An argument is wrong; a frozen part may be a teacher or a backbone; or, on
@@ -61,11 +63,13 @@ class QATCallback(Callback):
         target: str | None = None,
         *,
         attention: SpecLike = None,
+        kv_cache: str | None = None,
     ) -> None:
         if target is not None and not isinstance(target, str):
             raise TypeError(f"target must be the name of a submodule; got {type(target).__name__}")
         self.spec = None if spec is None else as_spec(_file_or(spec))
         self.attention = None if attention is None else as_spec(_file_or(attention), "attention")
+        self.kv_cache = kv_cache_format(kv_cache)
         if isinstance(rules, Mapping):
             rules = {pattern: _file_or(value) for pattern, value in rules.items()}
         self.rules, self.target = as_rules(rules), target
@@ -85,7 +89,7 @@ class QATCallback(Callback):
         """The callback that saved `state`."""
         _check_version(state)
         names = "spec", "rules", "start_step", "target", "attention"
-        callback = cls(**{name: state[name] for name in names})
+        callback = cls(**{name: state[name] for name in names}, kv_cache=state.get("kv_cache"))
         callback.load_state_dict(state)
         callback._teachers, callback._teachers_are_stored = _stored_teachers(state), True
         return callback
@@ -96,6 +100,7 @@ class QATCallback(Callback):
             "spec": None if self.spec is None else self.spec.to_dict(),
             "rules": rules_to_dict(self.rules),
             "attention": None if self.attention is None else self.attention.to_dict(),
+            "kv_cache": self.kv_cache,
             "target": self.target,
             "teachers": list(self._teachers),
             "start_step": self.start_step,
@@ -111,11 +116,12 @@ class QATCallback(Callback):
     def _check_same(self, state_dict: dict[str, Any]) -> None:
         _check_version(state_dict)
         own = self.state_dict()
-        for name in ("spec", "rules", "attention"):
+        for name in ("spec", "rules", "attention", "kv_cache"):
+            stored = state_dict.get(name)  # earlier releases had no kv_cache
             # As text, since the order of rules matters.
-            if repr(state_dict[name]) != repr(own[name]):
+            if repr(stored) != repr(own[name]):
                 raise ValueError(
-                    f"the checkpoint was trained with {name}={state_dict[name]}, but QATCallback "
+                    f"the checkpoint was trained with {name}={stored}, but QATCallback "
                     f"has {own[name]}; to change it on purpose, load the weights without "
                     "ckpt_path, with qat.lightning.load_from_checkpoint"
                 )
@@ -132,7 +138,8 @@ class QATCallback(Callback):
                 self._teachers = earlier._teachers
             else:
                 teachers = find_teachers(pl_module)
-                refuse_unclear_parts(pl_module, teachers, self.spec, self.rules, self.attention)
+                by_default = self.spec or self.attention or self.kv_cache
+                refuse_unclear_parts(pl_module, teachers, by_default, self.rules)
                 self._teachers = teachers
         self._prepare(pl_module)
         for hook in (_SaveHook, _LoadHook):
@@ -146,7 +153,7 @@ class QATCallback(Callback):
             raise ValueError(
                 f"target must name a submodule, such as {children}; got {self.target!r}"
             ) from None
-        prepare_beside(model, self._teachers, self.spec, self.rules, self.attention)
+        prepare_beside(model, self._teachers, self.spec, self.rules, self.attention, self.kv_cache)
         self._layers = quantized_layers(model)
         casts = [cast for layer in self._layers.values() for cast in layer.spec.casts.values()]
         self._random = any(cast.is_random for cast in casts)

@@ -37,13 +37,12 @@ def find_teachers(model: nn.Module) -> list[str]:
 
 
 def refuse_unclear_parts(
-    model: nn.Module,
-    teachers: Sequence[str],
-    spec: Spec | None,
-    rules: Rules,
-    attention: Spec | None,
+    model: nn.Module, teachers: Sequence[str], by_default: Spec | str | None, rules: Rules
 ) -> None:
-    """Raise ValueError if a frozen model beside the trained one would be converted unasked."""
+    """Raise ValueError if a frozen model beside the trained one would be converted unasked.
+
+    `by_default` is whatever quantizes the parts that no rule matches, or None.
+    """
     if is_frozen(model):
         return
     parts = [name for name in _frozen_models(model) if not _within(name, teachers)]
@@ -55,7 +54,7 @@ def refuse_unclear_parts(
     for name in parts:
         for layer in filter(replacement_for, unclear.intersection(_at(model, name))):
             matching = (rules[pattern] for pattern in rules if layer in covered[pattern])
-            if next(matching, spec or attention) is not None:
+            if next(matching, by_default) is not None:
                 raise ValueError(
                     f"{name} is frozen, and QATCallback cannot tell whether it is a teacher or a "
                     "part of the model that will be served. Name the model with target=, or leave "
@@ -70,6 +69,7 @@ def prepare_beside(
     spec: Spec | None,
     rules: Rules,
     attention: Spec | None,
+    kv_cache: str | None,
 ) -> None:
     """`qat.prepare`, but for what only the `teachers` hold and no rule names."""
     in_float = _held_only_by(model, teachers) - _named_by_rules(model, teachers, rules)
@@ -78,7 +78,7 @@ def prepare_beside(
         if module in in_float and not _within(name, names) and in_float >= set(module.modules()):
             names.append(name)
     first: Rules = dict.fromkeys(map(glob.escape, names))
-    prepare(model, spec, first | rules, attention=attention)
+    prepare(model, spec, first | rules, attention=attention, kv_cache=kv_cache)
     for module in in_float:
         if FLOAT_REASON in vars(module) and not isinstance(module, QuantLayer):
             vars(module)[FLOAT_REASON] = _REASON

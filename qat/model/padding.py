@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from qat.layers.base import QuantLayer
 from qat.layers.huggingface.attention import QuantAttentionProducts, visible_keys
+from qat.layers.huggingface.kv_cache import QuantKVCache
 
 _IGNORED_LABEL = -100
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -63,6 +64,8 @@ class PaddingHider:
                     stack.enter_context(module.register_forward_hook(self._leave))
                 if isinstance(module, QuantAttentionProducts):
                     before.append(self._hide_from_attention)
+                elif isinstance(module, QuantKVCache):
+                    before.append(self._hide_from_cache)
                 elif _acts_on_each_token(module):
                     before.append(self._hide)
                 for hook in before:
@@ -107,6 +110,14 @@ class PaddingHider:
             return _without_padding(x, real) if isinstance(x, Tensor) and real is not None else x
 
         return tuple(map(hidden, args)), {name: hidden(x) for name, x in kwargs.items()}
+
+    def _hide_from_cache(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Call | None:
+        if (real := self._scopes[-1].real) is None:
+            return None
+        # Keys and values are [batch, heads, length, features].
+        return tuple(_without_padding(x.movedim(2, 1), real).movedim(1, 2) for x in args), kwargs
 
     def _hide_from_attention(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]

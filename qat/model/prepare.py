@@ -14,11 +14,21 @@ from qat.distributed.amax import sync_after_forward
 from qat.layers.base import QuantLayer, check_model, clear_quantization, quantized_layers
 from qat.layers.huggingface import attention as hf_attention
 from qat.layers.huggingface.attention import ATTENTION, QuantAttentionProducts
+from qat.layers.huggingface.kv_cache import (
+    KV_CACHE,
+    KV_CACHE_SPECS,
+    QuantKVCache,
+    cache_argument,
+    kv_cache_format,
+    quantize_kv_cache,
+    release_kv_cache,
+)
 from qat.layers.huggingface.lora import MergedLora
 from qat.layers.linear import LinearLayer
 from qat.layers.parent_pass import ParentPass
 from qat.layers.siblings import FusedSiblings
 from qat.model import adapters, bypass_guard, families, saved
+from qat.model.kv_cache import cached_layers
 from qat.model.modes import Model
 from qat.model.registry import FLOAT_REASON, is_registered, replacement_for, why_unsupported
 from qat.model.swap import check_swappable, float_class, swap, unwrapped
@@ -31,6 +41,8 @@ _WAS_NESTED = "_qat_was_nested"
 _SIBLINGS = "_qat_siblings"
 # On a module whose children may share an input or a scale: what follows its passes.
 _PASS = "_qat_pass"
+# The layers that take no other's place, but are added to an attention layer.
+_ADDED = (QuantAttentionProducts, QuantKVCache)
 
 
 @dataclass
@@ -40,11 +52,17 @@ class _Plan:
     layers: dict[nn.Module, tuple[type[QuantLayer], Spec]] = field(default_factory=dict)
     adapters: dict[nn.Module, nn.Module] = field(default_factory=dict)  # each with its parent
     attention: dict[nn.Module, Spec] = field(default_factory=dict)
+    kv_caches: dict[nn.Module, Spec] = field(default_factory=dict)
     reasons: dict[nn.Module, str] = field(default_factory=dict)
 
 
 def prepare(
-    model: Model, spec: SpecLike = None, rules: RulesLike = None, *, attention: SpecLike = None
+    model: Model,
+    spec: SpecLike = None,
+    rules: RulesLike = None,
+    *,
+    attention: SpecLike = None,
+    kv_cache: str | None = None,
 ) -> Model:
     """Convert every supported layer of `model` in place, and return the model.
 
@@ -60,13 +78,16 @@ def prepare(
         rules: Maps `fnmatch` patterns over module names to a spec, or to None for float. The
             first match wins, and a pattern that matches a container covers what it holds.
         attention: A spec for the two attention products of a Hugging Face model.
+        kv_cache: "fp8" casts the keys and values of a Hugging Face decoder as a server's cache
+            stores them: in e4m3fn, under one stored scale for each in every attention layer.
 
     Returns:
         The model.
 
     Raises:
-        ValueError: A pattern matches nothing, a layer cannot follow its spec, or there is
-            nothing to convert; or no spec is given, and the model's checkpoint has none.
+        ValueError: A pattern matches nothing, a layer cannot follow its spec, the model's cache
+            holds more than keys and values, or there is nothing to convert; or no spec is given,
+            and the model's checkpoint has none.
         TypeError: An argument has the wrong type.
 
     Example:
@@ -78,11 +99,11 @@ def prepare(
     check_model(model)
     default = None if spec is None else as_spec(spec)
     for_attention = None if attention is None else as_spec(attention, "attention")
-    rules, records = as_rules(rules), saved.records(model)
-    if default is None and for_attention is None and not rules:
+    rules, kv_cache, records = as_rules(rules), kv_cache_format(kv_cache), saved.records(model)
+    if default is None and for_attention is None and kv_cache is None and not rules:
         plan = _plan_as_saved(model, records)
     else:
-        plan = _plan(model, default, rules, for_attention)
+        plan = _plan(model, default, rules, for_attention, kv_cache)
     _carry_out(plan, model)
     for pretrained, record in records.items():
         record.fill(pretrained)
@@ -93,14 +114,14 @@ def convert_exactly(model: Model, specs: Mapping[str, Spec]) -> Model:
     """Convert the layers with these names, and no others."""
     plan = _Plan()
     for name, spec in specs.items():
-        module = model.get_submodule(name.removesuffix(ATTENTION).removesuffix("."))
+        module = model.get_submodule(saved.owner_name(name))
         _plan_exactly(plan, module, name, spec)
     plan.reasons = {m: "in float when exported" for m in model.modules() if m not in plan.layers}
     return _carry_out(plan, model)
 
 
 def _carry_out(plan: _Plan, model: Model) -> Model:
-    _undo(model, keep={*plan.layers, *plan.attention})
+    _undo(model, plan)
     for module, (cls, layer_spec) in plan.layers.items():
         swap(module, cls)
         module.spec = layer_spec  # type: ignore[assignment]
@@ -108,6 +129,8 @@ def _carry_out(plan: _Plan, model: Model) -> Model:
         adapters.link(wrapper, parent)
     for module, layer_spec in plan.attention.items():
         hf_attention.quantize_attention(module, layer_spec)
+    for module, layer_spec in plan.kv_caches.items():
+        quantize_kv_cache(module, layer_spec)
     for module, reason in plan.reasons.items():
         vars(module)[FLOAT_REASON] = reason
     _link_siblings(model)
@@ -137,11 +160,13 @@ def restore(model: Model) -> Model:
         Linear(in_features=32, out_features=8, bias=True)
     """
     check_model(model)
-    _undo(model, keep=set())
+    _undo(model, _Plan())
     return model
 
 
-def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | None) -> _Plan:
+def _plan(
+    model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | None, kv_cache: str | None
+) -> _Plan:
     plan, covered = _Plan(), covered_modules(model, rules)
     by_default = families.float_by_default(model)
     pattern: str | None
@@ -153,7 +178,7 @@ def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | N
 
     for name, module in model.named_modules():
         pattern = next((pattern for pattern, modules in covered.items() if module in modules), None)
-        if module in plan.reasons or isinstance(module, QuantAttentionProducts):
+        if module in plan.reasons or isinstance(module, _ADDED):
             continue
         if pattern is not None and rules[pattern] is None:
             plan.reasons[module] = f"rule {pattern!r}"
@@ -167,15 +192,17 @@ def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | N
         plan.reasons |= dict.fromkeys(adapters.adapter_layers(module), adapters.ADAPTER_REASON)
     _plan_parents(plan, model)
 
+    in_float = {module for module, reason in plan.reasons.items() if reason.startswith("rule")}
     if attention is not None:
         layers = hf_attention.attention_layers(model)
         if not layers:
             raise ValueError(
                 "attention= needs a Hugging Face model that uses the AttentionInterface"
             )
-        in_float = {m for m in layers if plan.reasons.get(m, "").startswith("rule")}
         plan.attention = {layer: attention for layer in layers if layer not in in_float}
-    if not (plan.layers or plan.attention):
+    if kv_cache is not None:
+        plan.kv_caches = dict.fromkeys(cached_layers(model, in_float), KV_CACHE_SPECS[kv_cache])
+    if not (plan.layers or plan.attention or plan.kv_caches):
         weighted = [m for m in model.modules() if list(m.parameters(recurse=False))]
         reasons = {
             f"{type(m).__name__}: {plan.reasons.get(m) or why_unsupported(m)}" for m in weighted
@@ -201,9 +228,14 @@ def _plan_as_saved(model: nn.Module, records: dict[Any, saved.Record]) -> _Plan:
 
 
 def _plan_exactly(plan: _Plan, module: nn.Module, name: str, spec: Spec) -> None:
-    """Convert `module`, or its attention products if `name` ends in theirs."""
+    """Convert `module`, or give it the added layer in which `name` ends."""
     if name.rpartition(".")[2] == ATTENTION:
         plan.attention[module] = spec
+        return
+    if name.rpartition(".")[2] == KV_CACHE:
+        if cache_argument(module) is None:
+            raise ValueError(f"{saved.owner_name(name)} has no KV cache to quantize")
+        plan.kv_caches[module] = spec
         return
     _plan_layer(plan, module, spec)
     if module not in plan.layers:
@@ -243,8 +275,8 @@ def _blaming(name: str) -> Iterator[None]:
         raise ValueError(f"cannot convert {name or 'the model'}: {error}{advice}") from None
 
 
-def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
-    """Take back what `prepare` did, but leave the layers in `keep` their stored amax."""
+def _undo(model: nn.Module, plan: _Plan) -> None:
+    """Take back what `prepare` did, but leave the layers in `plan` their stored amax."""
     for module in list(model.modules()):
         state = vars(module)
         state.pop(FLOAT_REASON, None)
@@ -259,10 +291,12 @@ def _undo(model: nn.Module, keep: set[nn.Module]) -> None:
         bypass_guard.disarm(module)
         if hasattr(module, ATTENTION):
             hf_attention.release_attention(module)
-        if module in keep or isinstance(module, QuantAttentionProducts):
+            if module not in plan.attention:
+                delattr(module, ATTENTION)
+        if KV_CACHE in dict(module.named_children()) and module not in plan.kv_caches:
+            release_kv_cache(module)
+        if module in plan.layers or isinstance(module, _ADDED):
             continue
-        if hasattr(module, ATTENTION):
-            delattr(module, ATTENTION)
         if isinstance(module, MergedLora):
             state.pop("lora_link", None)
             swap(module, float_class(module))

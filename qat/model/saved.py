@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from qat._utils import compat
 from qat.layers.base import QuantLayer, quantized_layers
 from qat.layers.huggingface.attention import ATTENTION
+from qat.layers.huggingface.kv_cache import KV_CACHE
 from qat.model import families
 from qat.spec import Spec
 
@@ -94,10 +95,10 @@ class Record:
             ) from None
 
     def specs_in(self, pretrained: Any) -> Iterator[tuple[nn.Module, str, Spec]]:
-        """Each layer's module in `pretrained` (for attention, its parent), name and spec."""
+        """Each layer's module in `pretrained` (for an added one, its parent), name and spec."""
         modules = _modules(pretrained)
         for name, spec in self.specs.items():
-            module = modules.get(name.removesuffix(f".{ATTENTION}"))
+            module = modules.get(owner_name(name))
             if module is not None:
                 yield module, name, spec
             elif name.startswith(pretrained.base_model_prefix):  # another task has another head
@@ -117,6 +118,12 @@ class Record:
                     getattr(layer, buffer).copy_(self.amax[f"{name}.{buffer}"])
             if name in self.precast and spec.weight == layer.spec.weight:
                 layer.quantizers.weights_are_precast = True
+
+
+def owner_name(name: str) -> str:
+    """The name of the float model's module that a layer is, or that `prepare` adds it to."""
+    parent, _, last = name.rpartition(".")
+    return parent if last in (ATTENTION, KV_CACHE) else name
 
 
 def records_by_config(pretrained: Any) -> list[tuple[Any, dict[str, Any]]]:
