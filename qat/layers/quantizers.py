@@ -81,7 +81,9 @@ class LayerQuantizers:
         parts = product, role, str(index + 1) if index else "", "amax"
         name = "_".join(filter(None, parts))
         self.buffers[name] = cast
-        return self._quantizer(product, role, cast, StoredAmax(str(cast.amax), name, expert))
+        pools_rows = self._experts is not None and role == "input"
+        stored = StoredAmax(str(cast.amax), name, expert, pools_rows)
+        return self._quantizer(product, role, cast, stored)
 
     def _quantizer(
         self, product: str, role: str, cast: Cast, stored: StoredAmax | None

@@ -62,7 +62,9 @@ class FusedSiblings:
         """Add to `sources` all that the shared amax comes from."""
         parent = self._parent()
         for name in () if parent is None else self.names:
-            child = sources.entry(compat.child_table(parent), name)
+            child = parent
+            for part in name.split("."):
+                child = None if child is None else sources.entry(compat.child_table(child), part)
             for module in () if child is None else child.modules():
                 sources.entry(vars(module), "quantizers")
                 for inner in compat.child_table(module):
@@ -92,12 +94,19 @@ class FusedSiblings:
         return KnownAmax(shared=amax.shared.to(matrix.device))
 
     def _layers(self) -> list[nn.Module]:
-        children = [getattr(self._parent(), name, None) for name in self.names]
+        children = [child_at(self._parent(), name) for name in self.names]
         return [_inner_layer(child) for child in children if child is not None]
 
     def _this_pass(self) -> dict[Any, Any]:
         kept = None if torch.compiler.is_compiling() else self._pass.kept
         return {} if kept is None else kept
+
+
+def child_at(parent: nn.Module | None, name: str) -> nn.Module | None:
+    """The submodule with this dotted name, or None."""
+    for part in name.split("."):
+        parent = getattr(parent, part, None)
+    return parent if isinstance(parent, nn.Module) else None
 
 
 def _inner_layer(child: nn.Module) -> nn.Module:

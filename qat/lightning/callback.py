@@ -15,6 +15,7 @@ from qat._utils.seeding import seeded
 from qat.distributed import sync_amax
 from qat.layers.base import CHECKPOINT_MARKER, QuantLayer, quantized_layers
 from qat.lightning.teachers import find_teachers, is_frozen, prepare_beside, refuse_unclear_parts
+from qat.model.defaults import rules_of_first_release
 from qat.rules import as_rules, rules_to_dict
 from qat.spec import SpecLike, as_spec
 from qat_kernels.checks import integer
@@ -73,6 +74,7 @@ class QATCallback(Callback):
         self.started = self.start_step == 0
         self._layers: dict[str, QuantLayer] = {}
         self._seed, self._random = 0, False
+        self._defaults = 2  # which edition of the default rules it follows
         self._step = 0  # the optimizer steps taken before this batch
         self._batch_scope = ExitStack()
 
@@ -88,6 +90,7 @@ class QATCallback(Callback):
         callback = cls(**{name: state[name] for name in names})
         callback.load_state_dict(state)
         callback._teachers, callback._teachers_are_stored = _stored_teachers(state), True
+        callback._defaults = state.get("defaults", 1)
         return callback
 
     def state_dict(self) -> dict[str, Any]:
@@ -101,6 +104,7 @@ class QATCallback(Callback):
             "start_step": self.start_step,
             "started": self.started,
             "seed": self._seed,
+            "defaults": self._defaults,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -146,7 +150,10 @@ class QATCallback(Callback):
             raise ValueError(
                 f"target must name a submodule, such as {children}; got {self.target!r}"
             ) from None
-        prepare_beside(model, self._teachers, self.spec, self.rules, self.attention)
+        rules = self.rules
+        if self._defaults == 1:
+            rules = rules_of_first_release(model, self.spec, rules)
+        prepare_beside(model, self._teachers, self.spec, rules, self.attention)
         self._layers = quantized_layers(model)
         casts = [cast for layer in self._layers.values() for cast in layer.spec.casts.values()]
         self._random = any(cast.is_random for cast in casts)
@@ -155,8 +162,9 @@ class QATCallback(Callback):
     def _follow(self, state: dict[str, Any], pl_module: nn.Module) -> None:
         """Convert the layers that a checkpoint's run did, before its weights are loaded."""
         self._check_same(state)
-        if _stored_teachers(state) != list(self._teachers):
-            self._teachers = _stored_teachers(state)
+        stored = _stored_teachers(state), state.get("defaults", 1)
+        if stored != (list(self._teachers), self._defaults):
+            self._teachers, self._defaults = stored
             self._prepare(pl_module)
 
     def _mark(self, weights: dict[str, Any]) -> None:

@@ -61,6 +61,8 @@ def link_new(model: nn.Module) -> None:
     wrappers: dict[str, Any] = {n: m for n, m in model.named_modules() if families.is_adapter(m)}
     for name, wrapper in wrappers.items():
         if not isinstance(layer := wrapper.get_base_layer(), QuantLayer):
+            for module in adapter_layers(wrapper) if FLOAT_REASON in vars(layer) else ():
+                vars(module)[FLOAT_REASON] = ADAPTER_REASON
             continue
         try:
             check_mergeable(wrapper, type(layer))

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -11,13 +10,17 @@ from qat._utils import compat
 from qat.layers.base import QuantLayer
 from qat.layers.huggingface.conv1d import TransposedLinearLayer
 from qat.layers.huggingface.experts import ExpertsLayer
+from qat.layers.huggingface.other_experts import DenseExpertsLayer, ParallelExpertsLayer
 from qat.layers.huggingface.router import RouterLayer
 from qat.layers.linear import LinearLayer
+from qat.layers.siblings import child_at
 from qat.model.swap import float_class
 
 LAYERS_BY_CLASS_PATH: dict[str, type[QuantLayer]] = {
     "transformers.pytorch_utils.Conv1D": TransposedLinearLayer,
     "transformers.models.falcon.modeling_falcon.FalconLinear": LinearLayer,
+    "transformers.models.llama4.modeling_llama4.Llama4TextExperts": DenseExpertsLayer,
+    "transformers.models.jetmoe.modeling_jetmoe.JetMoeParallelExperts": ParallelExpertsLayer,
 }
 LORA_CLASS_PATH = "peft.tuners.lora.layer.Linear"
 PARAMETER_LORA_CLASS_PATH = "peft.tuners.lora.layer.ParamWrapper"
@@ -31,9 +34,22 @@ FUSED_SIBLINGS = (
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
     ("wi_0", "wi_1"),
+    ("wq", "wk", "wv"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
 )
-_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
-_HEAD_NAMES = ("classifier", "classification_head")
+# The classes in which vLLM fuses more than that, or other layers.
+_QKV = ("q_proj", "k_proj", "v_proj")
+FUSED_SIBLINGS_BY_CLASS = {
+    "BailingHybridDeltaAttention": (*_QKV, "b_proj"),
+    "BeamAttention": (*_QKV, "gate_proj"),
+    "DeepseekV4Attention": ("q_a_proj", "kv_proj"),
+    "Glm5NextTextLinearAttention": (*_QKV, "b_proj", "forget_gate.f_a_proj", "g_a_proj"),
+    "InklingAttention": (*_QKV, "r_proj"),
+    "KimiLinearDeltaAttention": (*_QKV, "b_proj", "forget_gate.f_a_proj"),
+    "MiniMaxM3VLAttention": (*_QKV, "indexer.q_proj", "indexer.k_proj"),
+    "OlmoHybridGatedDeltaNet": (*_QKV, "g_proj"),
+}
 # Where transformers' own classes come from, and those that it downloads with a model.
 _PACKAGES = ("transformers.", "transformers_modules.")
 
@@ -103,31 +119,12 @@ def pretrained_models(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, base)]
 
 
-def float_by_default(model: nn.Module) -> dict[nn.Module, str]:
-    """The layers that deployment expects in float, each with what it is."""
-    parts = [
-        ("expert router", child)
-        for module in _transformers_modules(model)
-        if hasattr(module, "experts")
-        for name, child in module.named_children()
-        if name in _ROUTER_NAMES
-    ]
-    # State-space and linear-attention blocks hand these weights to kernels of their own.
-    for module in _transformers_modules(model):
-        if isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1:
-            parts.append(("depthwise convolution", module))
-        if isinstance(projection := getattr(module, "dt_proj", None), nn.Module):
-            parts.append(("time-step projection", projection))
-    for pretrained in pretrained_models(model):
-        parts += _embeddings_and_heads(pretrained)
-    return {module: what for what, part in parts for module in part.modules()}
-
-
 def fused_names(model: nn.Module) -> Iterator[tuple[nn.Module, list[str]]]:
     """Each parent of sibling projections that a runtime would fuse, with their names."""
-    for parent in _transformers_modules(model):
-        for names in FUSED_SIBLINGS:
-            present = [name for name in names if isinstance(getattr(parent, name, None), nn.Module)]
+    for parent in transformers_modules(model):
+        own = FUSED_SIBLINGS_BY_CLASS.get(float_class(parent).__name__, ())
+        for names in (own, *(x for x in FUSED_SIBLINGS if set(x).isdisjoint(own))):
+            present = [name for name in names if child_at(parent, name) is not None]
             if len(present) > 1:
                 yield parent, present
 
@@ -144,7 +141,7 @@ def fused_groups(model: nn.Module) -> list[list[nn.Module]]:
     return [[parent.get_submodule(name) for name in names] for parent, names in fused_names(model)]
 
 
-def _transformers_modules(model: nn.Module) -> list[nn.Module]:
+def transformers_modules(model: nn.Module) -> list[nn.Module]:
     """The modules within a transformers model or block, even where `model` is only a part of it."""
     found: dict[nn.Module, None] = {}
     for module in model.modules():
@@ -152,22 +149,6 @@ def _transformers_modules(model: nn.Module) -> list[nn.Module]:
         if module not in found and any(cls.__module__.startswith(_PACKAGES) for cls in classes):
             found |= dict.fromkeys(module.modules())
     return list(found)
-
-
-def _embeddings_and_heads(pretrained: Any) -> Iterator[tuple[str, nn.Module]]:
-    yield from (("embedding", m) for m in pretrained.modules() if isinstance(m, nn.Embedding))
-    for what, getter in (
-        ("embedding", "get_input_embeddings"),
-        ("output head", "get_output_embeddings"),
-    ):
-        with suppress(NotImplementedError, AttributeError):
-            if isinstance(part := getattr(pretrained, getter)(), nn.Module):
-                yield what, part
-    if pretrained.base_model is not pretrained:
-        for name, child in pretrained.named_children():
-            layer = getattr(child, "original_module", child)  # PEFT trains a copy of a head
-            if isinstance(layer, nn.Linear) or name in _HEAD_NAMES:
-                yield "output head", child
 
 
 def _class_path(cls: type) -> str:

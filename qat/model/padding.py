@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from qat.layers.base import QuantLayer
 from qat.layers.huggingface.attention import QuantAttentionProducts, visible_keys
+from qat.layers.huggingface.other_experts import DenseExpertsLayer, ParallelExpertsLayer
 
 _IGNORED_LABEL = -100
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -143,10 +144,15 @@ class PaddingHider:
 def _acts_on_each_token(module: nn.Module) -> bool:
     if isinstance(module, nn.MultiheadAttention):
         return False  # its masks, and the order of its dimensions, are its own
+    if isinstance(module, DenseExpertsLayer | ParallelExpertsLayer):
+        return False
     if isinstance(module, QuantLayer):
         return not isinstance(module, (*_CONVOLUTIONS, nn.EmbeddingBag))
-    # Experts that are separate layers get a selection of the tokens, so their block is hooked.
-    return isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict)
+    # These experts get a selection of the tokens, or copies of them, so their block is hooked.
+    experts = getattr(module, "experts", None)
+    return isinstance(experts, nn.ModuleList | nn.ModuleDict | DenseExpertsLayer) or any(
+        isinstance(child, ParallelExpertsLayer) for child in module.children()
+    )
 
 
 def _without_padding(x: Tensor, real: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from qat.layers.huggingface.lora import MergedLora
 from qat.layers.linear import LinearLayer
 from qat.layers.parent_pass import ParentPass
 from qat.layers.siblings import FusedSiblings
-from qat.model import adapters, bypass_guard, families, saved
+from qat.model import adapters, bypass_guard, defaults, families, saved
 from qat.model.modes import Model
 from qat.model.registry import FLOAT_REASON, is_registered, replacement_for, why_unsupported
 from qat.model.swap import check_swappable, float_class, swap, unwrapped
@@ -143,7 +143,7 @@ def restore(model: Model) -> Model:
 
 def _plan(model: nn.Module, spec: Spec | None, rules: Rules, attention: Spec | None) -> _Plan:
     plan, covered = _Plan(), covered_modules(model, rules)
-    by_default = families.float_by_default(model)
+    by_default = defaults.float_by_default(model)
     pattern: str | None
     for pattern, modules in covered.items():
         if rules[pattern] is not None and not any(map(replacement_for, modules)):

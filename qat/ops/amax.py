@@ -26,13 +26,15 @@ class StoredAmax:
         kind: "running" or "delayed".
         buffer: The buffer's name, such as "input_amax".
         row: Which row of the buffer is this quantizer's. Stacked experts have one each.
+        pools_rows: Whether evaluation takes the largest of all the rows. A runtime casts the
+            inputs of all a layer's experts under one static scale.
         replay: For a delayed amax, which value each recent forward pass cast with, so that
             activation checkpointing can repeat one. It is no buffer, as it describes this
             process's passes and DDP's broadcast would overwrite it.
     """
 
-    def __init__(self, kind: str, buffer: str, row: int) -> None:
-        self.kind, self.buffer, self.row = kind, buffer, row
+    def __init__(self, kind: str, buffer: str, row: int, pools_rows: bool = False) -> None:
+        self.kind, self.buffer, self.row, self.pools_rows = kind, buffer, row, pools_rows
         self.length = HISTORY if kind == "delayed" else 1
         self.replay: Tensor | None = None
 
@@ -46,6 +48,8 @@ class StoredAmax:
     ) -> Tensor:
         """Store the `current` amax, unless in evaluation, and return the amax to cast with."""
         stored = self._values(layer, current)
+        if phase == "eval" and self.pools_rows:
+            return _unless_zero(stored.max(), current)
         if phase == "eval":
             read = _read if needs_dispatcher(current) else _read_amax
             return read(current, stored, self.row, self.length, backend)
@@ -70,7 +74,7 @@ class StoredAmax:
         """`step` for each row of a running amax. Only rows that `is_used` marks store theirs."""
         stored = self._values(layer, current)
         if phase == "eval":
-            return torch.where(stored > 0, stored.float(), current)
+            return _unless_zero(stored.max() if self.pools_rows else stored, current)
         update = _update_rows if needs_dispatcher(current) else _update_amax_rows
         return update(current, is_used, stored, phase == "train", in_forward)
 
@@ -82,6 +86,10 @@ class StoredAmax:
                 "to_empty or load_state_dict(assign=True), or prepare it after it has them"
             )
         return stored
+
+
+def _unless_zero(stored: Tensor, current: Tensor) -> Tensor:
+    return torch.where(stored > 0, stored.float(), current)
 
 
 def _run(update: AmaxUpdate, backend: str) -> Tensor:

@@ -69,11 +69,15 @@ class ExpertsLayer(QuantLayer):
     def effective_weight(self, stored: Tensor, name: str = "weight") -> Tensor:
         return self.lora_links[name].merged(stored) if name in self.lora_links else stored
 
-    def forward(
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return (self._routed if self.quantizing else super().forward)(*args, **kwargs)
+
+    def _activation(self, x: Tensor) -> Tensor:
+        return compat.expert_activation(self, x)
+
+    def _routed(
         self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
-        if not self.quantizing:
-            return super().forward(hidden_states, top_k_index, top_k_weights)
         experts = len(self.down_proj)
         # One past the last expert marks a token that goes to none.
         chosen, order = top_k_index.reshape(-1).clamp(max=experts).sort(stable=True)
@@ -112,7 +116,7 @@ class ExpertsLayer(QuantLayer):
         unrouted = (chosen == groups.count)[:, None]
         up, down = self._names()
         x = self._grouped_linear(x.masked_fill(unrouted, 0), groups, "up", up)
-        x = self._grouped_linear(compat.expert_activation(self, x), groups, "down", down)
+        x = self._grouped_linear(self._activation(x), groups, "down", down)
         return x.masked_fill(unrouted, 0)
 
     def _grouped_linear(self: Any, x: Tensor, groups: Groups, product: str, name: str) -> Tensor:
@@ -171,7 +175,7 @@ class ExpertsLayer(QuantLayer):
             # The compiler cannot branch on a count, so it runs idle experts on no tokens.
             if torch.compiler.is_compiling() or len(x) > 0 or expert == 0:
                 x = self.linear(x, *up[expert], product="up", expert=expert)
-                x = compat.expert_activation(self, x)
+                x = self._activation(x)
                 outputs.append(self.linear(x, *down[expert], product="down", expert=expert))
         return torch.cat([*outputs, torch.zeros_like(unrouted, dtype=outputs[0].dtype)])
 

@@ -90,6 +90,12 @@ def test_each_expert_keeps_its_own_amax_and_the_router_waits_for_a_rule():
         torch.tensor([[2.0], [5.0]]).expand(2, 32), torch.tensor([[0, 1], [1, 3]]), torch.ones(2, 2)
     )
     assert block.experts.up_input_amax.tolist() == [2, 5, 0, 5]
+    # A runtime has one static scale for all the experts, so evaluation takes the largest.
+    x = torch.randn(1, 32)
+    alone = block.experts.eval()(x, torch.tensor([[2]]), torch.ones(1, 1))
+    for amax in block.experts.amax_buffers.values():
+        amax.fill_(amax.max())
+    assert torch.equal(alone, block.experts(x, torch.tensor([[2]]), torch.ones(1, 1)))
     assert "expert router" in qat.summary(model)
     qat.prepare(model, "fp8", {"*.gate": Spec(weight="mxfp4")})
     x = torch.randn(3, 32)
@@ -106,7 +112,8 @@ def test_attention_keeps_each_models_own_masks_caps_and_biases(name):
     assert_close(
         results(qat.prepare(model, None, attention=UNCAST), **batch), expected, atol=1e-5, rtol=1e-4
     )
-    qat.prepare(model, "mxfp4", attention="mxfp4")
+    rules = {"*.self_attn": "mxfp4"} if name == "gpt_oss" else None
+    qat.prepare(model, "mxfp4", rules, attention="mxfp4")
     report = qat.verify(model, **batch)
     assert report.ok
     assert not [p for p in report.float_products if "att" in p.module.lower()]

@@ -24,11 +24,12 @@ def config(name):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "gpt_oss"])
 def test_the_merged_model_is_the_one_that_was_trained(name, prepare_first, autocast):
     model, batch = family(name)
-    plain = qat.prepare(copy.deepcopy(model.eval()), "mxfp4")
+    casts = "mxfp4", {"*.self_attn": "mxfp4"} if name == "gpt_oss" else None
+    plain = qat.prepare(copy.deepcopy(model.eval()), *casts)
     if prepare_first:
-        model = peft.get_peft_model(qat.prepare(model, "mxfp4"), config(name)).eval()
+        model = peft.get_peft_model(qat.prepare(model, *casts), config(name)).eval()
     else:
-        model = qat.prepare(peft.get_peft_model(model, config(name)), "mxfp4").eval()
+        model = qat.prepare(peft.get_peft_model(model, config(name)), *casts).eval()
     assert qat.verify(model, **batch).ok
     assert "not converted" not in qat.summary(model)
     codes = [weight.pack().codes for weight in qat.quantized_weights(model)]
@@ -82,3 +83,9 @@ x = torch.randn(4, 32)
 assert torch.equal(model(x), model.merge_and_unload()(x))
 """
     run_python("-c", code)
+
+
+def test_an_adapter_that_is_added_to_a_float_layer_is_expected_in_float():
+    model, batch = family("gpt_oss")
+    model = peft.get_peft_model(qat.prepare(model, "mxfp4"), config("gpt_oss"))
+    assert qat.verify(model, **batch).ok
