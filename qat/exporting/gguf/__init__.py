@@ -1,0 +1,110 @@
+"""The GGUF format, which llama.cpp and Ollama load."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qat._utils.imports import require
+from qat.exporting.exporter import Draft, Exporter, Request
+from qat.exporting.gguf.blocks import float_bytes
+from qat.exporting.gguf.families import family_of
+from qat.exporting.gguf.layout import Slot, layout
+from qat.exporting.gguf.metadata import Metadata, model_metadata, rope_divisors
+from qat.exporting.gguf.tensors import Stored, stored_tensors
+from qat.exporting.gguf.vocabulary import Vocabulary, vocabulary
+from qat.exporting.state import ModelState
+from qat.exporting.weights import QuantizedWeight
+
+FILE = "model.gguf"
+_SERVING = f"""\
+With llama.cpp:
+
+```sh
+llama-cli -m FOLDER/{FILE}     # chat
+llama-server -m FOLDER/{FILE}  # an OpenAI-compatible server
+```
+
+With Ollama:
+
+```sh
+echo "FROM FOLDER/{FILE}" > Modelfile
+ollama create my-model && ollama run my-model
+```
+
+The file holds the trained codes and scales, so do not quantize it again, with `llama-quantize` or
+`ollama create --quantize`. Training left activations in float. llama.cpp's CPU kernels round the
+inputs of a quantized matrix to 8 bits, in blocks of 32; with BLAS, large batches stay in float. Its
+GPU kernels round them to 8 bits too, or on Blackwell to 4 bits for MXFP4 and NVFP4 prompts. It
+keeps keys and values in fp16.
+"""
+
+
+class _Plan(NamedTuple):
+    """All of a file but its weights."""
+
+    architecture: str
+    metadata: Metadata
+    slots: dict[str, list[Slot]]
+    vocabulary: Vocabulary
+
+
+def _plan(request: Request) -> _Plan:
+    require("gguf", "gguf")
+    model: Any = request.model
+    family = family_of(model)
+    metadata = model_metadata(model.config.get_text_config(), family)
+    slots = layout(model, family)
+    if not any(slot.type for found in slots.values() for slot in found):
+        raise ValueError("the text model casts no weight; use a spec such as mxfp4_weights")
+    return _Plan(family.architecture, metadata, slots, vocabulary(request.tokenizer, model))
+
+
+def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:
+    model: Any = request.model
+    plan = _plan(request)
+    tensors = list(stored_tensors(plan.slots, state, weights))
+    if (divisors := rope_divisors(model.config.get_text_config())) is not None:
+        tensors.append(Stored("rope_freqs.weight", *float_bytes(divisors, may_narrow=False)))
+    name = Path(model.name_or_path).name or model.config.model_type
+    return Draft(lambda folder: _write(folder / FILE, name, plan, tensors), _serving(model, plan))
+
+
+EXPORTER = Exporter(("llama.cpp",), _plan, _draft)
+
+
+def _write(path: Path, name: str, plan: _Plan, tensors: list[Stored]) -> None:
+    gguf = require("gguf", "gguf")
+    types = Counter(slot.type for found in plan.slots.values() for slot in found if slot.type)
+    metadata = {f"{plan.architecture}.{key}": value for key, value in plan.metadata.items()}
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in plan.vocabulary.metadata.items()}
+    with closing(gguf.GGUFWriter(path, plan.architecture)) as writer:
+        writer.add_name(name)
+        writer.add_file_type(gguf.LlamaFileType[types.most_common(1)[0][0].file_type])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in metadata.items():
+            if type(value) is int:  # llama.cpp insists on unsigned, which is not the default
+                writer.add_uint32(key, value)
+            else:
+                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        if plan.vocabulary.chat_template:
+            writer.add_chat_template(plan.vocabulary.chat_template)
+        for tensor in tensors:
+            kind = gguf.GGMLQuantizationType[tensor.type]
+            writer.add_tensor(tensor.name, tensor.data.numpy(), raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+
+
+def _serving(model: Any, plan: _Plan) -> str:
+    config, notes = model.config.get_text_config(), list(plan.vocabulary.caveats)
+    if config is not model.config:
+        notes.append("The file holds the text model alone: the vision tower is not in it.")
+    if (length := plan.metadata["context_length"]) < config.max_position_embeddings:
+        notes.append(
+            f"llama.cpp has no sliding window for this model, so the file's context length is the "
+            f"window's, {length} tokens. Do not raise it."
+        )
+    return "\n".join([_SERVING, *(f"- {note}" for note in notes)]).rstrip() + "\n"

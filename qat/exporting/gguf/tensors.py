@@ -1,0 +1,70 @@
+"""A model's weights as the tensors of a GGUF file."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qat.exporting.gguf.blocks import NVFP4, block_bytes, float_bytes, tensor_multiplier
+from qat.exporting.gguf.layout import Slot
+from qat.exporting.state import ModelState
+from qat.exporting.weights import QuantizedWeight
+
+# The matrices that llama.cpp takes in fp32, as it does every vector.
+_FP32 = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")
+
+
+class Stored(NamedTuple):
+    """One tensor: its name, its type's name, and its bytes in rows."""
+
+    name: str
+    type: str
+    data: Tensor
+
+
+def stored_tensors(
+    slots: dict[str, list[Slot]], state: ModelState, weights: Iterable[QuantizedWeight]
+) -> Iterator[Stored]:
+    """Fill each slot, from one parameter at a time."""
+    for key, parts in groupby(weights, lambda weight: f"{weight.name}.{weight.part.name}"):
+        if key in slots:
+            yield from _quantized(slots[key], parts, is_stack=state.tensors[key].dim() == 3)
+    for key in (key for key in slots if slots[key][0].type is None):
+        values = state.copy(key)
+        yield from (_float(slot, values) for slot in slots[key])
+
+
+def _quantized(
+    slots: list[Slot], parts: Iterable[QuantizedWeight], is_stack: bool
+) -> Iterator[Stored]:
+    kind = slots[0].type
+    assert kind is not None
+    matrices, multipliers = defaultdict(list), []
+    for weight in parts:
+        packed = weight.pack()
+        if not packed.unpack().isfinite().all():
+            raise ValueError(f"cannot export {weight.name}: its cast weight holds NaN or Inf")
+        packed = packed.to("cpu")
+        data = block_bytes(packed, kind, slots[0].columns)
+        for slot in slots:
+            matrices[slot.name].append(data if slot.rows is None else data[slot.rows])
+        if kind is NVFP4:
+            multipliers.append(tensor_multiplier(packed))
+    for name, found in matrices.items():
+        yield Stored(name, kind.name, torch.stack(found) if is_stack else found[0])
+        if multipliers:
+            scale = name.removesuffix("weight") + "scale"
+            yield Stored(scale, *float_bytes(torch.cat(multipliers), may_narrow=False))
+
+
+def _float(slot: Slot, x: Tensor) -> Stored:
+    if slot.convert is not None:
+        x = slot.convert(x.float())
+    if slot.rows is not None:
+        x = x[:, slot.rows] if x.dim() == 3 else x[slot.rows]
+    if slot.columns is not None:
+        x = x[:, slot.columns]
+    return Stored(slot.name, *float_bytes(x, may_narrow=x.dim() > 1 and slot.kind not in _FP32))
