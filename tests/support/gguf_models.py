@@ -21,13 +21,13 @@ SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
-    "rms_norm_eps": 1e-3,
-    "pad_token_id": None,
+    "rms_norm_eps": 0.02,  # a norm hides a wrong scale before it, but for its epsilon
+    "pad_token_id": 0,
 }
 _WIDE = {"head_dim": 64}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _SHARED = {"shared_expert_intermediate_size": 128}
-_GEMMA = _WIDE | {"query_pre_attn_scalar": 64, "sliding_window": 16}
+_GEMMA = _WIDE | {"query_pre_attn_scalar": 64, "sliding_window": 16, "rms_norm_eps": 0.1}
 _DELTA_NET = _WIDE | {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_key_head_dim": 32,
@@ -54,6 +54,7 @@ CONFIGS = {
     "qwen2_moe": _EXPERTS | _SHARED,
     "qwen3": _WIDE,
     "qwen3_moe": _WIDE | _EXPERTS | {"norm_topk_prob": True},
+    "qwen3_next": _DELTA_NET | _EXPERTS | _SHARED,
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET | _EXPERTS | _SHARED,
     "gemma": _WIDE,
@@ -66,13 +67,37 @@ CONFIGS = {
             "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
         },
     },
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 16,
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 64,
+        "final_logit_softcapping": 4.0,
+        "rms_norm_eps": 0.1,
+    },
 }  # fmt: skip
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+}
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 4}
 _LAYERS = {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
 _QWEN_VISION = {"depth": 1, "num_heads": 2, "out_hidden_size": 128}
 # Each multimodal type, with its text model's and the config of its vision tower.
 MULTIMODAL = {
     "gemma3": ("gemma3_text", _VISION | _LAYERS),
+    "gemma4": ("gemma4_text", _VISION | _LAYERS | {"num_key_value_heads": 2, "head_dim": 16}),
     "mistral3": ("ministral3", _VISION | _LAYERS | {"model_type": "pixtral", "head_dim": 16}),
     "qwen3_5": ("qwen3_5_text", _VISION | _QWEN_VISION),
     "qwen3_5_moe": ("qwen3_5_moe_text", _VISION | _QWEN_VISION),
@@ -91,7 +116,7 @@ def tiny(model_type, **changes):
         )
     model = auto.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
-        for values in model.parameters():
+        for values in model.state_dict().values():
             if values.dim() == 1:
                 values.add_(0.2 * torch.randn_like(values))
             else:

@@ -54,7 +54,7 @@ def _plan(request: Request) -> _Plan:
     require("gguf", "gguf")
     model: Any = request.model
     family = family_of(model)
-    metadata = model_metadata(model.config.get_text_config(), family)
+    metadata = model_metadata(model.get_decoder(), family)
     slots = layout(model, family)
     if not any(slot.type for found in slots.values() for slot in found):
         raise ValueError("the text model casts no weight; use a spec such as mxfp4_weights")
@@ -65,7 +65,7 @@ def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeigh
     model: Any = request.model
     plan = _plan(request)
     tensors = list(stored_tensors(plan.slots, state, weights))
-    if (divisors := rope_divisors(model.config.get_text_config())) is not None:
+    if (divisors := rope_divisors(model.get_decoder())) is not None:
         tensors.append(Stored("rope_freqs.weight", *float_bytes(divisors, may_narrow=False)))
     name = Path(model.name_or_path).name or model.config.model_type
     return Draft(lambda folder: _write(folder / FILE, name, plan, tensors), _serving(model, plan))
@@ -101,7 +101,7 @@ def _write(path: Path, name: str, plan: _Plan, tensors: list[Stored]) -> None:
 def _serving(model: Any, plan: _Plan) -> str:
     config, notes = model.config.get_text_config(), list(plan.vocabulary.caveats)
     if config is not model.config:
-        notes.append("The file holds the text model alone: the vision tower is not in it.")
+        notes.append("The file holds the text model alone: no vision or audio tower is in it.")
     if (length := plan.metadata["context_length"]) < config.max_position_embeddings:
         notes.append(
             f"llama.cpp has no sliding window for this model, so the file's context length is the "

@@ -56,9 +56,7 @@ def block_type(cast: Cast, width: int) -> BlockType:
     kind = _TYPES.get((cast.format.name or "", cast.scale))
     if kind is None:
         if cast.block is not None and (cast.format.name, "fp16") in _TYPES:
-            raise ValueError(
-                "GGUF holds integers under 16-bit scales; give the weight scale='fp16'"
-            )
+            raise ValueError("GGUF's integers have fp16 scales; give the weight scale='fp16'")
         raise ValueError(f"GGUF has no type for weight={cast}; use {_CHOICES}")
     if width % kind.block:
         raise ValueError(

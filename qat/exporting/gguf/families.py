@@ -1,4 +1,4 @@
-"""What llama.cpp does with each family of models. tests/runtimes/test_llama_cpp.py runs each row."""
+"""What llama.cpp does with each family of models, as tests/runtimes/test_llama_cpp.py finds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from qat.layers.base import quantized_layers
 from qat.model import families
 from qat.model.swap import float_class
 
@@ -26,8 +27,9 @@ class Family:
         depth_of_27b: At this many layers, it scales queries by the model's width per head.
         square_queries: Whether it takes the heads' total width to be the model's.
         has_head: Whether it can read an output head that is not the embedding.
-        scaled: The tensors for which it applies NVFP4's tensor scale. It loads others' and
-            ignores them.
+        scaled: The tensors to which it applies NVFP4's tensor scale. For most others it loads the
+            scale and ignores it.
+        for_nvfp4: Another architecture that computes the same, and applies more of those scales.
     """
 
     architecture: str
@@ -41,9 +43,15 @@ class Family:
     square_queries: bool = False
     has_head: bool = True
     scaled: tuple[str, ...] = ()
+    for_nvfp4: "Family | None" = None
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether some layers are gated delta networks, in the place of attention."""
+        return "ssm.state_size" in self.fields
 
 
-_ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
+_HEAD_AND_ATTENTION = ("output", "attn_q", "attn_k", "attn_v", "attn_output")
 _MLP = ("ffn_gate", "ffn_up", "ffn_down")
 _EXPERTS = tuple(f"{name}_exps" for name in _MLP)
 _SHARED_EXPERT = tuple(f"{name}_shexp" for name in _MLP)
@@ -70,34 +78,43 @@ _LLAMA = Family(
     _SILU,
     rope_types=(*Family.rope_types, "llama3"),
     interleaves_rope=True,
-    scaled=(*_ATTENTION, *_MLP, *_EXPERTS),
+    scaled=(*_HEAD_AND_ATTENTION, *_MLP, *_EXPERTS),
 )
 _QWEN3_5 = Family(
     "qwen35",
     _SILU | _NO_BIAS,
     _DELTA_NET_SIZES,
     offset_norms=True,
-    scaled=(*_ATTENTION, *_MLP, *_EXPERTS, *_SHARED_EXPERT, *_DELTA_NET),
+    scaled=(*_HEAD_AND_ATTENTION, *_MLP, *_EXPERTS, *_SHARED_EXPERT, *_DELTA_NET),
 )
 FAMILIES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "mixtral": replace(_LLAMA, fields=_ROUTING),
-    "ministral3": replace(_LLAMA, architecture="mistral3"),
-    "qwen2": Family("qwen2", _SILU, square_queries=True, scaled=_ATTENTION),
+    "ministral3": replace(_LLAMA, architecture="mistral3", scaled=_HEAD_AND_ATTENTION),
+    "qwen2": Family(
+        "qwen2", _SILU, square_queries=True, scaled=_HEAD_AND_ATTENTION, for_nvfp4=_LLAMA
+    ),
     "qwen2_moe": Family(
         "qwen2moe",
         _SILU | _ALL_SPARSE | {"norm_topk_prob": (False,)},
         _QWEN_ROUTING | _SHARED_WIDTH,
         square_queries=True,
-        scaled=_ATTENTION,
+        scaled=_HEAD_AND_ATTENTION,
     ),
-    "qwen3": Family("qwen3", _SILU | _NO_BIAS, scaled=(*_ATTENTION, *_MLP)),
+    "qwen3": Family("qwen3", _SILU | _NO_BIAS, scaled=(*_HEAD_AND_ATTENTION, *_MLP)),
     "qwen3_moe": Family(
         "qwen3moe",
         _SILU | _NO_BIAS | _ALL_SPARSE | {"norm_topk_prob": (True,)},
         _QWEN_ROUTING,
-        scaled=(*_ATTENTION, *_EXPERTS),
+        scaled=(*_HEAD_AND_ATTENTION, *_EXPERTS),
+    ),
+    "qwen3_next": replace(
+        _QWEN3_5,
+        architecture="qwen3next",
+        fixed=_SILU | _NO_BIAS | _ALL_SPARSE | {"norm_topk_prob": (True,)},
+        fields=_DELTA_NET_SIZES | _QWEN_ROUTING | _SHARED_WIDTH,
+        scaled=("output", "attn_output"),
     ),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": replace(
@@ -109,7 +126,7 @@ FAMILIES = {
         _NO_BIAS | _CAUSAL | {"hidden_act": ("gelu_pytorch_tanh", "gelu_new", "gelu")},
         offset_norms=True,
         has_head=False,
-        scaled=_ATTENTION,
+        scaled=_HEAD_AND_ATTENTION,
     ),
     "gemma2": Family(
         "gemma2",
@@ -120,7 +137,7 @@ FAMILIES = {
         window_period=2,
         depth_of_27b=46,
         has_head=False,
-        scaled=_ATTENTION,
+        scaled=_HEAD_AND_ATTENTION,
     ),
     "gemma3_text": Family(
         "gemma3",
@@ -132,11 +149,22 @@ FAMILIES = {
         offset_norms=True,
         window_period=6,
         depth_of_27b=62,
-        scaled=_ATTENTION,
+        scaled=_HEAD_AND_ATTENTION,
+    ),
+    "gemma4_text": Family(
+        "gemma4",
+        _GELU | _NO_BIAS | {"use_bidirectional_attention": (None, "vision")},
+        {
+            "attention.sliding_window": "sliding_window",
+            "attention.shared_kv_layers": "num_kv_shared_layers",
+            "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+        },
+        rope_types=("proportional",),
+        scaled=(*_HEAD_AND_ATTENTION, *_MLP),
     ),
 }
 # Multimodal models that, given only text, compute what their text model does.
-MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def family_of(model: Any) -> Family:
@@ -160,4 +188,8 @@ def family_of(model: Any) -> Family:
             f"{float_class(model).__name__} has no language-model head; load the model with "
             "AutoModelForCausalLM"
         )
-    return FAMILIES[text]
+    family = FAMILIES[text]
+    casts = (layer.spec.weight for layer in quantized_layers(model).values() if layer.quantizing)
+    if family.for_nvfp4 and any(cast and cast.scale == "e4m3fn" for cast in casts):
+        return family.for_nvfp4
+    return family

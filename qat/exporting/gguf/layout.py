@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,16 +11,21 @@ from torch import Tensor, nn
 from qat._utils.imports import require
 from qat.exporting.gguf.blocks import NVFP4, BlockType, block_type
 from qat.exporting.gguf.families import Family
-from qat.exporting.gguf.metadata import head_width
 from qat.layers.base import QuantLayer
 from qat_kernels import Cast
 
-# The endings that `gguf` knows by another name. Gate and up are stored apart.
+_SUFFIXES = (".weight", ".bias", ".scale")
+# The endings that `gguf` knows by another name, or as several tensors.
 _ALIASES = {
     "experts.gate_up_proj": ("experts.gate_proj.weight", "experts.up_proj.weight"),
     "experts.down_proj": ("experts.down_proj.weight",),
+    "in_proj_qkvz.weight": ("in_proj_qkv.weight", "in_proj_z.weight"),
     "dt_bias": ("dt_proj.bias",),
+    "router.scale": ("router.proj.scale",),
+    "router.per_expert_scale": ("experts.down_proj.scale",),
+    "layer_scalar": ("layer_scalar.weight",),
 }
+_DELTA_NET_CONVERSIONS = {"ssm_a": lambda x: -x.exp(), "ssm_conv1d": lambda x: x.squeeze(1)}
 
 
 @dataclass(frozen=True)
@@ -74,9 +80,9 @@ def layout(model: Any, family: Family) -> dict[str, list[Slot]]:
             owner = part.get_submodule(path)
             if isinstance(owner, QuantLayer) and attribute in owner.amax_buffers:
                 continue
-            aliases = _aliases(f"{prefix}.{key}")
+            aliases = _aliases(f"{prefix}.{key}", family)
             with _about(paths[owner]):
-                found = [names.get_name(x, try_suffixes=(".weight", ".bias")) for x in aliases]
+                found = [names.get_name(x, _SUFFIXES) for x in aliases]
                 if None in found:
                     raise ValueError(
                         f"llama.cpp's {family.architecture} has no tensor for its {attribute}; "
@@ -84,14 +90,16 @@ def layout(model: Any, family: Family) -> dict[str, list[Slot]]:
                     )
                 kind = _type_of(owner, attribute, values)
                 slots[f"{paths[part]}.{key}"] = [
-                    _checked(_arranged(Slot(name, kind), config, family, values), family)
+                    _checked(_arranged(Slot(name, kind), config, family, values), family, owner)
                     for name in found
                 ]
 
     return slots
 
 
-def _aliases(key: str) -> list[str]:
+def _aliases(key: str, family: Family) -> list[str]:
+    if family.architecture == "gemma4" and key.endswith("gate_up_proj"):
+        return [f"{key}.weight"]  # only here are gate and up one tensor
     for ending, others in _ALIASES.items():
         if key.endswith(ending):
             return [key.removesuffix(ending) + other for other in others]
@@ -136,11 +144,17 @@ def _type_of(owner: Any, attribute: str, values: Tensor) -> BlockType | None:
     return block_type(cast, values.shape[-1])
 
 
-def _checked(slot: Slot, family: Family) -> Slot:
+def _checked(slot: Slot, family: Family, owner: nn.Module) -> Slot:
     if slot.type is NVFP4 and slot.kind not in family.scaled:
         raise ValueError(
-            f"llama.cpp's {family.architecture} ignores NVFP4's tensor scale in {slot.kind}; give "
-            "it mxfp4_weights, int4_weights or None with a rule"
+            f"llama.cpp's {family.architecture} does not apply NVFP4's tensor scale to "
+            f"{slot.kind}; give it mxfp4_weights, int4_weights or None with a rule"
+        )
+    has_bias = getattr(owner, "bias", None) is not None
+    if slot.type is NVFP4 and slot.kind.startswith("ffn_") and has_bias:
+        raise ValueError(
+            "llama.cpp multiplies an MLP's bias by NVFP4's tensor scale too; give it "
+            "mxfp4_weights, int4_weights or None with a rule"
         )
     if slot.type is not None and slot.columns is not None:
         run = slot.type.run
@@ -156,7 +170,8 @@ def _arranged(slot: Slot, config: Any, family: Family, values: Tensor) -> Slot:
     """`slot`, with whatever llama.cpp lays out differently from transformers."""
     kind = slot.kind
     if kind in ("attn_q", "attn_k") and family.interleaves_rope:
-        width = head_width(config)
+        heads = config.num_attention_heads if kind == "attn_q" else config.num_key_value_heads
+        width = len(values) // heads
         order = list(_transposed(2, width // 2))
         starts = range(0, len(values), width)
         return replace(slot, rows=[start + row for start in starts for row in order])
@@ -168,12 +183,26 @@ def _arranged(slot: Slot, config: Any, family: Family, values: Tensor) -> Slot:
         is_offset = family.offset_norms and kind != "ssm_norm"
         return replace(slot, convert=(lambda x: x + 1) if is_offset else None)
     if kind.startswith("ssm_") or kind in ("attn_qkv", "attn_gate"):
-        return _delta_net(slot, config, len(values))
+        slot = replace(slot, convert=_DELTA_NET_CONVERSIONS.get(kind))
+        arrange = _split_heads if family.architecture == "qwen3next" else _dealt_heads
+        return arrange(slot, config, len(values))
     return slot
 
 
-def _delta_net(slot: Slot, config: Any, rows: int) -> Slot:
-    """Transformers keeps each key head's value heads together. llama.cpp deals them out in turn."""
+def _split_heads(slot: Slot, config: Any, rows: int) -> Slot:
+    """Qwen3-Next projects to each key head's q, k, v and z in turn. llama.cpp gathers each kind."""
+    if slot.kind not in ("attn_qkv", "attn_gate"):
+        return slot
+    key, group = config.linear_key_head_dim, rows // config.linear_num_key_heads
+    z = group // 2 + key
+    bounds = (0, key, 2 * key, z) if slot.kind == "attn_qkv" else (z, group)
+    starts = range(0, rows, group)
+    order = [start + row for span in pairwise(bounds) for start in starts for row in range(*span)]
+    return replace(slot, rows=order)
+
+
+def _dealt_heads(slot: Slot, config: Any, rows: int) -> Slot:
+    """Qwen3.5 keeps each key head's value heads together. llama.cpp deals them out in turn."""
     keys, heads = config.linear_num_key_heads, config.linear_num_value_heads
     per_head = slot.kind in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta")
     width = 1 if per_head else config.linear_value_head_dim
@@ -181,8 +210,7 @@ def _delta_net(slot: Slot, config: Any, rows: int) -> Slot:
     if slot.kind == "ssm_out":
         return replace(slot, columns=order)
     start = rows - len(order)  # any queries and keys come first
-    convert = {"ssm_a": lambda x: -x.exp(), "ssm_conv1d": lambda x: x.squeeze(1)}.get(slot.kind)
-    return replace(slot, rows=[*range(start), *(start + row for row in order)], convert=convert)
+    return replace(slot, rows=[*range(start), *(start + row for row in order)])
 
 
 def _transposed(rows: int, columns: int) -> Iterator[int]:

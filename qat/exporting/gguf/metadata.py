@@ -12,12 +12,20 @@ Metadata = dict[str, Any]
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
-def model_metadata(config: Any, family: Family) -> Metadata:
+def model_metadata(decoder: Any, family: Family) -> Metadata:
     """The keys that describe a text model, without the architecture's name before each."""
+    config = decoder.config
     for name, values in {**family.fixed, "is_causal": (True, None)}.items():
         _expect(family, name, getattr(config, name, None), *values)
-    _expect(family, "per_layer_config", config.to_dict().get("per_layer_config") or None, None)
-    head, heads = head_width(config), config.num_attention_heads
+    is_gemma4 = family.architecture == "gemma4"
+    varying = set().union(*(config.to_dict().get("per_layer_config") or {}).values())
+    if varying := varying - ({"head_dim", "num_key_value_heads"} if is_gemma4 else set()):
+        raise ValueError(
+            f"llama.cpp's {family.architecture} has one {min(varying)} for all layers, and "
+            "per_layer_config sets several. Use another format"
+        )
+    attention = _attention(decoder, _FULL)
+    head, heads = attention.head_dim, config.num_attention_heads
     if family.square_queries:
         _expect(family, "head_dim", head, config.hidden_size // heads)
     if family.depth_of_27b is not None:
@@ -32,7 +40,7 @@ def model_metadata(config: Any, family: Family) -> Metadata:
         "embedding_length": config.hidden_size,
         "feed_forward_length": getattr(config, "intermediate_size", 0),
         "attention.head_count": heads,
-        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.head_count_kv": heads // attention.num_key_value_groups,
         "attention.key_length": head,
         "attention.value_length": head,
         "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
@@ -41,24 +49,64 @@ def model_metadata(config: Any, family: Family) -> Metadata:
         if (value := getattr(config, name)) is None:
             raise ValueError(f"llama.cpp's {family.architecture} needs {name}, which is None")
         metadata[key] = float(value) if key.endswith("softcapping") else value
-    return metadata | _layer_kinds(config, family) | _rope(config, family)
+    kinds = _gemma4_layers(decoder, family) if is_gemma4 else _layer_kinds(config, family)
+    return metadata | kinds | _rope(config, family, head)
 
 
-def head_width(config: Any) -> int:
-    """The size of one attention head."""
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def rope_divisors(config: Any) -> Tensor | None:
+def rope_divisors(decoder: Any) -> Tensor | None:
     """What each RoPE frequency is divided by, for the kinds that llama.cpp takes as a tensor."""
     from transformers import ROPE_INIT_FUNCTIONS
 
-    rope = config.rope_parameters
-    if rope.get("rope_type") != "llama3":
+    config = decoder.config
+    rope = config.rope_parameters.get(_FULL, config.rope_parameters)
+    if rope["rope_type"] == "proportional":
+        # Only a share of the frequencies turn. A huge divisor stops the rest.
+        count = _attention(decoder, _FULL).head_dim // 2
+        turning = torch.arange(count) < int(rope.get("partial_rotary_factor", 1.0) * count)
+        return torch.where(turning, float(rope.get("factor", 1.0)), 1e30)
+    if rope["rope_type"] != "llama3":
         return None
     scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
     steps = torch.arange(len(scaled), dtype=torch.float64) / len(scaled)
     return (rope["rope_theta"] ** -steps / scaled).float()
+
+
+def _attention(decoder: Any, kind: str) -> Any:
+    """The first attention layer of a kind, or else of any. It knows what a config may omit."""
+    found = [layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")]
+    if not found:
+        raise ValueError("llama.cpp needs a layer with attention, and layer_types has none")
+    return next((x for x in found if getattr(x, "layer_type", kind) == kind), found[0])
+
+
+def _gemma4_layers(decoder: Any, family: Family) -> Metadata:
+    """Gemma 4's layers differ in their heads and their MLPs, and the last ones share a cache."""
+    config, attention = decoder.config, [layer.self_attn for layer in decoder.layers]
+    if shared := config.num_kv_shared_layers:
+        sources = config.layer_types[:-shared][-2:]
+        _expect(family, "layer_types before the shared ones", sources, [_SLIDING, _FULL])
+    for layer in attention:
+        _expect(family, "head_dim", layer.head_dim, _attention(decoder, layer.layer_type).head_dim)
+    if config.hidden_size_per_layer_input:
+        size = config.vocab_size_per_layer_input
+        _expect(family, "vocab_size_per_layer_input", size, config.vocab_size)
+    local = _attention(decoder, _SLIDING).head_dim
+    metadata: Metadata = {
+        "attention.sliding_window_pattern": [kind == _SLIDING for kind in config.layer_types],
+        "attention.head_count_kv": [
+            config.num_attention_heads // layer.num_key_value_groups for layer in attention
+        ],
+        "feed_forward_length": [layer.mlp.intermediate_size for layer in decoder.layers],
+        "attention.key_length_swa": local,
+        "attention.value_length_swa": local,
+        "rope.dimension_count_swa": local,
+        "final_logit_softcapping": float(config.final_logit_softcapping or 0),
+    }
+    if config.enable_moe_block:
+        metadata["expert_count"] = config.num_experts
+        metadata["expert_used_count"] = config.top_k_experts
+        metadata["expert_feed_forward_length"] = config.moe_intermediate_size
+    return metadata
 
 
 def _layer_kinds(config: Any, family: Family) -> Metadata:
@@ -68,7 +116,7 @@ def _layer_kinds(config: Any, family: Family) -> Metadata:
     def periodic(kind: str, period: int) -> list[str]:
         return [kind if (i + 1) % period else _FULL for i in range(config.num_hidden_layers)]
 
-    if "ssm.state_size" in family.fields:
+    if family.is_hybrid:
         period = [*kinds, _FULL].index(_FULL) + 1
         _expect(family, "layer_types", kinds, periodic(_LINEAR, period))
         width = config.linear_value_head_dim
@@ -87,7 +135,7 @@ def _layer_kinds(config: Any, family: Family) -> Metadata:
     return {}
 
 
-def _rope(config: Any, family: Family) -> Metadata:
+def _rope(config: Any, family: Family, head: int) -> Metadata:
     rope, metadata = config.rope_parameters, {}
     if _FULL in rope:
         rope, local = rope[_FULL], rope[_SLIDING]
@@ -95,14 +143,13 @@ def _rope(config: Any, family: Family) -> Metadata:
         metadata["rope.freq_base_swa"] = float(local["rope_theta"])
     kind, share = rope["rope_type"], rope.get("partial_rotary_factor", 1.0)
     _expect(family, "rope_type", kind, *family.rope_types)
-    rotated = int(head_width(config) * share)
-    metadata |= {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": rotated}
-    if "ssm.state_size" in family.fields:
-        # Sections give an image's axes their own frequencies. Text has one position on all axes.
-        sections = rope.get("mrope_section", (11, 11, 10))
-        metadata["rope.dimension_sections"] = [*sections, 0]
-    else:
+    if not (family.is_hybrid or kind == "proportional"):
         _expect(family, "partial_rotary_factor", share, 1.0)
+    rotated = int(head * share) if family.is_hybrid else head
+    metadata |= {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": rotated}
+    if family.architecture in ("qwen35", "qwen35moe"):
+        # These share the frequencies among an image's axes. Text has one position on all three.
+        metadata["rope.dimension_sections"] = [11, 11, 10, 0]
     if family.architecture == "mistral3":
         metadata["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
     # "dynamic" changes nothing within the context length.

@@ -169,11 +169,9 @@ def _scores(source: Any, tokens: list[str]) -> list[float]:
 def _special_ids(tokenizer: Any, model: Any, size: int) -> dict[str, Any]:
     """The tokens that start and stop a text, and whether the tokenizer adds them."""
     configured = getattr(model.generation_config, "eos_token_id", None)
-    stops = [
-        tokenizer.eos_token_id,
-        *(configured if isinstance(configured, list) else [configured]),
-    ]
-    stops = [stop for stop in dict.fromkeys(stops) if stop is not None and stop < size]
+    listed = configured if isinstance(configured, list | tuple) else [configured]
+    named = dict.fromkeys([tokenizer.eos_token_id, *listed])
+    stops = [stop for stop in named if stop is not None and stop < size]
     if not 0 < len(stops) <= len(_STOP_KEYS):
         raise ValueError(
             f"GGUF holds one to three tokens that end generation, not {stops}; set the "
