@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from qat import distributed, layers, testing, utils, wire
 from qat.exporting import export, load, quantized_weights
+from qat.exporting import onnx as _onnx
 from qat.layers.base import quantized_layers
 from qat.model import wrapped_methods as _wrapped_methods
 from qat.model.caching import cached_weights
@@ -55,6 +56,7 @@ __all__ = [
 ]
 
 _wrapped_methods.install()
+_onnx.install()
 
 # These import slow libraries, so each loads when it is first used.
 _LAZY = ("lightning", "metrics", "transformers")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qat.exporting import compressed_tensors, packed
+from qat.exporting import compressed_tensors, onnx, packed
 from qat.exporting.compressed_tensors.schemes import layer_schemes, scheme_of, supports_layer
 from qat.exporting.exporter import Request
 from qat.exporting.folder import others_files, write_folder
@@ -39,6 +39,7 @@ __all__ = [
 
 FORMATS = {
     "compressed-tensors": compressed_tensors.EXPORTER,
+    "onnx": onnx.EXPORTER,
     "packed": packed.EXPORTER,
 }
 # Each runtime, with the format that it loads.

@@ -1,0 +1,165 @@
+"""Running a graph in onnxruntime beside its model, before it is published."""
+
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import torch
+from torch import Tensor
+
+from qat.exporting.onnx.call import Call
+from qat.exporting.onnx.graph import Axis, Trace, save, trace
+from qat.ops.reuse import SeesEveryCast
+from qat_kernels import Cast, Packed
+from qat_kernels.ops import casting
+
+# Of an output's norm. The order of fp32 sums moves it by about a thousandth of this.
+_TOLERANCE = 1e-3
+_LARGEST_PROBE = 4096
+
+
+class _Uncast(SeesEveryCast):
+    """Runs a model as `Trace.uncast` does."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not casting.fake_quant:
+            return func(*args, **(kwargs or {}))
+        x, key, dim, _, _, _, rows, backend, *_ = args
+        x, size = x.clone() if rows is None else x[rows], Cast.from_key(key).hadamard
+        return x if size is None else casting.rotate(x, size, dim, False, backend)
+
+
+def verified_graph(call: Call, weights: Mapping[str, Packed]) -> ir.Model:
+    """The graph of a call, with those axes dynamic along which it follows the model."""
+    _expected(call, call.examples)  # an example that does not fit raises the model's own error
+    # Code that broadcasts takes a batch of one for a constant.
+    if (batch := _batch_of_one(call.examples)) and _accepts(
+        call, doubled := _resized(call.examples, batch, 2)
+    ):
+        traced = _verified(call, doubled, weights)
+        if traced.ranges.keys() >= set(batch):
+            return traced.model
+    return _verified(call, call.examples, weights).model
+
+
+def check_file(path: Path, inputs: dict[str, Tensor]) -> None:
+    """Raise ValueError unless the file is valid ONNX that onnxruntime runs."""
+    try:
+        onnx.checker.check_model(path)
+        _run(_session(path), inputs)
+    except Exception as error:  # neither library's errors have a narrower base
+        raise ValueError(f"onnxruntime cannot run the exported graph: {error}") from error
+
+
+def _verified(call: Call, inputs: dict[str, Tensor], weights: Mapping[str, Packed]) -> Trace:
+    fixed: set[Axis] = set()
+    while True:
+        traced = trace(call, inputs, weights, fixed)
+        with tempfile.TemporaryDirectory() as folder:
+            session = _matching_session(save(traced.uncast, Path(folder)), call, inputs)
+            unsafe = set(_unsafe_axes(session, call, inputs, traced.ranges))
+        if not unsafe:
+            return traced
+        fixed |= unsafe
+
+
+def _matching_session(path: Path, call: Call, inputs: dict[str, Tensor]) -> Any:
+    try:
+        results = _run(session := _session(path), inputs)
+    except Exception as error:
+        raise ValueError(f"onnxruntime cannot run the exported graph: {error}") from error
+    if (name := _wrong_output(results, _expected(call, inputs))) is not None:
+        raise ValueError(
+            f"onnxruntime computes another {name} than the model does on example_inputs. The "
+            "model may be random in eval mode, or hold an operator that torch translates wrongly"
+        )
+    return session
+
+
+def _unsafe_axes(
+    session: Any, call: Call, inputs: dict[str, Tensor], ranges: dict[Axis, tuple[float, float]]
+) -> Iterator[Axis]:
+    """A trace keeps one side of each branch on a size, so try sizes that may take the other."""
+    by_place, by_size = defaultdict(list), defaultdict(list)
+    for name, dim in ranges:
+        by_place[dim, inputs[name].shape[dim]].append((name, dim))
+        by_size[inputs[name].shape[dim]].append((name, dim))
+    for (_, size), alike in by_place.items():
+        edges = [edge for axis in alike for edge in (ranges[axis][0] - 1, ranges[axis][1] + 1)]
+        sizes = {1, size + 1, 2 * size, *(int(x) for x in edges if 1 <= x <= _LARGEST_PROBE + 1)}
+        for axes in (alike, by_size[size]):  # a model may tie an axis to one in another place
+            probes = (_resized(inputs, axes, other) for other in sorted(sizes - {size}))
+            outcomes = {_outcome(session, call, probe) for probe in probes} - {"model fails"}
+            # An error at some sizes misleads nobody, so long as others work.
+            if "differs" in outcomes or outcomes == {"graph fails"}:
+                yield from axes
+            if outcomes or axes == by_size[size]:
+                break
+
+
+def _outcome(session: Any, call: Call, inputs: dict[str, Tensor]) -> str:
+    failure = "model fails"
+    try:
+        expected, failure = _expected(call, inputs), "graph fails"
+        results = _run(session, inputs)
+    except Exception:
+        return failure
+    return "agrees" if _wrong_output(results, expected) is None else "differs"
+
+
+def _accepts(call: Call, inputs: dict[str, Tensor]) -> bool:
+    try:
+        _expected(call, inputs)
+    except Exception:  # a model may raise anything at a size that it does not take
+        return False
+    return True
+
+
+def _expected(call: Call, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    with _Uncast():
+        return call.outputs(*(x.clone() for x in inputs.values()))
+
+
+def _wrong_output(results: list[Any], expected: dict[str, Tensor]) -> str | None:
+    for result, (name, wanted) in zip(results, expected.items(), strict=True):
+        found, wanted = torch.as_tensor(result).double(), wanted.cpu().double()
+        if found.shape != wanted.shape:
+            return name
+        same = (found == wanted) | (found.isnan() & wanted.isnan())
+        # An output near zero is what is left of a sum whose terms are not.
+        norm = max(float(wanted.nan_to_num(0, 0, 0).norm()), 0.01 * math.sqrt(wanted.numel()))
+        if not (found - wanted)[~same].norm() <= _TOLERANCE * norm:
+            return name
+    return None
+
+
+def _batch_of_one(inputs: dict[str, Tensor]) -> list[Axis]:
+    axes = [(name, 0) for name, x in inputs.items() if x.shape[:1] == (1,)]
+    return axes if (next(iter(inputs)), 0) in axes else []
+
+
+def _resized(inputs: dict[str, Tensor], axes: Collection[Axis], size: int) -> dict[str, Tensor]:
+    """Cut short, or with the last entry repeated, so that indices and offsets stay valid."""
+    inputs = dict(inputs)
+    for name, dim in axes:
+        x = inputs[name]
+        places = torch.arange(size, device=x.device).clamp(max=x.shape[dim] - 1)
+        inputs[name] = x.index_select(dim, places)
+    return inputs
+
+
+def _session(path: Path) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # it would print the errors that probes are expected to raise
+    options.intra_op_num_threads = torch.get_num_threads()
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _run(session: Any, inputs: dict[str, Tensor]) -> list[Any]:
+    return session.run(None, {name: x.cpu().numpy() for name, x in inputs.items()})
