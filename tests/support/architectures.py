@@ -1,6 +1,8 @@
 """Tiny bf16 models of many architectures, with widths that every format and runtime can take."""
 
 import copy
+import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +34,8 @@ _DEEPSEEK = {
     "n_routed_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 128,
+    "topk_method": "noaux_tc",  # vLLM reads these two, which released configs have
+    "scoring_func": "sigmoid",
     **dict.fromkeys(("n_shared_experts", "n_group", "topk_group", "first_k_dense_replace"), 1),
 }
 _LATENT = {
@@ -134,7 +138,8 @@ ARCHITECTURES = {
         lfm2=(
             "Lfm2ForCausalLM",
             _GROUPED
-            | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+            | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+            | {"conv_dim": 256, "block_dim": 256},
         ),
         jamba=(
             "JambaForCausalLM",
@@ -244,6 +249,21 @@ def build(name, **changes):
     for part in (config, *(getattr(config, key) for key in config.sub_configs)):
         part.dtype = torch.bfloat16
     return model.eval()
+
+
+def save(model, folder):
+    """Write a model under the names that released checkpoints have."""
+    from safetensors.torch import load_file, save_file
+
+    model.save_pretrained(folder)
+    if hasattr(model.base_model, "vision_tower"):
+        # transformers has dropped this level from the names, and vLLM still needs it.
+        file = Path(folder, "model.safetensors")
+        tensors = {
+            re.sub(r"vision_tower\.(?!vision_model)", r"\g<0>vision_model.", key): values.clone()
+            for key, values in load_file(file).items()
+        }
+        save_file(tensors, file, {"format": "pt"})
 
 
 def batch(name, length=16):
