@@ -64,7 +64,7 @@ BEHAVIOURS = {
                   "takes FP8 experts only with inputs that are scaled as their weights are"),
         Behaviour("*", f"{_FP8} {_BLOCKS} mxfp4 nvfp4 int4 int8", "float", "served", _IN_FLOAT),
         Behaviour("*", _FP8, "fp8_static fp8_row", "served", _FROM_ADA),
-        Behaviour("*", _FP8, "*", "changed", "casts those inputs to FP8 with a scale for each token"),
+        Behaviour("*", _FP8, "*", "changed", "casts those inputs to FP8, token by token"),
         Behaviour("*", "fp8_block", _RUNS, "served",
                   f"{_FROM_ADA}; without the variable above, DeepGEMM rounds the weights again on "
                   "Hopper and Blackwell", variable="VLLM_USE_DEEP_GEMM=0"),
@@ -92,13 +92,18 @@ BEHAVIOURS = {
         Behaviour("experts", f"mxfp8 {_BLOCKS}", "*", "fails", "cannot decode such experts"),
         Behaviour("*", "*", "float", "served", "leaves inputs in float"),
         Behaviour("experts", "*", "*", "float_inputs", "does not cast the inputs of experts"),
-        Behaviour("*", "*", "mxfp4_rceil", "served", "casts inputs with the `even` rule, not `rceil`"),
-        Behaviour("*", "*", "fp8_128_e8m0", "served", "gives inputs scales that are not powers of two"),
-        Behaviour("*", "*", "*", "served", "casts inputs as trained, with scales in the model's dtype"),
+        Behaviour("*", "*", "mxfp4_rceil", "served", "casts inputs by `even`, not `rceil`"),
+        Behaviour("*", "*", "fp8_128_e8m0", "served", "does not round its input scales"),
+        Behaviour("*", "*", "*", "served", "casts inputs as trained"),
     ),
 }
 # fmt: on
 
+# What each does with the scales of an FP8 cache.
+KV_CACHES = {
+    "vllm": "keeps its KV cache in FP8, with the trained scales",
+    "transformers": "casts keys and values to FP8 with the trained scales, and keeps them in float",
+}
 # The families whose experts transformers loads as linear layers, whether or not they are in float.
 UNSTACKED = ("llama4_text",)
 

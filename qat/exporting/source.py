@@ -1,4 +1,4 @@
-"""The checkpoint that a Hugging Face model was loaded from, whose other contents an export keeps."""
+"""The checkpoint that a model was loaded from, whose other contents an export keeps."""
 
 import json
 import shutil

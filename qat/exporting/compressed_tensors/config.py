@@ -33,13 +33,15 @@ def quantization_config(
         head = plan.model.get_output_embeddings()
         named = {name: x for name, x in plan.targets.items() if x.layer is head}
         groups[0]["targets"] = ["Linear", *_targets(named)]
-    formats = {group["format"] for group in groups}
+    formats = {group["format"] for group in groups} or {"dense"}
+    cache = Scheme("fp8_tensor", "fp8_static").group["input_activations"]
     return {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "ignore": ignored,
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "kv_cache_scheme": cache if plan.cached else None,
     }
 
 

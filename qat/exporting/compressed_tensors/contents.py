@@ -18,6 +18,7 @@ from qat.exporting.exporter import Request
 from qat.exporting.state import ModelState, meta_copy
 from qat.exporting.weights import QuantizedWeight
 from qat.layers.base import WeightPart, quantized_layers
+from qat.layers.huggingface.kv_cache import KV_CACHE
 from qat_kernels import Cast, Packed, pack
 
 Tensors = dict[str, Tensor]
@@ -106,6 +107,10 @@ def _coded(plan: Plan, values: Values) -> tuple[dict[str, Scheme], Tensors]:
         names = target.names[tuple(key)]  # type: ignore[index]
         for stored, each in zip(names, tensors.split(layer, len(names)), strict=True):
             found |= {f"{stored}.{leaf}": x for leaf, x in each.items()}
+    for name in plan.cached:
+        amax = [_stored_amax(f"{name}.{KV_CACHE}", f"{x}_input_amax", read) for x in "kv"]
+        scales = tensors.cache_tensors(amax).items()
+        found |= {plan.checkpoint.key_of(f"{name}.{leaf}"): x for leaf, x in scales}
     _check_fused_scales(plan, found)
     return schemes, found
 
@@ -129,8 +134,12 @@ def _input_amax(
     (quantizer,) = target.layer.quantizers.products[part.product, part.expert].input
     if quantizer.stored is None:
         return torch.tensor(quantizer.cast.amax, dtype=torch.float32)
-    # Runtimes cast the inputs of all of a layer's experts with the largest amax.
-    amax = read(f"{name}.{quantizer.stored.buffer}").max().float()
+    return _stored_amax(name, quantizer.stored.buffer, read)
+
+
+def _stored_amax(name: str, buffer: str, read: Callable[[str], Tensor]) -> Tensor:
+    # The largest of a delayed amax's history, and of all of a layer's experts.
+    amax = read(f"{name}.{buffer}").max().float()
     if not (amax.is_meta or amax > 0):
         raise ValueError(
             f"cannot export {name}: its input amax is not calibrated; train, or call qat.calibrate"

@@ -11,6 +11,7 @@ from qat.exporting.state import meta_copy
 from qat.layers.base import quantized_layers
 from qat.layers.huggingface.conv1d import TransposedLinearLayer
 from qat.layers.huggingface.experts import ExpertsLayer
+from qat.layers.huggingface.kv_cache import KV_CACHE_SPECS, QuantKVCache
 from qat.layers.linear import LinearLayer
 from qat.model import families
 
@@ -45,6 +46,7 @@ class Plan:
         runtime: As in `qat.export`.
         checkpoint: Its names and config.
         targets: Its quantized layers, by name.
+        cached: The names of the attention layers that cast their keys and values.
         fused: The names of the layers in each group that vLLM fuses, if it may serve the export.
         behaviours: For each runtime and layer, what becomes of it.
     """
@@ -53,6 +55,7 @@ class Plan:
     runtime: str | None
     checkpoint: Checkpoint
     targets: dict[str, Target]
+    cached: list[str]
     fused: list[list[str]]
     behaviours: dict[str, dict[str, Behaviour]]
 
@@ -65,7 +68,11 @@ def plan_export(model: Any, runtime: str | None) -> Plan:
             "compressed-tensors holds a Hugging Face model; pass that itself, or use "
             "format='onnx' or format='packed'"
         )
-    layers = {name: layer for name, layer in quantized_layers(model).items() if layer.quantizing}
+    layers = {
+        name: layer
+        for name, layer in quantized_layers(model).items()
+        if layer.quantizing and not isinstance(layer, QuantKVCache)
+    }
     checkpoint = Checkpoint(model, unties_head=model.get_output_embeddings() in layers.values())
     targets = {}
     for name, layer in layers.items():
@@ -79,7 +86,7 @@ def plan_export(model: Any, runtime: str | None) -> Plan:
         "transformers": _in_transformers(model, targets),
     }
     _check_behaviours(behaviours, targets, runtime)
-    return Plan(model, runtime, checkpoint, targets, fused, behaviours)
+    return Plan(model, runtime, checkpoint, targets, _cached(model), fused, behaviours)
 
 
 def refusal(name: str, reason: str) -> ValueError:
@@ -121,12 +128,11 @@ def _target(name: str, layer: Any, checkpoint: Checkpoint) -> Target:
             "them in float with a rule"
         )
     target = Target(layer, scheme, expert_names(name, layer, checkpoint))
-    if _has_tiles(target) and len(target.names.get(("gate_up_proj", 0), ())) == 2:
-        if (rows := _rows(target) // 2) % _BLOCK_ROWS:
-            raise ValueError(
-                f"the files hold gate and up apart, and their {rows} rows would cut a block of "
-                f"{_BLOCK_ROWS}; give it fp8_row with a rule"
-            )
+    if _has_tiles(target) and layer.has_gate and (rows := _rows(target) // 2) % _BLOCK_ROWS:
+        raise ValueError(
+            f"the files hold gate and up apart, and their {rows} rows would cut a block of "
+            f"{_BLOCK_ROWS}; give it fp8_row with a rule"
+        )
     return target
 
 
@@ -137,6 +143,16 @@ def _has_tiles(target: Target) -> bool:
 def _rows(target: Target) -> int:
     part = target.layer.weight_parts()[0]
     return len(part.matrix(meta_copy(getattr(target.layer, part.name))))
+
+
+def _cached(model: Any) -> list[str]:
+    caches = {n: x for n, x in model.named_modules() if isinstance(x, QuantKVCache)}
+    if not any(cache.quantizing for cache in caches.values()):
+        return []
+    for name, cache in caches.items():
+        if not cache.quantizing or cache.spec != KV_CACHE_SPECS["fp8"]:
+            raise refusal(name, "a server has one format for its whole cache; use kv_cache='fp8'")
+    return [name.rpartition(".")[0] for name in caches]
 
 
 def _fused(model: Any, targets: dict[str, Target]) -> list[list[str]]:

@@ -2,7 +2,7 @@
 
 from qat.exporting.compressed_tensors.plan import Plan
 from qat.exporting.compressed_tensors.schemes import Scheme
-from qat.exporting.runtimes import VERSIONS
+from qat.exporting.runtimes import KV_CACHES, VERSIONS
 
 _LOADING = """\
 ```python
@@ -28,6 +28,7 @@ def _section(plan: Plan, runtime: str) -> str:
     title = f"### {VERSIONS[runtime]}\n\n"
     rows = {(plan.targets[name].scheme, row) for name, row in plan.behaviours[runtime].items()}
     facts = "".join(sorted(f"- With {scheme}, it {row.does}.\n" for scheme, row in rows))
+    facts += f"- It {KV_CACHES[runtime]}.\n" if plan.cached else ""
     outcomes = {row.outcome for _, row in rows}
     if "changed" in outcomes:
         return f"{title}**Do not use it: it loads this folder as another model.**\n\n{facts}"

@@ -40,6 +40,12 @@ def input_tensors(cast: Cast, amax: Tensor) -> dict[str, Tensor]:
     return {"input_scale": fp32_scale(amax, plan).decode.view(1)}
 
 
+def cache_tensors(amax: Sequence[Tensor]) -> dict[str, Tensor]:
+    """The scales of an FP8 cache, from the amax of its keys and of its values."""
+    scales = (input_tensors(Cast.preset("fp8"), each)["input_scale"] for each in amax)
+    return dict(zip(("k_scale", "v_scale"), scales, strict=True))
+
+
 def split(tensors: dict[str, Tensor], count: int) -> list[dict[str, Tensor]]:
     """A layer's tensors as those of `count` layers that each have a share of its rows."""
     if count == 1:
