@@ -12,6 +12,9 @@ from qat.exporting.compressed_tensors.plan import Plan, Target
 from qat.exporting.compressed_tensors.schemes import Scheme
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+# transformers decodes experts by some group even if they are in float, which only FP8's leaves as
+# they are. So such a model has an FP8 group whose pattern names experts, and matches no layer.
+_NO_EXPERTS = "re:^float_experts$"
 
 
 def quantization_config(
@@ -34,6 +37,8 @@ def quantization_config(
         named = {name: x for name, x in plan.targets.items() if x.layer is head}
         groups[0]["targets"] = ["Linear", *_targets(named)]
     formats = {group["format"] for group in groups} or {"dense"}
+    if _has_only_float_experts(plan, tensors):
+        groups.insert(0, {"targets": [_NO_EXPERTS], **Scheme("fp8_row", "float").group})
     cache = Scheme("fp8_tensor", "fp8_static").group["input_activations"]
     return {
         "quant_method": "compressed-tensors",
@@ -89,6 +94,11 @@ def _ignored(plan: Plan, tensors: dict[str, Tensor]) -> list[str]:
     stacks = [found[0] for name in stored if (found := re.match(r".*\.experts(?=\.\d|$)", name))]
     others = [name for name in stored if not name.startswith(tuple(stacks))]
     return [*dict.fromkeys([*linears, *others]), *_patterns(stacks, r"(\..*)?$")]
+
+
+def _has_only_float_experts(plan: Plan, tensors: dict[str, Tensor]) -> bool:
+    has_experts = any(".experts.0." in key for key in tensors)
+    return has_experts and not any(x.kind == "experts" for x in plan.targets.values())
 
 
 def _is_plain(plan: Plan, tensors: dict[str, Tensor]) -> bool:

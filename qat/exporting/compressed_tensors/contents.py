@@ -98,7 +98,8 @@ def _coded(plan: Plan, values: Values) -> tuple[dict[str, Scheme], Tensors]:
         schemes |= dict.fromkeys(group, scheme)
         recoded |= dict(zip(group, layers, strict=True))
 
-    found, read = {}, cache(values.read)
+    found: Tensors = {}
+    read = cache(values.read)
     for (name, *key), (part, packed) in packs.items():
         target = plan.targets[name]
         layer = recoded.get(name) or tensors.weight_tensors(packed, target.scheme)
@@ -179,24 +180,30 @@ def _with_floats(
     floats = {key: values.read(key) for key in state if key not in replaced}
     floats = _unstacked(model, checkpoint, floats)
     for key, x in floats.items():
-        floats[key] = narrowed = x.to(checkpoint.dtype_of(key, x.dtype)).contiguous()
+        floats[key] = narrowed = x.to(checkpoint.dtype_of(key, x.dtype))
         if narrowed is not x and not x.is_meta and (narrowed.isinf() & x.isfinite()).any():
             raise ValueError(f"cannot export {key}: it overflows its source's {narrowed.dtype}")
     files = coded | floats
     inherited = {key: checkpoint.source.read(key) for key in checkpoint.inherited_keys(files)}  # type: ignore[union-attr]
-    return files | inherited, set(inherited)
+    return {key: _compact(x) for key, x in (files | inherited).items()}, set(inherited)
+
+
+def _compact(x: Tensor) -> Tensor:
+    """safetensors takes no part of a larger tensor."""
+    is_whole = x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes
+    return x if is_whole else x.clone(memory_format=torch.contiguous_format)
 
 
 def _unstacked(model: Any, checkpoint: Checkpoint, floats: Tensors) -> Tensors:
     """The tensors as the files hold them, with float experts apart where a runtime needs that."""
-    apart = {}
+    apart: Tensors = {}
     if model.config.get_text_config().model_type in runtimes.UNSTACKED:
         for name in {key.rpartition(".")[0] for key in floats if key.endswith("experts.down_proj")}:
             for (leaf, expert), names in expert_names(
                 name, model.get_submodule(name), checkpoint
             ).items():
                 rows = floats[f"{name}.{leaf}"][expert].T.chunk(len(names))
-                apart |= {f"{n}.weight": x.contiguous() for n, x in zip(names, rows, strict=True)}
+                apart |= {f"{n}.weight": x for n, x in zip(names, rows, strict=True)}
             del floats[f"{name}.gate_up_proj"], floats[f"{name}.down_proj"]
     return checkpoint.convert(floats) | apart
 

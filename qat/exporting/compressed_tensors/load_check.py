@@ -23,7 +23,7 @@ def read_back(folder: Path) -> dict[str, Tensor]:
     """The tensors in a folder's files, without their values."""
     from safetensors import safe_open
 
-    found = {}
+    found: dict[str, Tensor] = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
             found |= {key: file.get_tensor(key).to("meta") for key in file.offset_keys()}

@@ -210,6 +210,7 @@ def _check_behaviours(
         for name, rows in behaviours.items()
         if all(x.outcome == "served" for x in rows.values())
     ]
+    barred: dict[str, tuple[str, ...]]
     if runtime is not None:
         barred = {runtime: ("float_inputs", "changed", "fails")}
     else:
