@@ -41,6 +41,7 @@ CASES = [
     Case("nvfp4", preset("nvfp4"), TWO_PASS, (3, 2.5)),
     Case("nvfp4, 16x16", preset("nvfp4", block=(16, 16)), TWO_PASS),
     Case("nvfp4, stochastic, dim 0", preset("nvfp4", rounding="stochastic"), TWO_PASS, dim=0),
+    Case("int4, e5m7 scales", Cast("int4", 32, "e5m7"), ONE_PASS, (2, 1.5)),
     Case("mxfp4, toward_zero", preset("mxfp4", rounding="toward_zero"), ONE_PASS),
     Case("mxfp4, stochastic", preset("mxfp4", rounding="stochastic"), STOCHASTIC, (None, 4)),
     Case("mxfp4, mse", preset("mxfp4", scale_rounding="mse"), None),

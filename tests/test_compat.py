@@ -270,6 +270,7 @@ def test_transformers_attention_and_saving(tmp_path, monkeypatch):
     model = llama(tie_word_embeddings=True)
     attention = model.model.layers[0].self_attn
     assert compat.uses_attention_interface(attention)
+    assert [x for x in model.model.layers[0].modules() if compat.updates_cache(x)] == [attention]
     assert compat.eager_attention_of(attention).__name__ == "eager_attention_forward"
     compat.set_attention_implementation(model.config, "ours")
     assert compat.attention_implementation(attention.config) == "ours"

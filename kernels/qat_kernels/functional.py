@@ -121,6 +121,8 @@ def apply_cast(
         # Apart, the rotation and the cast each have a gradient.
         x, cast = rotate(x, cast.hadamard, dim, backend), cast.replace(hadamard=None)
     seed, amax, own_amax = state
+    if amax is not None and amax is own_amax and torch.compiler.is_compiling():
+        amax = amax.detach()  # the compiler refuses a function that is given one tensor twice
     arguments = cast.key, dim % rank, seed, amax, own_amax, rows, backend, stacked
     if in_forward_mode():
         return dual_cast(x, cast.gradient == "clipped", rows, *arguments)

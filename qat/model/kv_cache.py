@@ -25,6 +25,8 @@ def cached_layers(model: nn.Module, in_float: Collection[nn.Module]) -> list[nn.
     layers = []
     for pretrained in families.outermost_pretrained(model):
         decoder = pretrained.get_decoder()
+        if isinstance(decoder, nn.Linear):  # some models call their output head that
+            decoder = pretrained.base_model
         for layer in () if decoder in in_float else decoder.modules():
             if not _fills_cache(layer, pretrained):
                 continue

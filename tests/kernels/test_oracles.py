@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import torch
 
+import qat
 from qat import Cast, Format
 from qat_kernels.formats import FORMATS
 from qat_kernels.reference.noise import philox
-from support import assert_same_bits, assert_same_values, cast_on, every_value
+from support import assert_same_bits, assert_same_values, cast_on, device_of, every_value
 
 ML_DTYPES = {
     "e4m3fn": ml_dtypes.float8_e4m3fn,
@@ -141,6 +142,51 @@ def test_fp32_scales_follow_transformer_engines_order(backend, name, block, axis
     scale = np.float32(FORMATS[name].max) / np.abs(x).max(axis, keepdims=True)
     expected = (x * scale).astype(ML_DTYPES[name]).astype(np.float32) * (np.float32(1) / scale)
     assert_same_bits(cast_on(backend, torch.tensor(x), Cast(name, block)), torch.tensor(expected))
+
+
+def scale_values(scale):
+    """Every value of a 16-bit scale, in order, from the bit patterns of NumPy's types."""
+    fp16, bf16 = (
+        np.arange(1, top, dtype=np.uint16).view(dtype).astype(np.float64)
+        for dtype, top in ((np.float16, 0x7C00), (ml_dtypes.bfloat16, 0x7F80))
+    )
+    return {"fp16": fp16, "bf16": bf16[bf16 >= 2.0**-126], "e5m7": np.intersect1d(fp16, bf16)}[
+        scale
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "dtype"),
+    [
+        ("int4", "e5m7", torch.bfloat16),
+        ("int8", "fp16", torch.float32),
+        ("int8", "e5m7", torch.float16),
+        ("e2m1", "bf16", torch.float32),
+    ],
+    ids=str,
+)
+def test_16_bit_scales_match_a_search_and_a_division_in_fp64(backend, name, scale, dtype):
+    largest, scales, top = FORMATS[name].max, scale_values(scale), torch.finfo(dtype).max
+    # Blocks on and beside some scales, and through all of fp32. Half steps make ties.
+    some = torch.tensor(np.concatenate([scales[:140], scales[::41], scales[-3:]]) * largest)
+    peaks = torch.cat([with_neighbours(some.float()), torch.logspace(-45, 38.5, 200)])
+    steps = torch.randint(-int(4 * largest), int(4 * largest), (len(peaks), 32)) / (4 * largest)
+    steps[:, 0], steps[:, 24:] = 1, torch.rand(len(peaks), 8)
+    x = (steps.double() * peaks[:, None].clamp(max=top)).to(dtype)
+
+    wide = x.double().numpy()
+    fitting = np.searchsorted(scales * largest, np.abs(wide).max(1, keepdims=True))
+    chosen = scales[np.minimum(fitting, len(scales) - 1)]
+    scaled = np.clip(wide / chosen, -largest, largest)
+    codes = np.rint(scaled) + 0.0 if "int" in name else scaled.astype(ML_DTYPES[name])
+    expected = torch.tensor(codes.astype(np.float64) * chosen).clamp(-top, top).to(dtype)
+
+    cast = Cast(name, 32, scale)
+    assert_same_bits(cast_on(backend, x, cast), expected)
+    packed = qat.pack(x.to(device_of(backend)), cast, backend=backend)
+    assert packed.scales.dtype == (torch.bfloat16 if scale == "bf16" else torch.float16)
+    assert_same_bits(packed.scales.double(), torch.tensor(chosen))
+    assert_same_bits(packed.unpack(backend), expected)
 
 
 def test_philox_gives_the_published_answer_for_zeros():

@@ -148,3 +148,14 @@ def test_a_family_whose_keys_are_renamed_on_saving_resumes_whole(tmp_path):
     loaded = qat.prepare(type(original).from_pretrained(tmp_path / "whole/checkpoint-4"))
     assert torch.equal(logits(resumed.model), logits(whole.model))
     assert torch.equal(logits(loaded), logits(whole.model))
+
+
+def test_the_kv_cache_is_trained_saved_and_held_to_on_resuming(base, tmp_path):
+    trainer = build("Trainer", base(), tmp_path, [QATCallback("int4_weights", kv_cache="fp8")])
+    trainer.train()
+    loaded = qat.prepare(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4"))
+    assert loaded.model.layers[1].self_attn.qat_kv_cache.k_input_amax > 0
+    assert torch.equal(logits(loaded), logits(trainer.model))
+    without = build("Trainer", base(), tmp_path, [QATCallback("int4_weights")])
+    with pytest.raises(ValueError, match="trained with kv_cache=fp8"):
+        without.train(str(tmp_path / "checkpoint-2"))

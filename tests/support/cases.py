@@ -15,12 +15,12 @@ def draw_cast(random, **fixed):
     element = fixed.pop("format", None) or random.choice([*FORMATS.values(), *CUSTOM])
     block = fixed["block"] if "block" in fixed else random.choice(BLOCKS)
     scale = fixed.get("scale") or ("fp32" if block is None else random.choice(options.SCALES))
-    rules = {"fp32": [None], "e4m3fn": [None, "mse"], "e8m0": [None, 1.3, *options.SCALE_RULES]}
+    rules = {"e4m3fn": [None, "mse"], "e8m0": [None, 1.3, *options.SCALE_RULES]}
     shared = block == "tensor" or scale == "e4m3fn"
     fields = {
         "block": block,
         "scale": scale,
-        "scale_rounding": random.choice(rules[scale]),
+        "scale_rounding": random.choice(rules.get(scale, [None])),
         "rounding": random.choice(options.ROUNDINGS),
         "overflow": random.choice(options.OVERFLOWS) if element.has_nan else "saturate",
         "gradient": random.choice(options.GRADIENTS),

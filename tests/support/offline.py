@@ -79,6 +79,7 @@ def clipped(x):
 
 
 MX4, PADDED = ("mx4", 32, "even"), ("padded_fp8_rowwise", 256, "forward")
+INT4 = Cast("int4", 32, "e5m7")
 # Together these reach every branch of the kernels.
 EVERYWHERE = {
     "mxfp4": cast("mxfp4"),
@@ -91,6 +92,8 @@ EVERYWHERE = {
     "mse tensor": cast("mxfp4", block="tensor", scale_rounding="mse"),
     "odd block": cast("mxfp8", block=7, rounding="stochastic"),
     "plain fnuz fp16": cast(Cast("e4m3fnuz", overflow="nonfinite"), dtype=torch.float16),
+    "int4": cast(INT4),
+    "pack int4 bf16 scale": packed(INT4.replace(scale="bf16")),
     "pack mxfp4": packed("mxfp4"),
     "pack mxfp6": packed("mxfp6"),
     "pack nvfp4": packed("nvfp4"),
@@ -121,6 +124,8 @@ HOPPER = EVERYWHERE | {
     "nvfp4": cast("nvfp4"),
     "nvfp4 dim 0": cast("nvfp4", 0),
     "nvfp4 stochastic": cast("nvfp4", rounding="stochastic"),
+    "int4 dim 0": cast(INT4, 0),
+    "pack int4": packed(INT4),
     "mse nvfp4": cast("nvfp4", scale_rounding="mse"),
     "huge mxfp4": lambda _: cast("mxfp4")(huge()),
     "huge fp8": lambda _: cast("fp8")(huge()),

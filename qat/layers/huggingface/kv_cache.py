@@ -158,8 +158,10 @@ def _hand_over_stand_in(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[st
         name = next((x for x in _CACHE_NAMES if kwargs.get(x) is not None), name)
         cache = kwargs.get(name)
         kwargs = {**kwargs, name: _CastingCache(caster, cache)}
-    if not (torch.compiler.is_compiling() or caster.proven[cache is not None]):
-        compat.set_final_hook(layer, __name__, partial(_expect_cast, cache is not None))
+    if not torch.compiler.is_compiling():
+        has_cache = cache is not None
+        check = None if caster.proven[has_cache] else partial(_expect_cast, has_cache)
+        compat.set_final_hook(layer, __name__, check)
     return args, kwargs
 
 

@@ -208,6 +208,18 @@ def check_amax_buffers_of_another_dtype_are_synced(rank, _):
     assert all(same_on_both(buffer.float()) for buffer in model.buffers())
 
 
+def check_the_amax_of_keys_and_values_is_the_maximum(rank, _):
+    model = qat.prepare(llama(), kv_cache="fp8")
+    alone, batches = copy.deepcopy(model), [tokens(), tokens()]
+    DistributedDataParallel(model)(**batches[rank]).loss.backward()
+    each = [copy.deepcopy(alone) for _ in batches]
+    for single, batch in zip(each, batches, strict=True):
+        single(**batch)
+    for key, amax in model.state_dict().items():
+        if key.endswith("amax"):
+            assert amax == max(single.state_dict()[key] for single in each) > 0
+
+
 def check_two_ranks_match_one_process(rank, _):
     x = of_rank(0, 64, 32)
     wrappers = {

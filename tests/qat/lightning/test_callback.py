@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import qat
 from qat import Spec
 from qat.lightning import QATCallback
-from support.models import mlp
+from support.models import llama, mlp, tokens
 
 BATCHES = [
     torch.randn(8, 32, generator=torch.Generator().manual_seed(i)) * (1 + i) for i in range(4)
@@ -158,3 +158,30 @@ def test_bad_arguments():
         QATCallback("mxfp4", start_step=-1)
     with pytest.raises(ValueError, match="such as net, teacher; got 'model'"):
         trainer(QATCallback("mxfp4", target="model"), max_epochs=1).fit(Regression(), DATA)
+
+
+class Language(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.teacher = llama(), llama().requires_grad_(False)
+
+    def training_step(self, batch):
+        return self.net(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.net.parameters())
+
+
+def test_a_checkpoint_keeps_the_kv_cache_of_the_student_alone(tmp_path):
+    module, data = Language(), torch.utils.data.DataLoader([tokens()], batch_size=None)
+    first = trainer(QATCallback("int4_weights", kv_cache="fp8"), max_steps=1)
+    first.fit(module, data)
+    first.save_checkpoint(tmp_path / "last.ckpt")
+    loaded = qat.lightning.load_from_checkpoint(Language, tmp_path / "last.ckpt")
+    assert [name for name in qat.quantized_layers(loaded) if "cache" in name] == [
+        f"net.model.layers.{i}.self_attn.qat_kv_cache" for i in range(2)
+    ]
+    assert loaded.net.model.layers[0].self_attn.qat_kv_cache.v_input_amax > 0
+    assert_close(loaded.state_dict(), module.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="trained with kv_cache=fp8"):
+        trainer(QATCallback("int4_weights")).fit(Language(), data, ckpt_path=tmp_path / "last.ckpt")
