@@ -1,7 +1,8 @@
 """Operations on a whole model. `qat` itself has the main ones; these serve tools built on it."""
 
+from qat.model.defaults import towers
 from qat.model.families import fused_groups, pretrained_models
 from qat.model.modes import evaluating, switched
 from qat.model.summary import own_weights
 
-__all__ = ["evaluating", "fused_groups", "own_weights", "pretrained_models", "switched"]
+__all__ = ["evaluating", "fused_groups", "own_weights", "pretrained_models", "switched", "towers"]

@@ -45,6 +45,20 @@ def float_by_default(model: nn.Module) -> dict[nn.Module, str]:
     return _by_module([*_served_in_float(model), *_always_in_float(model)])
 
 
+def towers(model: nn.Module) -> list[nn.Module]:
+    """Find the parts of a multimodal language model that text does not reach.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        Its vision and audio towers and their projectors. One may lie within another.
+    """
+    models = list(filter(_is_language_model, families.pretrained_models(model)))
+    heads = [pretrained.get_output_embeddings() for pretrained in models]
+    return [part for pretrained in models for part in _towers(pretrained) if part not in heads]
+
+
 def rules_of_first_release(model: nn.Module, spec: Spec | None, rules: Rules) -> Rules:
     """`rules`, with those that convert what they did before the defaults followed the runtimes."""
     names = {module: glob.escape(name) for name, module in model.named_modules()}
@@ -86,7 +100,7 @@ def _served_in_float(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         if _is_language_model(pretrained):
             convolutions = (m for m in pretrained.modules() if isinstance(m, nn.Conv1d))
             yield from ((_UNQUANTIZED, convolution) for convolution in convolutions)
-            yield from ((_TOWER, part) for part in _towers(pretrained))
+    yield from ((_TOWER, part) for part in towers(model))
 
 
 def _is_language_model(pretrained: Any) -> bool:

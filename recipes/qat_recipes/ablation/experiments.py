@@ -23,6 +23,7 @@ from qat_recipes.ablation.grid import Study, Variant
 from qat_recipes.ablation.references import References, tensor_bytes
 from qat_recipes.run import precision
 from qat_recipes.run.config import idle_without_training
+from qat_recipes.run.exportable import check_runtime
 from qat_recipes.run.identity import fingerprint_of, identity_of, spellings
 from qat_recipes.run.module import Score
 from qat_recipes.run.stages import loaded_runner
@@ -77,8 +78,11 @@ class TaskExperiment:
 
     def prepared(self, variant: Variant) -> nn.Module:
         settings = self.study.settings_of(variant, 0)
-        model = self.runner.task.with_settings(settings).skeleton()
-        return model if variant.spec is None else settings.prepare(model)
+        task = self.runner.task.with_settings(settings)
+        if variant.spec is None:
+            return task.skeleton()
+        check_runtime(task)
+        return settings.prepare(task.skeleton())
 
     def identities(self, variant: Variant, seed: int) -> list[Any]:
         return self._identities(variant, seed, self._trainer)

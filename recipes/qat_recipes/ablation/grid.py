@@ -11,12 +11,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from qat import Cast
-from qat.rules import Rules, as_rules, rules_to_dict
-from qat.spec import FIELDS, ROLES, Spec, as_spec
+from qat.rules import Rules, rules_to_dict
+from qat.spec import FIELDS, ROLES, Spec
 from qat.utils import integer, known_keys, one_of, read_values
 from qat_recipes.run.config import recipe_of, resolve, with_underscores
 from qat_recipes.tasks import Settings
 from qat_recipes.tasks.registry import built_in_settings, task_class
+from qat_recipes.tasks.runtimes import served_rules, served_spec
 
 FLOAT = "float"
 MAX_CELLS = 10_000
@@ -146,6 +147,7 @@ class Study:
             spec=spec,
             rules=rules if own_rules or rules else config.rules,
             attention=None if spec is None else config.attention,
+            kv_cache=None if spec is None else config.kv_cache,
             control=False,
         )
 
@@ -198,7 +200,8 @@ class Study:
         return selection
 
     def _variant(self, labels: dict[str, str], values: dict[str, Any]) -> Variant:
-        spec = as_spec(values.get("spec", self.spec))
+        runtime = self.run.get("runtime")
+        spec = served_spec(values.get("spec", self.spec), runtime)
         whole: dict[str, Any] = {}
         changes: dict[str, dict[str, Any]] = {}
         roles_of: dict[str, list[str]] = {}
@@ -210,7 +213,7 @@ class Study:
                     changes.setdefault(role, {})[name] = value
             elif name not in ("spec", "rules", *self._training_axes):
                 whole |= dict.fromkeys(name.split("+"), value)
-        spec = spec.replace(**whole)
+        spec = served_spec(spec.to_dict() | whole, runtime) if runtime else spec.replace(**whole)
         casts = {
             role: cast.replace(**changes[role])
             for role, cast in spec.casts.items()
@@ -220,9 +223,11 @@ class Study:
             if casts.keys().isdisjoint(moved):
                 raise ValueError(f"the axis {axis} has no cast to change")
         settings = {axis: value for axis, value in values.items() if axis in self._training_axes}
-        return Variant(
-            labels, spec.replace(**casts), as_rules(values.get("rules", self.rules)), settings
-        )
+        # An axis over a scale rule is the user's own choice, which no runtime may override.
+        spelled = {role: cast.to_dict() | changes[role] for role, cast in casts.items()}
+        spec = served_spec(spec.to_dict() | spelled, runtime) if runtime else spec.replace(**casts)
+        rules = served_rules(values.get("rules", self.rules), runtime)
+        return Variant(labels, spec, rules, settings)
 
 
 def _axis(name: Any, training: list[str]) -> str:

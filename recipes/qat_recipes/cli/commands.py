@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import qat
+from qat.exporting import FORMATS
 from qat.utils import integer, one_of
 from qat_recipes.cli import tables
 from qat_recipes.cli.arguments import add_task_flags, given_settings, task_settings
@@ -78,20 +79,23 @@ def _train(flags: dict[str, Any], train: bool) -> None:
 def _export_flags(parser: Parser, arguments: list[str]) -> None:
     parser.description = "Export --run to --out; or, with no run, the direct cast of --model."
     parser.add_argument("--run", type=str, help="The folder of a finished qat train or qat eval.")
-    parser.add_argument("--format", type=str, help="compressed-tensors (the default) or packed.")
+    formats = f"One of {', '.join(FORMATS)}. By default the runtime's, or else the first."
+    parser.add_argument("--format", type=str, help=formats)
     add_task_flags(parser, arguments)
 
 
 def _export(flags: dict[str, Any]) -> None:
     from qat_recipes.run import export
 
-    run, format = flags.pop("run", None), flags.pop("format", "compressed-tensors")
-    if run and (others := sorted(flags.keys() - {"out", "recipe"})):
+    run, format = flags.pop("run", None), flags.pop("format", None)
+    if run and (others := sorted(flags.keys() - {"out", "recipe", "runtime"})):
         raise ValueError(f"a run has its own settings, so --run cannot be given with --{others[0]}")
     settings = task_settings(flags)
     out = Path(settings.required("out")).expanduser()
     if run:
-        export.export_run(Path(run).expanduser(), out, format, flags.get("recipe"))
+        export.export_run(
+            Path(run).expanduser(), out, format, flags.get("recipe"), settings.runtime
+        )
     else:
         export.export_direct_cast(settings, given_settings(flags), out, format)
     print(f"Exported to {out}" if run else f"Exported the direct cast, with no QAT, to {out}")
@@ -102,7 +106,7 @@ def _ablate_flags(parser: Parser, _: list[str]) -> None:
     parser.add_argument("study", type=str, help=f"A YAML or JSON file, or one of {shipped}.")
     parser.add_argument("--out", type=str, required=True, help="The study's folder.")
     parser.add_argument("--workers", type=int, default=1, help="Processes, spread over any GPUs.")
-    for name in ("recipe", "model", "train", "eval"):
+    for name in ("recipe", "model", "train", "eval", "runtime"):
         parser.add_argument(f"--{name}", type=str, help=f"Overrides run.{name} in the study.")
 
 
@@ -171,7 +175,7 @@ _COMMANDS = {
         "Compare a float model with its direct cast.", add_task_flags, partial(_train, train=False)
     ),
     "export": _Command(
-        "Write a trained or directly cast model for vLLM and transformers.", _export_flags, _export
+        "Write a trained or directly cast model for a runtime.", _export_flags, _export
     ),
     "ablate": _Command("Run a grid of specs, and write a report.", _ablate_flags, _ablate),
     "sensitivity": _Command(

@@ -12,10 +12,12 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import qat
-from qat.exporting import check_destination
+from qat.exporting import RUNTIMES, check_destination, format_for
+from qat.lightning import QATCallback
 from qat_recipes.run import precision, trained_with
 from qat_recipes.run.checkpoints import newest_checkpoint
 from qat_recipes.run.config import MAPPINGS, idle_without_training, recipe_of, resolve
+from qat_recipes.run.exportable import check_runtime
 from qat_recipes.run.folder import DamagedFileError, differences, read_json
 from qat_recipes.run.identity import MODEL_FILES, code_of, fingerprint_of
 from qat_recipes.run.module import TaskModule
@@ -25,13 +27,19 @@ from qat_recipes.tasks import Settings
 from qat_recipes.tasks.fingerprints import earlier_stamps, model_digest
 from qat_recipes.tasks.registry import BUILT_IN, recipe_name, task_for
 
+# The formats that store a graph, and so need example inputs.
+_TRACED = ("onnx",)
 
-def export_run(run: Path, out: Path, format: str, recipe: str | None = None) -> None:
+
+def export_run(
+    run: Path, out: Path, format: str | None, recipe: str | None = None, runtime: str | None = None
+) -> None:
     """Export the model that a finished `qat train` or `qat eval` last scored.
 
-    A task that is not built in is imported only if `recipe` names it too.
+    A task that is not built in is imported only if `recipe` names it too. The runtime is by
+    default the run's own, unless that does not load `format`.
     """
-    check_destination(out, format)
+    check_destination(out, format_for(format, runtime))
     stored = read_json(run / "run.json", "identity", "config") or {"identity": {}}
     identity = stored["identity"]
     is_run = identity.get("command") in ("train", "eval")
@@ -41,14 +49,19 @@ def export_run(run: Path, out: Path, format: str, recipe: str | None = None) -> 
     settings = _stored_settings(run / "run.json", stored, recipe)
     if _is_version_1(run / "result.json"):
         settings = settings.as_in_version_1()
+    if runtime is None and settings.runtime is not None:
+        is_loaded = format is None or format_for(format, None) == RUNTIMES[settings.runtime]
+        runtime = settings.runtime if is_loaded else None
     if identity["command"] == "eval":
-        module = _evaluated(run, settings, identity)
+        runner, module = _evaluated(run, settings, identity)
     else:
-        module = _trained(run, settings, identity, result["loss"])
-    _export(module, out, format)
+        runner, module = _trained(run, settings, identity, result["loss"])
+    _export(runner, module, out, format_for(format, runtime), runtime)
 
 
-def export_direct_cast(settings: Settings, given: dict[str, Any], out: Path, format: str) -> None:
+def export_direct_cast(
+    settings: Settings, given: dict[str, Any], out: Path, format: str | None
+) -> None:
     """Export the model that the settings name, cast with no training. The user set `given`."""
 
     def refuse(idle: list[str]) -> None:
@@ -59,17 +72,19 @@ def export_direct_cast(settings: Settings, given: dict[str, Any], out: Path, for
             )
 
     refuse(idle_without_training(settings, given) + [n for n in given if n == "eval_batches"])
-    check_destination(out, format)
+    check_destination(out, format := format_for(format, settings.runtime))
     runner = Runner(task_for(settings))
+    check_runtime(runner.task, format)
     if settings.pretrain_steps:  # in the precision in which `qat eval` would take them
         runner = runner.with_settings(precision.settled(settings, runner.device, lambda _: False))
     module = _direct_cast(runner, None)
-    if not settings.pretrain_steps:  # then only calibration, or building the model, reads data
+    # Otherwise only calibration, or building the model, reads data.
+    if not settings.pretrain_steps and format not in _TRACED:
         data = {"train": "training_data", "eval": "held_out_data"}
         refuse(
             [n for n, loaded in data.items() if given.get(n) and loaded not in vars(module.task)]
         )
-    _export(module, out, format)
+    _export(runner, module, out, format, settings.runtime)
 
 
 def _stored_settings(path: Path, stored: dict[str, Any], recipe: str | None) -> Settings:
@@ -112,7 +127,9 @@ def _precision(trainer: dict[str, Any]) -> dict[str, Any]:
     return {"precision": found[0]} if found else {}
 
 
-def _evaluated(run: Path, settings: Settings, identity: dict[str, Any]) -> TaskModule:
+def _evaluated(
+    run: Path, settings: Settings, identity: dict[str, Any]
+) -> tuple[Runner, TaskModule]:
     runner = Runner(task_for(settings))
     now = fingerprint_of(runner.task)
     if identity.get(MODEL_FILES) in earlier_stamps(*settings.model_paths()):
@@ -125,7 +142,7 @@ def _evaluated(run: Path, settings: Settings, identity: dict[str, Any]) -> TaskM
             "as it is read now",
             file=sys.stderr,
         )
-    return _direct_cast(runner, run)
+    return runner, _direct_cast(runner, run)
 
 
 def _is_only_read_differently(what: str, settings: Settings, result: Path) -> bool:
@@ -144,7 +161,7 @@ def _is_version_1(path: Path) -> bool:
 
 def _trained(
     run: Path, settings: Settings, identity: dict[str, Any], losses: dict[str, float]
-) -> TaskModule:
+) -> tuple[Runner, TaskModule]:
     checkpoint = newest_checkpoint(run / "checkpoints")
     if checkpoint is None or checkpoint.stem != f"step-{settings.steps}":
         raise ValueError(
@@ -156,9 +173,13 @@ def _trained(
     # A model on the Hub can change unseen.
     is_local = "model" in settings.locations()
     use_kept = (run / trained_with.FOLDER).is_dir() and not (same_files and is_local)
-    runner = Runner(trained_with.kept_task(settings, run) if use_kept else task_for(settings))
+    task = trained_with.kept_task(settings, run, same_files) if use_kept else task_for(settings)
+    runner = Runner(task)
     module, state = runner.in_precision(runner.build()), _read_state(checkpoint)
-    settings.prepare(module.model)
+    if (earlier := _callback_of_first_release(checkpoint)) is None:
+        settings.prepare(module.model)
+    else:
+        earlier.convert(module)
     try:
         module.load_state_dict(state)
     except RuntimeError as error:
@@ -166,11 +187,21 @@ def _trained(
             f"{checkpoint} does not fit the model that is built now: {error}"
         ) from None
     _check_ties(module, state, checkpoint)
+    for part in runner.task.idle_parts(module.model) if earlier else ():
+        qat.restore(part)  # that release converted them, though no cast of theirs ever ran
     if identity.get("task code") != code_of(runner.task):
         _check_score(runner, module, losses["qat"], "the task's code", run)
     elif not (same_files or use_kept):
         _check_score(runner, module, losses["qat"], f"the model {settings.model}", run)
-    return module
+    return runner, module
+
+
+def _callback_of_first_release(checkpoint: Path) -> QATCallback | None:
+    """The run's callback, if it converted layers by the default rules that are now replaced."""
+    path = checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint
+    states = torch.load(path, "cpu", weights_only=True, mmap=True).get("callbacks", {})
+    state = next((x for key, x in states.items() if "QATCallback" in key), None)
+    return None if state is None or "defaults" in state else QATCallback.from_state(state)
 
 
 def _check_ties(module: TaskModule, state: dict[str, Any], checkpoint: Path) -> None:
@@ -198,9 +229,12 @@ def _direct_cast(runner: Runner, run: Path | None) -> TaskModule:
     return module
 
 
-def _export(module: TaskModule, out: Path, format: str) -> None:
-    task = module.task
-    qat.export(task.model_to_export(module.model), out, format, tokenizer=task.tokenizer)
+def _export(
+    runner: Runner, module: TaskModule, out: Path, format: str, runtime: str | None
+) -> None:
+    model, tokenizer = runner.task.model_to_export(module.model), runner.task.tokenizer
+    inputs = runner.example_inputs(model) if format in _TRACED else None
+    qat.export(model, out, format, runtime=runtime, example_inputs=inputs, tokenizer=tokenizer)
 
 
 def _read_state(checkpoint: Path) -> dict[str, Any]:

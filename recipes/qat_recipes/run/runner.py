@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 import qat
+from qat.model import evaluating
 from qat.rules import Rules
 from qat.utils import seeded
 from qat_recipes.run import precision
@@ -75,6 +76,7 @@ class Runner:
                 "spec": None,
                 "rules": None,
                 "attention": None,
+                "kv_cache": None,
                 "diagnostics": None,
                 "pretrain_steps": 0,
             }
@@ -99,6 +101,16 @@ class Runner:
     def calibration_batches(self) -> list[Any]:
         """The batches to calibrate on, on the device and in the dtype that is scored."""
         return self._scoring.convert_input(self._calibration_data())
+
+    def example_inputs(self, model: nn.Module) -> Any:
+        """The arguments of one call of `model`, which is moved to the device."""
+        if not (self.settings.train or self.settings.eval):
+            raise ValueError("the format traces the model on a batch of data; give --eval")
+        # One example would be taken for a fixed size.
+        (batch,) = calibration_batches(self.task, max(self.settings.batch_size, 2), 1)
+        batch = self._scoring.convert_input(move_data_to_device(batch, self.device))
+        with evaluating(model.to(self.device)):
+            return self.task.example_inputs(model, batch)
 
     def cast_directly(
         self, module: TaskModule, quantization: tuple[Any, Rules] | None = None
@@ -150,13 +162,15 @@ class Runner:
         if quantized:
             self._before_qat(module.model)
             spec, rules = settings.quantization()
+            more: Any = {"attention": settings.attention_spec(), "kv_cache": settings.kv_cache}
             callbacks.append(
-                qat.lightning.QATCallback(
-                    spec, rules, settings.start_step, "model", attention=settings.attention_spec()
-                )
+                qat.lightning.QATCallback(spec, rules, settings.start_step, "model", **more)
             )
             if settings.diagnostics:
                 callbacks.append(qat.lightning.CastDiagnostics(settings.diagnostics))
+        if self.processes > 1:  # DDP would wait for their gradients
+            for part in self.task.idle_parts(module.model):
+                part.requires_grad_(False)
         callbacks += safeguards(settings, folder)
         bar = StageBar(label, settings.steps * self._accumulation) if label else None
         trainer = make_trainer(

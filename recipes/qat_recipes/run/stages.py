@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import qat
-from qat.exporting import check_exportable
-from qat.model import pretrained_models
 from qat_recipes.run import continuing, precision, trained_with
 from qat_recipes.run.checkpoints import saved_steps
+from qat_recipes.run.exportable import check_runtime, export_note
 from qat_recipes.run.folder import (
     DamagedFileError,
     claim,
@@ -49,7 +48,7 @@ def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
     started = time.monotonic()
     if train:
         settings.required("train")
-    runner = loaded_runner(settings)
+    runner = loaded_runner(settings, check_runtime)
     task = runner.task
     if settings.control and task.is_own_control:
         raise ValueError("a model distilled from itself is its own control; leave out --control")
@@ -89,10 +88,10 @@ def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
     return result, folder
 
 
-def loaded_runner(settings: Settings) -> Runner:
-    """A runner whose task has read its data, so that bad input is found before any work."""
+def loaded_runner(settings: Settings, check: Callable[[Task], None] = lambda _: None) -> Runner:
+    """A runner whose task has passed `check`, then read its data, so bad input is found first."""
     runner = Runner(task_for(settings))
-    task = runner.task
+    check(task := runner.task)
     say(f"--eval: {task.describe_data(task.held_out_data)}")
     if settings.train:
         say(f"--train: {task.describe_data(task.training_data)}")
@@ -168,11 +167,8 @@ def _check_conversion(task: Task) -> None:
         names = [row.name for row in left if row.reason == reason]
         more = f" and {len(names) - 3} more" if names[3:] else ""
         say(f"  float: {', '.join(names[:3])}{more} ({reason})")
-    if pretrained_models(model):
-        try:
-            check_exportable(task.model_to_export(model))
-        except ValueError as error:
-            say(f"note: {error}")
+    if task.settings.runtime is None and (note := export_note(task, model)):
+        say(f"note: {note}")
 
 
 def _score_before(runner: Runner, scores: _Scores, folder: Path) -> None:

@@ -1,12 +1,13 @@
 """A language model's config and tokenizer, kept in the run that trained with them."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qat.utils import replacing
 from qat_recipes.tasks import Settings, Task
-from qat_recipes.tasks.language.loading import load_generation_config
+from qat_recipes.tasks.language.loading import load_architecture, load_generation_config
 from qat_recipes.tasks.registry import BUILT_IN, task_for
 
 FOLDER = "trained-with"
@@ -24,9 +25,29 @@ def keep(task: Any, run: Path) -> None:
             config.to_json_file(draft / "generation_config.json")
 
 
-def kept_task(settings: Settings, run: Path) -> Task:
-    """The run's task, on what the run kept. Its model has random weights, for a checkpoint's."""
+def kept_task(settings: Settings, run: Path, is_on_hub: bool) -> Task:
+    """The run's task, on what the run kept. Its model's weights are there to be overwritten.
+
+    A model on the Hub is loaded if it still fits, so that an export has its other tensors and
+    files. A folder that has changed may hold another model's.
+    """
     others: dict[str, Any] = {"teacher": None} if hasattr(settings, "teacher") else {}
     task: Any = task_for(replace(settings, model=str(run / FOLDER), **others))
-    task.reads_weights = False
+    name = settings.required("model")
+    task.weights = name if is_on_hub and _has_architecture(name, task.architecture) else None
+    if task.weights is None:
+        print(
+            f"note: {name} is not as the run found it, so the export has only the trained model "
+            "and its tokenizer, and no other tensor or file of that checkpoint",
+            file=sys.stderr,
+        )
     return task
+
+
+def _has_architecture(name: str, architecture: Any) -> bool:
+    try:
+        configs = load_architecture(name), architecture
+    except ValueError:
+        return False
+    now, then = (x.to_diff_dict() | {"transformers_version": None} for x in configs)
+    return now == then

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from torch import nn
 
 from qat import Spec
-from qat.exporting import supports_layer
+from qat.exporting import format_for, supports_layer
 from qat.model import fused_groups, pretrained_models
 from qat_recipes.search.bits import FLOAT_BITS, layer_size
 
@@ -46,14 +46,25 @@ def groups_of(model: nn.Module, names: Sequence[str]) -> list[Group]:
     return groups
 
 
+def can_take(group: Group, model: nn.Module, preset: str, runtime: str | None) -> bool:
+    """Whether the format that the model ships in can hold `preset` at this group's widths."""
+    if not pretrained_models(model) or format_for(None, runtime) != "compressed-tensors":
+        return True
+    layers = map(model.get_submodule, group.names)
+    return all(supports_layer(layer, Spec.preset(preset)) for layer in layers)
+
+
 def add_option(
-    groups: list[Group], model: nn.Module, preset: str, losses: dict[str, float]
+    groups: list[Group],
+    model: nn.Module,
+    preset: str,
+    losses: dict[str, float],
+    runtime: str | None = None,
 ) -> None:
     """Offer `preset`, with which `model` is prepared, to each group that can ship in it."""
-    in_packed_format = not pretrained_models(model)
     for group in groups:
         layers = [model.get_submodule(name) for name in group.names]
-        if in_packed_format or all(supports_layer(layer, Spec.preset(preset)) for layer in layers):
+        if can_take(group, model, preset, runtime):
             bits, loss = (
                 sum(layer_size(layer)[1] for layer in layers),
                 sum(losses[name] for name in group.names),

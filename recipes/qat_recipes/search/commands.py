@@ -1,5 +1,7 @@
 """`qat sensitivity` and `qat search`: measure, and keep the result in a run's folder."""
 
+import dataclasses
+import glob
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -8,8 +10,9 @@ from typing import Any
 import yaml
 
 import qat
-from qat.exporting import scheme_of
+from qat.exporting import format_for, scheme_of
 from qat.utils import packed_nbytes, write_text
+from qat_recipes.run.exportable import check_runtime
 from qat_recipes.run.folder import claim, locked, read_json, with_nan, write_json
 from qat_recipes.run.identity import folder_for, spellings, versions
 from qat_recipes.run.module import TaskModule
@@ -17,7 +20,8 @@ from qat_recipes.run.runner import Runner
 from qat_recipes.run.stages import identified, loaded_runner
 from qat_recipes.search import assignment
 from qat_recipes.search.sensitivity import added_losses
-from qat_recipes.tasks import Settings
+from qat_recipes.tasks import Settings, Task
+from qat_recipes.tasks.runtimes import served_rules, served_spec
 
 CURVE = "curve.svg"
 # A matrix so large that what it spends on scales is the least that any does.
@@ -32,14 +36,21 @@ def sensitivity(settings: Settings) -> tuple[dict[str, Any], Path]:
         losses = added_losses(module, runner.calibration_batches())
         return {"added_loss": dict(sorted(losses.items(), key=lambda pair: -pair[1]))}
 
-    return _stored_or_measured(settings, {"command": "sensitivity"}, measure)
+    return _stored_or_measured(settings, {"command": "sensitivity"}, check_runtime, measure)
 
 
 def search_formats(
     settings: Settings, budgets: list[float], formats: list[str], trials: int
 ) -> tuple[dict[str, Any], Path]:
     """The result, with the rules found for each budget of bits, and the folder that holds it."""
-    _check_request(budgets, formats)
+    _check_request(budgets, formats, settings.runtime)
+
+    def check(task: Task) -> None:
+        for preset in formats if settings.runtime else ():
+            try:
+                _check_served(task, preset)
+            except ValueError as error:
+                raise ValueError(f"formats has {preset}: {error}") from None
 
     def measure(runner: Runner, module: TaskModule, folder: Path) -> dict[str, Any]:
         groups = _groups(runner, module, formats)
@@ -67,20 +78,23 @@ def search_formats(
         return {"float": _loss(runner, module, {}), "budgets": found}
 
     command = {"command": "search", "bits": budgets, "formats": formats, "trials": trials}
-    return _stored_or_measured(settings, command, measure, "rules.yaml", "rules-*.yaml", CURVE)
+    outputs = "rules.yaml", "rules-*.yaml", CURVE
+    return _stored_or_measured(settings, command, check, measure, *outputs)
 
 
 def _stored_or_measured(
     settings: Settings,
     command: dict[str, Any],
+    check: Callable[[Task], None],
     measure: Callable[[Runner, TaskModule, Path], dict[str, Any]],
     *outputs: str,
 ) -> tuple[dict[str, Any], Path]:
-    runner = loaded_runner(settings)
-    if settings.attention is not None:
-        raise ValueError(
-            f"attention has no effect in qat {command['command']}, which ranks weights"
-        )
+    for name in ("attention", "kv_cache"):
+        if getattr(settings, name) is not None:
+            raise ValueError(
+                f"{name} has no effect in qat {command['command']}, which ranks weights"
+            )
+    runner = loaded_runner(settings, check)
     if runner.processes > 1 or runner.task.has_adapters:
         raise ValueError(
             f"qat {command['command']} runs on one device, and on a model without adapters"
@@ -102,17 +116,32 @@ def _groups(runner: Runner, module: TaskModule, formats: list[str]) -> list[assi
     groups: list[assignment.Group] = []
     left_out = dict.fromkeys(runner.settings.quantization()[1])
     for preset in formats:
-        runner.cast_directly(module, (preset, left_out))
+        spec = served_spec(preset, runtime := runner.settings.runtime)
+        runner.cast_directly(module, (spec, left_out))
         losses = added_losses(module, runner.calibration_batches())
         groups = groups or assignment.groups_of(module.model, list(losses))
-        assignment.add_option(groups, module.model, preset, losses)
+        assignment.add_option(groups, module.model, preset, losses, runtime)
     return groups
 
 
-def _check_request(budgets: list[float], formats: list[str]) -> None:
+def _check_served(task: Task, preset: str) -> None:
+    """Raise ValueError unless the runtime serves `preset` in all the layers that may take it."""
+    runtime, left_out = task.settings.runtime, dict.fromkeys(task.settings.quantization()[1])
+    model = qat.prepare(task.skeleton(), served_spec(preset, runtime), left_out)
+    for group in assignment.groups_of(model, list(qat.quantized_layers(model))):
+        if not assignment.can_take(group, model, preset, runtime):
+            left_out |= dict.fromkeys(map(glob.escape, group.names))
+    check_runtime(
+        task.with_settings(dataclasses.replace(task.settings, spec=preset, rules=left_out))
+    )
+
+
+def _check_request(budgets: list[float], formats: list[str], runtime: str | None) -> None:
     for preset in formats:
         try:
-            scheme_of(qat.Spec.preset(preset), 0)
+            spec = qat.Spec.preset(preset)
+            if format_for(None, runtime) == "compressed-tensors":
+                scheme_of(spec, 0)
         except ValueError as error:
             raise ValueError(f"formats must be exportable presets; {preset}: {error}") from None
     if not all(math.isfinite(budget) and budget > 0 for budget in budgets):
@@ -129,5 +158,5 @@ def _check_request(budgets: list[float], formats: list[str]) -> None:
 def _loss(runner: Runner, module: TaskModule, rules: dict[str, Any]) -> float:
     qat.restore(module.model)
     if any(rules.values()):
-        runner.cast_directly(module, (None, rules))
+        runner.cast_directly(module, (None, served_rules(rules, runner.settings.runtime)))
     return runner.score(module, "search").loss

@@ -1,6 +1,7 @@
 """`Task`: what `qat train` needs to know of some data, a model and a loss."""
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -161,6 +162,33 @@ class Task(ABC):
     def model_to_export(self, model: Any) -> nn.Module:
         """What `qat.export` is given, from the trained model."""
         return model
+
+    def example_inputs(self, model: Any, batch: Any) -> Any:
+        """The arguments of one call of the model, which an ONNX export traces.
+
+        Args:
+            model: What `model_to_export` returned, in eval mode.
+            batch: What `collate` returned, on the model's device.
+
+        Returns:
+            A tuple of positional arguments, or a mapping of keywords. By default, those with
+            which `predict` first calls the model.
+        """
+        calls = []
+        with model.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):
+            self.predict(model, batch)
+        if not calls:
+            raise ValueError(
+                f"{type(self).__name__}.predict does not call the model itself, so the task must "
+                "define example_inputs"
+            )
+        args, kwargs = calls[0]
+        names = inspect.signature(model.forward).parameters
+        return dict(zip(names, args, strict=False)) | kwargs if kwargs else args
+
+    def idle_parts(self, model: Any) -> list[nn.Module]:
+        """The parts of `model` that no batch reaches, such as a vision tower on text."""
+        return []
 
     @property
     def is_own_control(self) -> bool:

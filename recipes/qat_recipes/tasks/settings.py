@@ -11,9 +11,11 @@ from typing import Any, ClassVar
 from torch import nn
 
 import qat
-from qat.rules import Rules, as_rules, rules_to_dict
-from qat.spec import SPEC_PRESETS, as_spec
-from qat.utils import integer, number, one_of
+from qat.exporting import RUNTIMES
+from qat.rules import Rules, rules_to_dict
+from qat.spec import SPEC_PRESETS
+from qat.utils import integer, number, one_of, read_values
+from qat_recipes.tasks.runtimes import served_rules, served_spec
 from qat_recipes.tasks.schedules import SCHEDULES
 
 
@@ -37,6 +39,9 @@ class Settings:
         rules: Patterns over layer names, each with a spec or null: a file or a mapping.
         attention: A spec, in the same forms as --spec, for the two products inside a Hugging Face
             model's attention. By default they stay in float.
+        kv_cache: fp8 casts a language model's keys and values as a server's cache stores them.
+        runtime: What will serve the model: vllm, transformers, llama.cpp or onnxruntime. The specs
+            take its scale rules, and a model that it cannot serve is refused at once.
         steps: Optimizer steps.
         batch_size: Examples in each batch. A step takes one on each device, or as many as
             --trainer.accumulate_grad_batches says.
@@ -97,6 +102,8 @@ class Settings:
     seed: int = 0
     trainer: dict[str, Any] = field(default_factory=dict)
     out: str | None = None
+    kv_cache: str | None = field(default=None, kw_only=True)
+    runtime: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch_size", "calibration_batches"):
@@ -113,9 +120,13 @@ class Settings:
             number(name, getattr(self, name), 0)
         number("warmup", self.warmup, 0, 1)
         object.__setattr__(self, "schedule", one_of("schedule", self.schedule, SCHEDULES))
-        if self.eval_dtype is not None:
-            dtype = one_of("eval_dtype", self.eval_dtype, ("fp32", "bf16", "fp16"))
-            object.__setattr__(self, "eval_dtype", dtype)
+        for name, choices in (
+            ("eval_dtype", ["fp32", "bf16", "fp16"]),
+            ("kv_cache", ["fp8"]),
+            ("runtime", list(RUNTIMES)),
+        ):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, one_of(name, getattr(self, name), choices))
         if self.diagnostics and not self.trainer.get("logger"):
             raise ValueError("diagnostics go to a logger; add --trainer.logger true")
 
@@ -138,9 +149,13 @@ class Settings:
         return str(getattr(self, name))
 
     def quantization(self) -> tuple[qat.Spec | None, Rules]:
-        """The spec and the rules, with any files read."""
-        rules = qat.load_rules(self.rules) if isinstance(self.rules, str) else as_rules(self.rules)
-        return _read_spec(self.spec, "spec"), rules
+        """The spec and the rules, with any files read, and with the runtime's scale rules."""
+        rules: Any = self.rules
+        if isinstance(rules, str):
+            rules = qat.load_rules(rules)  # its errors name the file
+            if self.runtime is not None:
+                rules = read_values(str(self.rules))
+        return _read_spec(self.spec, "spec", self.runtime), served_rules(rules, self.runtime)
 
     def attention_spec(self) -> qat.Spec | None:
         """The spec of attention's products, with any file read."""
@@ -148,7 +163,9 @@ class Settings:
 
     def prepare(self, model: nn.Module) -> nn.Module:
         """Convert `model` as these settings say, and return it."""
-        return qat.prepare(model, *self.quantization(), attention=self.attention_spec())
+        return qat.prepare(
+            model, *self.quantization(), attention=self.attention_spec(), kv_cache=self.kv_cache
+        )
 
     def locations(self) -> dict[str, str]:
         """The settings that name a local file or folder, as paths that hold from anywhere."""
@@ -180,12 +197,15 @@ def _is_local(path: Path) -> bool:
     return path.exists() or Path(str(path).rsplit("@", 1)[0]).is_dir() or any(matches)
 
 
-def _read_spec(value: str | dict[str, Any] | None, name: str) -> qat.Spec | None:
+def _read_spec(
+    value: str | dict[str, Any] | None, name: str, runtime: str | None = None
+) -> qat.Spec | None:
     if isinstance(value, str) and value.strip().lower() not in SPEC_PRESETS:
         path = Path(value)
         if path.suffix or path.is_file():
-            return qat.Spec.load(path)
-    return None if value is None else as_spec(value, name)
+            spec = qat.Spec.load(path)  # its errors name the file
+            return spec if runtime is None else served_spec(read_values(path), runtime, value)
+    return None if value is None else served_spec(value, runtime, name)
 
 
 def _plain(values: dict[str, Any]) -> dict[str, Any]:

@@ -11,13 +11,23 @@ from torch import nn
 def load_architecture(name: str) -> Any:
     """The config of a float causal language model."""
     architecture = _load(transformers.AutoConfig, name)
-    if type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if auto_class(architecture) is None:
         raise ValueError(
             f"{name} is a {architecture.model_type} model, not a causal language model"
         )
     if getattr(architecture, "quantization_config", None):
         raise ValueError(f"{name} is already quantized; give the float model")
     return architecture
+
+
+def auto_class(architecture: Any) -> Any:
+    """What builds a model that predicts the next token of text, or None if nothing does."""
+    if type(architecture) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    reads_images = type(architecture) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if reads_images and not architecture.is_encoder_decoder:
+        return transformers.AutoModelForImageTextToText
+    return None
 
 
 def check_context(architecture: Any, name: str, seq_len: int) -> None:
@@ -50,9 +60,8 @@ def load_generation_config(name: str) -> Any:
 
 def load_weights(name: str) -> nn.Module:
     """The model in fp32."""
-    model, loading = _load(
-        transformers.AutoModelForCausalLM, name, dtype=torch.float32, output_loading_info=True
-    )
+    auto = auto_class(load_architecture(name))
+    model, loading = _load(auto, name, dtype=torch.float32, output_loading_info=True)
     if missing := sorted(loading["missing_keys"]):
         raise ValueError(
             f"{name} lacks {len(missing)} weights of a causal language model, such as {missing[0]}"

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qat.model import towers
 from qat.utils import integer, number
 from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
 from qat_recipes.tasks.fingerprints import file_stamps
@@ -80,7 +81,7 @@ class LanguageTask(Task):
             raise ValueError(f"pretrain_steps has no effect in the recipe {settings.recipe}")
         self.name = name = settings.required("model")
         self.is_tiny = name.strip().lower() == TINY and not Path(name).is_dir()
-        self.reads_weights = not self.is_tiny
+        self.weights = None if self.is_tiny else name  # the checkpoint to load, if any
         if self.is_tiny:
             self.tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
             shape = {"vocab_size": len(self.tokenizer), **_TINY_SHAPE}
@@ -112,19 +113,16 @@ class LanguageTask(Task):
 
     def collate(self, examples: list[dict[str, Tensor]]) -> dict[str, Any]:
         batch = batch_of(examples)
-        # A subclass's own code may change the batch, or hand all of it to the model.
-        methods = type(self).collate, type(self).predict, type(self).training_loss
-        if not all(method.__module__.startswith("qat_recipes.") for method in methods):
+        if not self._has_built_in_steps():
             return batch
         # A step would have to wait for the device to learn these.
         is_padded = "attention_mask" in batch and not batch["attention_mask"].all()
         return batch | {"counted": counted_positions(batch), "is_padded": is_padded}
 
     def build_model(self) -> nn.Module:
-        if self.reads_weights:
-            return loading.load_weights(self.name)
-        model: Any = self.random_model()
-        if not self.is_tiny and (config := loading.load_generation_config(self.name)) is not None:
+        model: Any = loading.load_weights(self.weights) if self.weights else self.random_model()
+        is_own = self.is_tiny or self.weights == self.name
+        if not is_own and (config := loading.load_generation_config(self.name)) is not None:
             model.generation_config = config
         return model
 
@@ -135,7 +133,7 @@ class LanguageTask(Task):
     def random_model(self) -> nn.Module:
         """The architecture with new weights."""
         options = {"dtype": torch.float32, "trust_remote_code": False}
-        return transformers.AutoModelForCausalLM.from_config(self.architecture, **options)
+        return loading.auto_class(self.architecture).from_config(self.architecture, **options)
 
     def predict(self, model: Any, batch: dict[str, Tensor]) -> Prediction:
         return _prediction(model(**model_inputs(batch)).logits, batch)
@@ -145,6 +143,14 @@ class LanguageTask(Task):
             return super().training_loss(model, batch)
         prediction = _prediction(model(**step_inputs(model, batch)).logits, batch)
         return prediction.mean_loss, len(batch["counted"])
+
+    def idle_parts(self, model: Any) -> list[nn.Module]:
+        return towers(model) if self._has_built_in_steps() else []
+
+    def _has_built_in_steps(self) -> bool:
+        """A subclass's own code may change the batch, or hand all of it to the model."""
+        methods = type(self).collate, type(self).predict, type(self).training_loss
+        return all(method.__module__.startswith("qat_recipes.") for method in methods)
 
     def derived_metrics(self, loss: float) -> dict[str, float]:
         return {"perplexity": float(torch.tensor(loss, dtype=torch.float64).exp())}

@@ -86,6 +86,10 @@ class Recommender(Task):
         loss = functional.binary_cross_entropy_with_logits(predicted, labels, reduction="sum")
         return Prediction(loss, len(labels), (predicted.sigmoid(), labels.long()))
 
+    def example_inputs(self, model: Any, batch: dict[str, Tensor]) -> Any:
+        unread = ("labels", "dense") if model.bottom is None else ("labels",)
+        return ({name: x for name, x in batch.items() if name not in unread},)
+
     def metrics(self) -> dict[str, Metric]:
         if self.predicts_clicks:
             return {"auroc": BinaryAUROC()}
