@@ -12,6 +12,7 @@ from qat.exporting.compressed_tensors.schemes import scheme_of, supports_layer
 from qat.exporting.exporter import Request
 from qat.exporting.folder import others_files, write_folder
 from qat.exporting.packed import load
+from qat.exporting.released import dequantize
 from qat.exporting.runtimes import SERVED_CASTS
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight, quantized_weights
@@ -27,6 +28,7 @@ __all__ = [
     "QuantizedWeight",
     "check_destination",
     "check_exportable",
+    "dequantize",
     "export",
     "format_for",
     "load",

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from qat._utils import compat
+from qat.exporting.decoding import Decoder
 from qat.exporting.folder import MANIFEST, README
 
 # Weights in any form, and what describes them or their training: beside the new weights, these
@@ -68,13 +69,31 @@ class Source:
     @cached_property
     def dtypes(self) -> dict[str, torch.dtype | None]:
         """Each tensor's name, with its dtype if that is a float of 16 or 32 bits."""
-        return {
+        stored = {
             key: _FLOAT_DTYPES.get(file.get_slice(key).get_dtype())
             for key, file in self._files.items()
         }
+        if not self.quantization:
+            return stored
+        decoded = dict.fromkeys(self.decoder.decoded, self.config.dtype or torch.bfloat16)
+        return {key: decoded.get(key) or stored[key] for key in self.decoder.keys}
+
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        """Its `quantization_config`. With one, `dtypes` and `read` give the tensors decoded."""
+        parts = self.config, self.config.get_text_config()
+        return next(filter(None, (getattr(x, "quantization_config", None) for x in parts)), None)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        """What decodes a quantized checkpoint."""
+        files = self._files
+        return Decoder(self.quantization or {}, files, lambda key: files[key].get_tensor(key))
 
     def read(self, key: str) -> Tensor:
         """One tensor, mapped from its file."""
+        if self.quantization:
+            return self.decoder.tensor(key).to(self.dtypes[key])
         return self._files[key].get_tensor(key)
 
     def copy_files(self, destination: Path, tokenizer: Any) -> None:

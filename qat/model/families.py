@@ -50,6 +50,8 @@ FUSED_SIBLINGS_BY_CLASS = {
     "MiniMaxM3VLAttention": (*_QKV, "indexer.q_proj", "indexer.k_proj"),
     "OlmoHybridGatedDeltaNet": (*_QKV, "g_proj"),
 }
+# Each `quant_method` whose layers keep their float class, and which `dequantize` reads.
+DECODED_METHODS = ("compressed-tensors", "mxfp4", "fp8")
 # Where transformers' own classes come from, and those that it downloads with a model.
 _PACKAGES = ("transformers.", "transformers_modules.")
 
@@ -117,6 +119,18 @@ def pretrained_models(model: nn.Module) -> list[Any]:
     """
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return [module for module in model.modules() if isinstance(module, base)]
+
+
+def check_decoded(model: nn.Module) -> None:
+    """Raise ValueError if transformers loaded a model's weights from codes that we can decode."""
+    for pretrained in pretrained_models(model):
+        config = getattr(pretrained.config, "quantization_config", None)
+        fields = config if isinstance(config, dict) else getattr(config, "__dict__", {})
+        if fields.get("quant_method") in DECODED_METHODS:
+            raise ValueError(
+                f"this {type(pretrained).__name__} has a quantization_config, so its layers may "
+                "hold codes or cast by themselves; load it with qat.exporting.dequantize"
+            )
 
 
 def fused_names(model: nn.Module) -> Iterator[tuple[nn.Module, list[str]]]:

@@ -97,6 +97,7 @@ def prepare(
         ['mxfp4', 'mxfp8']
     """
     check_model(model)
+    families.check_decoded(model)
     default = None if spec is None else as_spec(spec)
     for_attention = None if attention is None else as_spec(attention, "attention")
     rules, kv_cache, records = as_rules(rules), kv_cache_format(kv_cache), saved.records(model)

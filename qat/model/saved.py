@@ -164,13 +164,15 @@ def _layers(pretrained: Any) -> dict[str, QuantLayer]:
     return {name: module for name, module in _modules(pretrained).items() if module in layers}
 
 
+def name_prefix(pretrained: Any) -> str:
+    """What a record puts before a model's names, to make them those of a model with a head."""
+    return pretrained.base_model_prefix if pretrained.base_model is pretrained else ""
+
+
 def _modules(pretrained: Any) -> dict[str, Any]:
     """Its modules, named as in a model with a head and no wrappers. The innermost has the name."""
-    is_bare = pretrained.base_model is pretrained
     modules, unused = {}, set()
-    for name, module in pretrained.named_modules(
-        prefix=pretrained.base_model_prefix if is_bare else ""
-    ):
+    for name, module in pretrained.named_modules(prefix=name_prefix(pretrained)):
         if module not in unused:
             modules[_WRAPPER_NAMES.sub("", name)] = module
             unused |= families.unused_copies(module)

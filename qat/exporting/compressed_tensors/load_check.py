@@ -53,7 +53,7 @@ def check_loads(contents: Contents, tensors: dict[str, Tensor]) -> None:
 
 def _problem(cls: Any, config: Any, state: dict[str, Tensor], spare: Collection[str]) -> str | None:
     try:
-        with _quietly():
+        with quietly():
             _, found = cls.from_pretrained(
                 None,
                 config=config,
@@ -72,7 +72,7 @@ def _problem(cls: Any, config: Any, state: dict[str, Tensor], spare: Collection[
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """No progress bars or reports, and no random number drawn from the caller's generator."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)

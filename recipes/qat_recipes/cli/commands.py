@@ -15,6 +15,7 @@ from qat.utils import integer, one_of
 from qat_recipes.cli import tables
 from qat_recipes.cli.arguments import add_task_flags, given_settings, task_settings
 from qat_recipes.run.config import Parser
+from qat_recipes.tasks import Settings
 
 STUDIES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("studies/*.yaml"))}
 _SEARCHED_FORMATS = ("mxfp4", "nvfp4", "mxfp8")
@@ -67,10 +68,22 @@ def run(arguments: list[str]) -> None:
         on_signal(signal.SIGTERM, earlier or signal.SIG_DFL)
 
 
+def _settings_for_model(flags: dict[str, Any]) -> tuple[Settings, bool]:
+    """The settings, over any that a quantized `--model` gives, and whether it is one."""
+    from qat_recipes.tasks.language import released
+
+    if not released.starts_quantized(settings := task_settings(flags)):
+        return settings, False
+    return released.as_checkpoint_says(settings, given_settings(flags)), True
+
+
 def _train(flags: dict[str, Any], train: bool) -> None:
     from qat_recipes.run import folder, stages
 
-    result, path = stages.run(task_settings(flags), train)
+    settings, is_quantized = _settings_for_model(flags)
+    names_casts = given_settings(flags).keys() & {"spec", "rules", "attention", "kv_cache"}
+    as_served = is_quantized and not (train or names_casts or settings.pretrain_steps)
+    result, path = stages.run(settings, train, as_served)
     if folder.is_main_process():
         tables.print_result(result)
         print(f"Result: {path / 'result.json'}")
@@ -90,7 +103,7 @@ def _export(flags: dict[str, Any]) -> None:
     run, format = flags.pop("run", None), flags.pop("format", None)
     if run and (others := sorted(flags.keys() - {"out", "recipe", "runtime"})):
         raise ValueError(f"a run has its own settings, so --run cannot be given with --{others[0]}")
-    settings = task_settings(flags)
+    settings = _settings_for_model(flags)[0]
     out = Path(settings.required("out")).expanduser()
     if run:
         export.export_run(
@@ -132,7 +145,7 @@ def _ablate(flags: dict[str, Any]) -> None:
 def _sensitivity(flags: dict[str, Any]) -> None:
     from qat_recipes.search.commands import sensitivity
 
-    result, folder = sensitivity(task_settings(flags))
+    result, folder = sensitivity(_settings_for_model(flags)[0])
     tables.print_sensitivity(result)
     print(f"Result: {folder / 'result.json'}")
 
@@ -172,7 +185,9 @@ _COMMANDS = {
         "Train a model with its layers quantized.", add_task_flags, partial(_train, train=True)
     ),
     "eval": _Command(
-        "Compare a float model with its direct cast.", add_task_flags, partial(_train, train=False)
+        "Score a float model and its direct cast, or an export.",
+        add_task_flags,
+        partial(_train, train=False),
     ),
     "export": _Command(
         "Write a trained or directly cast model for a runtime.", _export_flags, _export

@@ -17,6 +17,7 @@ _STAGES = {
     "control_cast": "the same, then cast directly",
     "qat": "QAT, trained {steps} steps",
 }
+_SERVED = {"float": "its weights, with all else in float", "direct_cast": "as served"}
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -34,7 +35,7 @@ def print_result(result: dict[str, Any]) -> None:
     metric, loss, config = result["metric"], result["loss"], result["config"]
     rows = [
         (label.format(steps=config["steps"]), f"{result[metric][stage]:.4g}", f"{loss[stage]:.4f}")
-        for stage, label in _STAGES.items()
+        for stage, label in (_SERVED if result.get("as_served") else _STAGES).items()
         if stage in loss
     ]
     if metric == "loss":  # the task has no other figure

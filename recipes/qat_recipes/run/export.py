@@ -45,6 +45,8 @@ def export_run(
     is_run = identity.get("command") in ("train", "eval")
     if not is_run or (result := read_json(run / "result.json", "loss")) is None:
         raise ValueError(f"{run} does not hold a finished run of qat train or qat eval")
+    if identity.get("as_served"):
+        raise ValueError(f"{run} scored an export; to write that in another format, give --model")
     check_finite(result["loss"], run)
     settings = _stored_settings(run / "run.json", stored, recipe)
     if _is_version_1(run / "result.json"):

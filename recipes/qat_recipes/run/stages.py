@@ -38,27 +38,31 @@ from qat_recipes.tasks.registry import task_for
 
 # The other keys of result.json, which a metric's name must not take.
 _RESULT_KEYS = (
-    *("config", "versions", "seed", "metric", "loss", "seconds", "continued_from"),
+    *("config", "versions", "seed", "metric", "loss", "seconds", "continued_from", "as_served"),
     *("recovery", "recovery_interval", "recovery_withheld"),
 )
 
 
-def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
-    """The run's result and its folder. An unfinished run resumes, and a finished one stands."""
+def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[str, Any], Path]:
+    """The run's result and its folder. An unfinished run resumes, and a finished one stands.
+
+    With `as_served`, the direct cast is a quantized checkpoint's own, with nothing calibrated.
+    """
     started = time.monotonic()
     if train:
         settings.required("train")
-    runner = loaded_runner(settings, check_runtime)
-    task = runner.task
+    runner = loaded_runner(settings) if as_served else loaded_runner(settings, check_runtime)
+    task, served = runner.task, {"as_served": True} if as_served else {}
+    vars(task).update(served)
     if settings.control and task.is_own_control:
         raise ValueError("a model distilled from itself is its own control; leave out --control")
     if taken := [name for name in task.metrics() if name in _RESULT_KEYS]:
         raise ValueError(f"a metric cannot be called {taken[0]!r}, which result.json uses")
-    runner, identity = identified(runner, {"command": "train" if train else "eval"})
+    runner, identity = identified(runner, {"command": "train" if train else "eval"} | served)
     settings = runner.settings
     folder, config = folder_for(settings, identity), settings.to_dict()
 
-    _check_conversion(task)
+    _check_conversion(task, as_served)
     with locked(folder):
         if is_main_process():
             _open(folder, runner, identity, train)
@@ -70,7 +74,7 @@ def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
             say(f"{folder} holds this run, finished; here is its result")
             return result | {n: with_nan(result[n]) for n in ("loss", result["metric"])}, folder
         scores = _Scores(folder / "scores.json")
-        _score_before(runner, scores, folder)
+        _score_before(runner, scores, folder, as_served)
         if train:
             _score_after(runner, scores, folder)
         check_finite({stage: score.loss for stage, score in scores.done.items()}, folder)
@@ -78,6 +82,7 @@ def run(settings: Settings, train: bool) -> tuple[dict[str, Any], Path]:
             "config": config | {"out": str(folder)},
             "versions": versions(),
             "seed": settings.seed,
+            **served,
             **summarise(scores.done, task.is_own_control),
             "seconds": round(time.monotonic() - started, 1),
         }
@@ -153,7 +158,7 @@ class _Scores:
                 )
 
 
-def _check_conversion(task: Task) -> None:
+def _check_conversion(task: Task, as_served: bool) -> None:
     """Fail on a bad rule or layer before anything is written, and say what will be cast."""
     model = task.settings.prepare(task.skeleton())
     summary = qat.summary(model)
@@ -167,15 +172,18 @@ def _check_conversion(task: Task) -> None:
         names = [row.name for row in left if row.reason == reason]
         more = f" and {len(names) - 3} more" if names[3:] else ""
         say(f"  float: {', '.join(names[:3])}{more} ({reason})")
-    if task.settings.runtime is None and (note := export_note(task, model)):
+    if not (as_served or task.settings.runtime) and (note := export_note(task, model)):
         say(f"note: {note}")
 
 
-def _score_before(runner: Runner, scores: _Scores, folder: Path) -> None:
+def _score_before(runner: Runner, scores: _Scores, folder: Path, as_served: bool) -> None:
     if scores.lacks("float", "direct_cast"):
         module = runner.start(folder)
         scores.fill("float", lambda: runner.score(module, "float"))
-        runner.cast_directly(module)
+        if as_served:
+            runner.settings.prepare(runner.in_precision(module).model)
+        else:
+            runner.cast_directly(module)
         scores.fill("direct_cast", lambda: runner.score(module, "direct cast"))
 
 

@@ -7,17 +7,41 @@ import torch
 import transformers
 from torch import nn
 
+from qat.exporting import dequantize
+from qat.utils import read_values
+
 
 def load_architecture(name: str) -> Any:
-    """The config of a float causal language model."""
+    """The config of a causal language model, as it is in float."""
+    if (format := _export_format(name)) in ("gguf", "onnx"):
+        raise ValueError(
+            f"{name} is a {format} export, which only its runtime loads; give the run's export in "
+            "compressed-tensors or packed"
+        )
     architecture = _load(transformers.AutoConfig, name)
     if auto_class(architecture) is None:
         raise ValueError(
             f"{name} is a {architecture.model_type} model, not a causal language model"
         )
-    if getattr(architecture, "quantization_config", None):
-        raise ValueError(f"{name} is already quantized; give the float model")
+    for part in (architecture, architecture.get_text_config()):
+        vars(part).pop("quantization_config", None)
     return architecture
+
+
+def is_quantized(name: str) -> bool:
+    """Whether the checkpoint holds codes."""
+    if _export_format(name) is not None:
+        return True
+    config = _load(transformers.AutoConfig, name)
+    return any(getattr(x, "quantization_config", None) for x in (config, config.get_text_config()))
+
+
+def _export_format(name: str) -> str | None:
+    path = Path(name).expanduser()
+    if path.suffix in (".gguf", ".onnx") and path.is_file():
+        return path.suffix[1:]
+    manifest = read_values(path / "qat.json") if (path / "qat.json").is_file() else None
+    return manifest.get("format") if isinstance(manifest, dict) else None
 
 
 def auto_class(architecture: Any) -> Any:
@@ -58,9 +82,11 @@ def load_generation_config(name: str) -> Any:
         return None
 
 
-def load_weights(name: str) -> nn.Module:
-    """The model in fp32."""
+def load_weights(name: str, frozen: bool = False) -> nn.Module:
+    """The model in fp32. `frozen` is for a quantized checkpoint, as in `dequantize`."""
     auto = auto_class(load_architecture(name))
+    if is_quantized(name):
+        return dequantize(name, auto, frozen=frozen)
     model, loading = _load(auto, name, dtype=torch.float32, output_loading_info=True)
     if missing := sorted(loading["missing_keys"]):
         raise ValueError(

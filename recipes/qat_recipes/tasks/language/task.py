@@ -73,6 +73,8 @@ class LanguageTask(Task):
     settings_class = LanguageSettings
     # Whether `--pretrain-steps` can have an effect.
     pretrains = False
+    # Whether a quantized checkpoint is to be scored with its own weights and scales.
+    as_served = False
 
     def __init__(self, settings: LanguageSettings) -> None:
         super().__init__(settings)
@@ -120,7 +122,8 @@ class LanguageTask(Task):
         return batch | {"counted": counted_positions(batch), "is_padded": is_padded}
 
     def build_model(self) -> nn.Module:
-        model: Any = loading.load_weights(self.weights) if self.weights else self.random_model()
+        name = self.weights
+        model: Any = loading.load_weights(name, self.as_served) if name else self.random_model()
         is_own = self.is_tiny or self.weights == self.name
         if not is_own and (config := loading.load_generation_config(self.name)) is not None:
             model.generation_config = config
