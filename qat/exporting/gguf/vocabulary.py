@@ -31,11 +31,13 @@ _PRE_TOKENIZERS = {
     ((_QWEN35, "bytes"), False): "qwen35",
     ((_TEKKEN, "bytes"), True): "tekken",
 }
-# SentencePiece's pipelines, each with whether it puts a space before the text.
+# SentencePiece's pipelines, each with where it adds a space: before every run of ordinary text,
+# only at the very start, or never.
 _ADDS_SPACE = {
-    ("mark spaces",): False,
-    ("mark spaces", "split at spaces"): False,  # by then there are none to split at
-    ("prefix", "mark spaces"): True,
+    ("prefix", "mark spaces"): "always",
+    ("prefix first", "mark spaces"): "first",
+    ("mark spaces",): "never",
+    ("mark spaces", "split at spaces"): "never",  # by then there are none to split at
 }
 _STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 
@@ -78,15 +80,24 @@ def vocabulary(tokenizer: Any, model: Any) -> Vocabulary:
     is_sentencepiece = steps in _ADDS_SPACE and bpe["byte_fallback"] and not bpe["ignore_merges"]
     tokens, types = _tokens(source, model.config.get_text_config().vocab_size, is_sentencepiece)
     if is_sentencepiece:
-        scores = _scores(source, tokens)
-        keys = {"model": "llama", "scores": scores, "add_space_prefix": _ADDS_SPACE[steps]}
-        if _ADDS_SPACE[steps]:
+        # llama.cpp has no "first". Chats start with a special token, so for them it is "never".
+        where = _ADDS_SPACE[steps]
+        adds = where == "always" or (where == "first" and not tokenizer.chat_template)
+        keys = {"model": "llama", "scores": _scores(source, tokens), "add_space_prefix": adds}
+        if adds:
             caveats.append(
-                "llama.cpp adds a space at the start of the text and after every special token, "
-                "as SentencePiece does, even where this tokenizer adds none."
+                "llama.cpp adds a space at the start of a text and after each special token, "
+                "even where this tokenizer adds none."
             )
+        elif where == "first":
+            caveats.append("Outside a chat, start a prompt with a space, as this tokenizer would.")
     elif pre := _PRE_TOKENIZERS.get((steps, bpe["ignore_merges"])):
         keys = {"model": "gpt2", "pre": pre, "merges": [" ".join(x) for x in bpe["merges"]]}
+        if pre == "tekken":
+            caveats.append(
+                "llama.cpp splits words at combining marks, as in Devanagari, and this tokenizer "
+                "does not."
+            )
     else:
         raise ValueError(
             f"the GGUF exporter knows no tokenizer of llama.cpp's with the steps {list(steps)} and "
@@ -122,7 +133,8 @@ def _steps(step: dict[str, Any] | None) -> list[str]:
         case {"type": "Prepend", "prepend": "▁"}:
             return ["prefix"]
         case {"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": scheme}:
-            return ["mark spaces"] if scheme == "never" else ["prefix", "mark spaces"]
+            prefix = {"always": ["prefix"], "first": ["prefix first"], "never": []}[scheme]
+            return [*prefix, "mark spaces"]
     return [json.dumps(step)]
 
 
