@@ -192,6 +192,7 @@ def test_modules():
     layer(torch.ones(2).half())
 
     assert compat.explicit_padding(nn.Conv2d(1, 1, (2, 3), padding="same")) == [1, 1, 0, 1]
+    assert compat.output_padding(nn.ConvTranspose1d(1, 1, 3, 2), torch.ones(1, 4), [10]) == (1,)
     assert compat.compiled_original(torch.compile(layer)) is layer
     assert type(nn.MultiheadAttention(4, 1).out_proj) is compat.OutProjection
     assert own_class(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))) is nn.Linear

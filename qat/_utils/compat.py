@@ -225,6 +225,13 @@ def explicit_padding(convolution: Any) -> list[int]:
     return convolution._reversed_padding_repeated_twice
 
 
+def output_padding(transposed: Any, x: Tensor, output_size: list[int] | None) -> tuple[int, ...]:
+    """What a transposed convolution adds to its output for `x`, to reach any `output_size`."""
+    kernel = transposed.kernel_size
+    geometry = transposed.stride, transposed.padding, kernel, len(kernel), transposed.dilation
+    return tuple(transposed._output_padding(x, output_size, *geometry))
+
+
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped to make this one, or None."""
     return module._modules.get("_orig_mod")

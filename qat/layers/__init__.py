@@ -3,7 +3,14 @@
 from qat.layers.attention import QuantMultiheadAttention
 from qat.layers.base import QuantLayer, WeightPart
 from qat.layers.contraction import QuantContraction
-from qat.layers.conv import QuantConv1d, QuantConv2d, QuantConv3d
+from qat.layers.conv import (
+    QuantConv1d,
+    QuantConv2d,
+    QuantConv3d,
+    QuantConvTranspose1d,
+    QuantConvTranspose2d,
+    QuantConvTranspose3d,
+)
 from qat.layers.embedding import QuantEmbedding, QuantEmbeddingBag
 from qat.layers.linear import QuantBilinear, QuantLinear
 from qat.ops.quantizer import Quantizer
@@ -14,6 +21,9 @@ __all__ = [
     "QuantConv1d",
     "QuantConv2d",
     "QuantConv3d",
+    "QuantConvTranspose1d",
+    "QuantConvTranspose2d",
+    "QuantConvTranspose3d",
     "QuantEmbedding",
     "QuantEmbeddingBag",
     "QuantLayer",

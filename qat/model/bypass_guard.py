@@ -24,6 +24,7 @@ _PRODUCTS = frozenset(
         *("linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "einsum", "tensordot"),
         *("mm", "bmm", "mv", "addmm", "addmm_", "addmv", "baddbmm", "baddbmm_"),
         *("conv1d", "conv2d", "conv3d", "multi_head_attention_forward"),
+        *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     )
 )
 # These give the same values in new memory. A view is told by its base.

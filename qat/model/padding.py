@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from qat.layers.base import QuantLayer
+from qat.layers.conv import TRANSPOSED_CONVOLUTIONS
 from qat.layers.huggingface.attention import QuantAttentionProducts, visible_keys
 from qat.layers.huggingface.kv_cache import QuantKVCache
 
 _IGNORED_LABEL = -100
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED_CONVOLUTIONS)
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 

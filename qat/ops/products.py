@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from qat_kernels.functional import check_dense
 SUMS_BATCH = ("input_for_grad_weight", "grad_output_for_grad_weight")
 # These and the weight in the input's gradient, which sums over the outputs.
 _SUMS_ROWS = (*SUMS_BATCH, "weight_for_grad_input")
+_WEIGHTS = ("weight", "weight_for_grad_input")
 
 
 class Product(ABC):
@@ -120,6 +122,8 @@ class Convolution(Product):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+    # The role that sums the weight's first dimension, which holds every group.
+    _sums_first: ClassVar[str] = "weight_for_grad_input"
 
     def forward(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
         (x,) = inputs
@@ -146,26 +150,55 @@ class Convolution(Product):
     def unfold(self, role: str, x: Tensor) -> tuple[Tensor, int]:
         if role in SUMS_BATCH:
             return x.transpose(0, 1).flatten(1), 1
-        if role == "weight":
-            return x, 1
-        if role == "weight_for_grad_input":
-            return x.unflatten(0, (self.groups, -1)), 1
+        if role in _WEIGHTS:
+            return x.unflatten(0, (self.groups, -1)) if role == self._sums_first else x, 1
         return x.unflatten(1, (self.groups, x.shape[1] // self.groups)), 2
 
     def fold(self, role: str, unfolded: Tensor, like: Tensor) -> Tensor:
         if role in SUMS_BATCH:
             return unfolded.unflatten(1, (len(like), *like.shape[2:])).transpose(0, 1)
-        if role == "weight":
-            return unfolded
-        if role == "weight_for_grad_input":
-            return unfolded.flatten(0, 1)
+        if role in _WEIGHTS:
+            return unfolded.flatten(0, 1) if role == self._sums_first else unfolded
         return unfolded.flatten(1, 2)
+
+    @property
+    def _geometry(self) -> tuple[Any, ...]:
+        return self.stride, self.padding, self.dilation, False, [0], self.groups
 
     def _backward(
         self, grad_output: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]
     ) -> tuple[Tensor, ...]:
-        geometry = self.stride, self.padding, self.dilation, False, [0], self.groups
-        return torch.ops.aten.convolution_backward(grad_output, x, weight, None, *geometry, wanted)
+        backward = torch.ops.aten.convolution_backward
+        return backward(grad_output, x, weight, None, *self._geometry, wanted)
+
+
+@dataclass(frozen=True)
+class TransposedConvolution(Convolution):
+    """input[batch, channels, ...] with weight[channels, out channels of a group, ...]."""
+
+    output_padding: tuple[int, ...]
+    _sums_first: ClassVar[str] = "weight"
+
+    def forward(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
+        (x,) = inputs
+        return torch.convolution(x, weight, bias, *self._geometry)
+
+    def grad_input(
+        self, index: int, inputs: Sequence[Tensor], weight: Tensor, grad_output: Tensor
+    ) -> Tensor:
+        (x,) = inputs
+        x = grad_output.new_empty(1).expand(x.shape[0], weight.shape[0], *x.shape[2:])
+        return self._backward(grad_output, x, weight, [True, False, False])[0]
+
+    def grad_weight(self, inputs: Sequence[Tensor], weight: Tensor, grad_output: Tensor) -> Tensor:
+        (x,) = inputs
+        shape = x.shape[1], grad_output.shape[1] // self.groups, *weight.shape[2:]
+        weight = grad_output.new_empty(1).expand(shape)
+        return self._backward(grad_output, x, weight, [False, True, False])[1]
+
+    @property
+    def _geometry(self) -> tuple[Any, ...]:
+        return self.stride, self.padding, self.dilation, True, self.output_padding, self.groups
 
 
 MATMUL = Matmul()
