@@ -2,6 +2,7 @@
 
 import torch
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
 from runtimes.vllm_worker.arithmetic import Inputs
 
@@ -44,7 +45,14 @@ def _latent_forward(layer, query, latent, rotated_key, **_):
     return _attend(query, key, value, layer.scale)
 
 
+def _absorb(layer):
+    """To generate, vLLM keeps a copy of this weight, which it gets by multiplying by one."""
+    projection = layer.kv_b_proj
+    if hasattr(projection, "decoded"):
+        projection.decoded = get_and_maybe_dequant_weights(projection)
+
+
 def install():
     Attention.forward = _forward
     MLAAttention.forward = _latent_forward
-    MLAAttention.process_weights_after_loading = lambda self, dtype: None
+    MLAAttention.process_weights_after_loading = _absorb

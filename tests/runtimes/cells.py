@@ -1,0 +1,187 @@
+"""One cell of the matrix: an architecture is prepared, exported, and loaded in each runtime."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import qat
+from runtimes import in_transformers
+from runtimes.comparison import TOLERANCES, Trained
+from runtimes.served import LoadError
+from support import architectures
+
+RUNTIMES = ("vllm", "transformers")
+PRESETS = (
+    *("fp8", "fp8_row", "fp8_block", "mxfp8", "mxfp4", "nvfp4"),
+    *("fp8_weights", "mxfp4_weights", "nvfp4_weights", "int4_weights"),
+)
+FORMATS = (*PRESETS, "mixed", "head", "kv_cache")
+# The command that a README gives for each runtime that serves its folder.
+_COMMANDS = {"vllm": "vllm serve", "transformers": "from_pretrained("}
+
+
+class Setup(NamedTuple):
+    """The arguments of `qat.prepare`."""
+
+    spec: Any
+    rules: dict[str, Any]
+    kv_cache: str | None = None
+
+    def for_runtime(self, runtime):
+        """As `--runtime` trains it."""
+
+        def served(spec):
+            return qat.exporting.spec_for_runtime(spec, runtime) if spec and runtime else spec
+
+        rules = {pattern: served(spec) for pattern, spec in self.rules.items()}
+        return self._replace(spec=served(self.spec), rules=rules)
+
+    def prepare(self, model):
+        return qat.prepare(model, self.spec, self.rules, kv_cache=self.kv_cache)
+
+
+class Subject:
+    """An architecture's source checkpoint, and what each runtime makes of it in float."""
+
+    def __init__(self, name, folder, vllm):
+        self.name, self.folder, self.vllm = name, Path(folder), vllm
+        self.batch, self._in_float = architectures.batch(name), {}
+        model = architectures.build(name)
+        architectures.save(model, self.folder / "float")
+        self.trained_state = {key: values.clone() for key, values in model.state_dict().items()}
+        with torch.no_grad():  # so that a tensor taken from the source is not the trained one
+            for values in model.parameters():
+                values.mul_(2)
+        architectures.save(model, self.folder / "source")
+
+    def setup(self, format):
+        if format in PRESETS:
+            return Setup(format, {})
+        if format == "kv_cache":
+            return Setup("fp8_row", {}, "fp8")
+        model = self._load()
+        names = {layer: name for name, layer in model.named_modules()}
+        if format == "head":
+            return Setup(
+                "fp8_row", {names[model.get_output_embeddings() or model.classifier]: "fp8_row"}
+            )
+        # Of the layers that are cast by default, the first block's go to a second format, and the
+        # last one and any experts stay in float.
+        cast = list(
+            dict.fromkeys(x.name for x in qat.quantized_weights(qat.prepare(model, "fp8_row")))
+        )
+        block = next(match[0] for name in cast if (match := re.match(r".*?\.0\.", name)))
+        in_float = [name for name in cast if name.endswith(".experts")] + cast[-1:]
+        second = [name for name in cast if name.startswith(block)]
+        return Setup("fp8_row", dict.fromkeys(second, "int4_weights") | dict.fromkeys(in_float))
+
+    def refusal(self, setup, runtime):
+        """Why the export is refused before any weight is read, or None."""
+        cls = architectures.model_class(self.name)
+        config = cls.config_class.from_pretrained(self.folder / "source")
+        config.name_or_path = str(self.folder / "source")
+        with torch.device("meta"):
+            model = cls(config).to(torch.bfloat16)
+        try:
+            qat.exporting.check_exportable(setup.prepare(model), runtime=runtime)
+        except ValueError as error:
+            return str(error)
+        return None
+
+    def train(self, setup):
+        model = setup.prepare(self._load())
+        model.load_state_dict(self.trained_state, strict=False)
+        # Enough tokens to reach every expert.
+        return qat.calibrate(model, [architectures.batch(self.name, 100)])
+
+    def serve(self, runtime, folder, setup=None):
+        """Load a folder as its README says. A failure is a LoadError."""
+        if runtime == "transformers":
+            return in_transformers.serve(folder, self.name)
+        tokens = self.batch["input_ids"][0].tolist() if "input_ids" in self.batch else None
+        return self.vllm.serve(folder, tokens, **(_vllm_options(folder, setup) if setup else {}))
+
+    def in_float(self, runtime):
+        if runtime not in self._in_float:
+            self._in_float[runtime] = self.serve(runtime, self.folder / "float")
+        return self._in_float[runtime]
+
+    def faults(self, runtime, folder, setup, trained: Trained):
+        """How the runtime's model differs from the trained one. A loud failure is a LoadError."""
+        served = self.serve(runtime, folder, setup)
+        return trained.faults(served, self.in_float(runtime), TOLERANCES[runtime])
+
+    def _load(self):
+        return architectures.model_class(self.name).from_pretrained(self.folder / "source")
+
+
+def check_cell(subject, format, runtimes=RUNTIMES):
+    """Export with `runtime=` None and each of `runtimes`, and load each export in those it is for.
+
+    Returns:
+        What happened, by the `runtime=` and the runtime that loaded it; and all that is wrong.
+    """
+    outcomes, wrong, models, loaded = {}, [], {}, {}
+    for asked in (None, *runtimes):
+        setup, loaders = subject.setup(format).for_runtime(asked), [asked] if asked else runtimes
+        if refusal := subject.refusal(setup, asked):
+            outcomes |= {(asked, runtime): f"refused: {refusal}" for runtime in loaders}
+            continue
+        key = str(
+            [
+                qat.Spec.preset(x) if isinstance(x, str) else x
+                for x in (setup.spec, *setup.rules.values())
+            ]
+        )
+        if key not in models:
+            model = subject.train(setup)
+            models[key] = model, Trained(model, subject.batch)
+        model, trained = models[key]
+        folder = qat.export(model, subject.folder / "export", runtime=asked)
+        readme = (folder / "README.md").read_text()
+        for runtime in loaders:
+            seen = runtime, key, str(_vllm_options(folder, setup)), _contents(folder)
+            if seen not in loaded:
+                try:
+                    loaded[seen] = subject.faults(runtime, folder, setup, trained)
+                except LoadError as error:
+                    loaded[seen] = error
+            outcomes[asked, runtime], faults = _judged(loaded[seen], asked, runtime, readme)
+            wrong += [f"runtime={asked!r}, in {runtime}: {fault}" for fault in faults]
+    return outcomes, wrong
+
+
+def _judged(result, asked, runtime, readme):
+    is_promised = _COMMANDS[runtime] in readme
+    if isinstance(result, LoadError):
+        return "fails", [f"fails with {result}"] if asked or is_promised else []
+    # transformers has nowhere to cast the inputs of experts. That is accepted where it is stated.
+    is_stated = runtime == "transformers" and re.search(r"experts.*float|float.*experts", readme)
+    faults = [
+        fault
+        for fault in result
+        if not (is_stated and fault.what == "inputs" and ".experts." in fault.where)
+    ]
+    if faults:
+        return "wrong", faults
+    return "served", [] if is_promised else ["is right, but the README does not say how to load it"]
+
+
+def _vllm_options(folder, setup):
+    """The README's command, and the rule for MXFP4 inputs that training chose."""
+    lines = (folder / "README.md").read_text().splitlines()
+    command = next((line for line in lines if _COMMANDS["vllm"] in line), "")
+    words = shlex.split(command.strip("` "))
+    options = {"deep_gemm": not re.search(r"VLLM_USE_DEEP_GEMM(_E8M0)?=0", command)}
+    if "--quantization-config" in words:
+        options["quantization_config"] = json.loads(words[words.index("--quantization-config") + 1])
+    return options | {"mxfp4_rule": "rceil" if "rceil" in str(setup.spec) else "even"}
+
+
+def _contents(folder):
+    files = folder / "config.json", *sorted(folder.glob("*.safetensors"))
+    return hash(tuple(file.read_bytes() for file in files))
