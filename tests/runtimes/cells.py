@@ -40,6 +40,10 @@ class Setup(NamedTuple):
         rules = {pattern: served(spec) for pattern, spec in self.rules.items()}
         return self._replace(spec=served(self.spec), rules=rules)
 
+    def specs(self):
+        given = self.spec, *self.rules.values()
+        return tuple(qat.Spec.preset(x) if isinstance(x, str) else x for x in given)
+
     def prepare(self, model):
         return qat.prepare(model, self.spec, self.rules, kv_cache=self.kv_cache)
 
@@ -64,16 +68,14 @@ class Subject:
         if format == "kv_cache":
             return Setup("fp8_row", {}, "fp8")
         model = self._load()
-        names = {layer: name for name, layer in model.named_modules()}
         if format == "head":
-            return Setup(
-                "fp8_row", {names[model.get_output_embeddings() or model.classifier]: "fp8_row"}
-            )
+            head = model.get_output_embeddings() or model.classifier
+            name = next(name for name, layer in model.named_modules() if layer is head)
+            return Setup("fp8_row", {name: "fp8_row"})
         # Of the layers that are cast by default, the first block's go to a second format, and the
         # last one and any experts stay in float.
-        cast = list(
-            dict.fromkeys(x.name for x in qat.quantized_weights(qat.prepare(model, "fp8_row")))
-        )
+        weights = qat.quantized_weights(qat.prepare(model, "fp8_row"))
+        cast = list(dict.fromkeys(weight.name for weight in weights))
         block = next(match[0] for name in cast if (match := re.match(r".*?\.0\.", name)))
         in_float = [name for name in cast if name.endswith(".experts")] + cast[-1:]
         second = [name for name in cast if name.startswith(block)]
@@ -131,12 +133,7 @@ def check_cell(subject, format, runtimes=RUNTIMES):
         if refusal := subject.refusal(setup, asked):
             outcomes |= {(asked, runtime): f"refused: {refusal}" for runtime in loaders}
             continue
-        key = str(
-            [
-                qat.Spec.preset(x) if isinstance(x, str) else x
-                for x in (setup.spec, *setup.rules.values())
-            ]
-        )
+        key = setup.specs()
         if key not in models:
             model = subject.train(setup)
             models[key] = model, Trained(model, subject.batch)
@@ -160,7 +157,7 @@ def _judged(result, asked, runtime, readme):
     if isinstance(result, LoadError):
         return "fails", [f"fails with {result}"] if asked or is_promised else []
     # transformers has nowhere to cast the inputs of experts. That is accepted where it is stated.
-    is_stated = runtime == "transformers" and re.search(r"experts.*float|float.*experts", readme)
+    is_stated = runtime == "transformers" and "not cast the inputs of experts" in readme
     faults = [
         fault
         for fault in result

@@ -64,7 +64,7 @@ class Trained:
         return (lambda x: x), [None] * (weight.numel() // weight.shape[-1])
 
     def faults(self, served, in_float, tolerance):
-        """How `served` differs from this. `in_float` is what its runtime made of the float model."""
+        """How `served` differs from this. `in_float` is the float model in its runtime."""
         faults = [Fault("unloaded", name) for name in served.unloaded]
         placed = set()
         for name, plain in in_float.layers.items():

@@ -84,18 +84,18 @@ def _bytes(values):
 
 
 def _from_the_file(model):
-    """The parameters that a checkpoint must fill. vLLM makes a few more, which it never reads."""
+    """The parameters that a checkpoint must fill."""
     for name, values in model.named_parameters():
         path, _, leaf = name.rpartition(".")
-        layer = model.get_submodule(path)
-        if isinstance(layer, Attention | MLAAttention) and leaf.endswith(("_scale", "_point")):
-            if leaf not in ("k_scale", "v_scale") or not layer.kv_cache_dtype.startswith("fp8"):
-                continue
-        elif isinstance(layer, RoutedExperts) and leaf.endswith("input_global_scale"):
-            if layer.quant_method.use_a16:
-                continue
-        if values.numel():
+        if values.numel() and not _is_optional(model.get_submodule(path), leaf):
             yield name, values
+
+
+def _is_optional(layer, name):
+    if isinstance(layer, Attention | MLAAttention) and name.endswith(("_scale", "_point")):
+        return not (name in ("k_scale", "v_scale") and layer.kv_cache_dtype.startswith("fp8"))
+    is_input_scale = isinstance(layer, RoutedExperts) and name.endswith("input_global_scale")
+    return is_input_scale and layer.quant_method.use_a16
 
 
 def _describe(model):
