@@ -55,9 +55,11 @@ class Trained:
         with torch.no_grad():
             self.logits = model(**batch).logits.float().flatten(0, -2)
 
-    def rows_of(self, weight):
-        """`weight` with its inputs last, and for each of its rows, the cast one or None."""
-        for view in (lambda x: x, lambda x: x.mT):
+    def rows_of(self, layer):
+        """What puts a float layer's inputs last, and for each row then, the cast one or None."""
+        weight = layer.weight
+        # An embedding stays in float, even where it has the rows of a head that is cast.
+        for view in () if layer.is_embedding else (lambda x: x, lambda x: x.mT):
             rows = [self.rows.get(key) for key in _keys(view(weight))]
             if any(rows):
                 return view, rows
@@ -68,7 +70,7 @@ class Trained:
         faults = [Fault("unloaded", name) for name in served.unloaded]
         placed = set()
         for name, plain in in_float.layers.items():
-            view, rows = self.rows_of(plain.weight)
+            view, rows = self.rows_of(plain)
             placed |= {row.layer for row in rows if row}
             layer = served.layers.get(name)
             if layer is None or layer.weight.shape != plain.weight.shape:

@@ -27,14 +27,27 @@ def serve(folder, architecture):
             caches[name] = tuple(_inputs(layer, scheme.input_activations, x) for x in "kv")
         elif scheme is not None and leaf.endswith(_SCALES):
             continue
+        elif type(layer).__name__ == "Llama4TextExperts":
+            layers |= _as_linears(name, leaf, values.float())
         elif values.ndim in (2, 3):
             inputs = _inputs(layer, scheme and scheme.input_activations, "input")
-            layers[key] = Layer(type(layer).__name__, values.float(), inputs)
+            is_embedding = isinstance(layer, torch.nn.Embedding)
+            layers[key] = Layer(type(layer).__name__, values.float(), inputs, is_embedding)
         else:
             others[key] = values.float()
     unloaded = sorted(info["missing_keys"])
     logits = logits.float().flatten(0, -2)
     return Served(type(model).__name__, layers, caches, others, unloaded, logits)
+
+
+def _as_linears(name, parameter, stack):
+    """Llama 4's float experts, in the form that they take in a quantized model."""
+    parts = ("gate_proj", "up_proj") if parameter == "gate_up_proj" else ("down_proj",)
+    return {
+        f"{name}.{expert}.{part}.weight": Layer("Linear", weight, Inputs())
+        for expert, matrix in enumerate(stack.mT)
+        for part, weight in zip(parts, matrix.chunk(len(parts)), strict=True)
+    }
 
 
 def _options(folder):

@@ -63,8 +63,8 @@ class Vllm:
             raise error
         tensors = load(file.read_bytes())
         layers = {
-            name: Layer(layer["method"], tensors.pop(name), Inputs(*layer["inputs"]))
-            for name, layer in report["layers"].items()
+            name: Layer(method, tensors.pop(name), Inputs(*inputs), is_embedding)
+            for name, (method, inputs, is_embedding) in report["layers"].items()
         }
         caches = {name: tuple(Inputs(*x) for x in pair) for name, pair in report["caches"].items()}
         logits = tensors.pop("logits", None)

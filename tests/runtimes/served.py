@@ -24,6 +24,7 @@ class Layer(NamedTuple):
     method: str
     weight: Tensor  # decoded, as [outputs, inputs] or [experts, outputs, inputs]
     inputs: Inputs
+    is_embedding: bool = False
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Served:
 
     def __str__(self):
         lines = [self.model_class]
-        for name, (method, weight, inputs) in self.layers.items():
+        for name, (method, weight, inputs, _) in self.layers.items():
             held = f"{list(weight.shape)}, amax {weight.abs().max():.4g}"
             lines.append(f"{name}: {method}, {held}; inputs {inputs}")
         lines += [f"{name}: keys {k}, values {v}" for name, (k, v) in self.caches.items()]

@@ -54,7 +54,7 @@ def kind_of(key):
         )
     if key.scale.static:
         return "fp8 static"
-    return "fp8 tensor" if rows == -1 else "fp8 token" if columns == -1 else f"fp8 1x{columns}"
+    return {(1, -1): "fp8 token", (1, 128): "fp8 1x128"}[rows, columns]
 
 
 def _fp8(x, amax, power_of_two=False):
@@ -81,7 +81,7 @@ def _mxfp4(x, _):
 _CASTS = {
     "float": lambda x, _: x,
     "fp8 static": _fp8,
-    "fp8 tensor": lambda x, _: _fp8_blocks(x, x.numel()),
+    "fp8 over all experts": lambda x, _: _fp8_blocks(x, x.numel()),
     "fp8 token": lambda x, _: _fp8_blocks(x, x.shape[-1]),
     "fp8 1x128": lambda x, _: _fp8_blocks(x, 128, settings["deep_gemm"]),
     "mxfp8": lambda x, _: scaled(*mxfp8_utils._mxfp8_e4m3_quantize_torch(x)),

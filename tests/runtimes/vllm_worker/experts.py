@@ -45,7 +45,8 @@ def _fp8(method, part):
     values = weight.float() * scale.view(len(scale), -1, 1)
     if method.static_input_scales:
         return values, Inputs("fp8 static", 448 * float(part("input_scale")))
-    return values, Inputs(f"fp8 {method.input_quant.strategy}")
+    by_token = method.input_quant.strategy == "token"
+    return values, Inputs("fp8 token" if by_token else "fp8 over all experts")
 
 
 def _mxfp8(method, part):

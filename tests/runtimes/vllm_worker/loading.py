@@ -12,7 +12,10 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models import registry
@@ -113,8 +116,11 @@ def _describe(model):
                 caches[name] = attention.cache_casts(layer)
             continue
         decoded.add(name)
+        looks_up = isinstance(layer, VocabParallelEmbedding) and not isinstance(
+            layer, ParallelLMHead
+        )
         for key, (weight, inputs) in held.items():
-            layers[key], tensors[key] = {"method": method, "inputs": inputs}, weight
+            layers[key], tensors[key] = (method, inputs, looks_up), weight
     for name, values in model.named_parameters():
         path, _, leaf = name.rpartition(".")
         is_cache_scale = path in caches and leaf.endswith(("_scale", "_point"))
