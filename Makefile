@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+RUNTIMES := $(abspath $(VENV))/runtimes
 
-.PHONY: demo test test-lowest lint docs bench gpu-check
+.PHONY: demo test test-lowest lint docs bench gpu-check runtime-check
 
 demo: $(READY)
 	$(BIN)/qat demo
@@ -33,6 +34,21 @@ bench: $(READY)
 
 gpu-check: $(READY)
 	$(BIN)/python benchmarks/gpu_check.py
+
+runtime-check: $(READY) $(RUNTIMES)/vllm/.installed $(RUNTIMES)/llama.cpp/.installed
+	QAT_VLLM=$(RUNTIMES)/vllm QAT_LLAMA_CPP=$(RUNTIMES)/llama.cpp/bin \
+		$(BIN)/pytest -q tests/runtimes tests/qat/exporting
+
+# vLLM's wheel pins a torch of its own, so it goes in a folder apart, without its dependencies.
+$(RUNTIMES)/vllm/.installed: tests/runtimes/requirements.txt | $(READY)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
+	touch $@
+
+$(RUNTIMES)/llama.cpp/.installed: | $(READY)
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(@D) --channel conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,21 +101,21 @@ class Subject:
         # Enough tokens to reach every expert.
         return qat.calibrate(model, [architectures.batch(self.name, 100)])
 
-    def serve(self, runtime, folder, setup=None):
-        """Load a folder as its README says. A failure is a LoadError."""
+    def serve(self, runtime, folder, **options):
+        """Load a folder. The options are for vLLM, and a loud failure is a LoadError."""
         if runtime == "transformers":
             return in_transformers.serve(folder, self.name)
         tokens = self.batch["input_ids"][0].tolist() if "input_ids" in self.batch else None
-        return self.vllm.serve(folder, tokens, **(_vllm_options(folder, setup) if setup else {}))
+        return self.vllm.serve(folder, tokens, **options)
 
     def in_float(self, runtime):
         if runtime not in self._in_float:
             self._in_float[runtime] = self.serve(runtime, self.folder / "float")
         return self._in_float[runtime]
 
-    def faults(self, runtime, folder, setup, trained: Trained):
-        """How the runtime's model differs from the trained one. A loud failure is a LoadError."""
-        served = self.serve(runtime, folder, setup)
+    def faults(self, runtime, folder, trained, **options):
+        """How the runtime's model differs from the trained one."""
+        served = self.serve(runtime, folder, **options)
         return trained.faults(served, self.in_float(runtime), TOLERANCES[runtime])
 
     def _load(self):
@@ -140,11 +141,13 @@ def check_cell(subject, format, runtimes=RUNTIMES):
         model, trained = models[key]
         folder = qat.export(model, subject.folder / "export", runtime=asked)
         readme = (folder / "README.md").read_text()
+        command = next((line for line in readme.splitlines() if _COMMANDS["vllm"] in line), "")
+        options = options_of(command) | {"mxfp4_rule": "rceil" if asked == "vllm" else "even"}
         for runtime in loaders:
-            seen = runtime, key, str(_vllm_options(folder, setup)), _contents(folder)
+            seen = runtime, key, command if runtime == "vllm" else "", _contents(folder)
             if seen not in loaded:
                 try:
-                    loaded[seen] = subject.faults(runtime, folder, setup, trained)
+                    loaded[seen] = subject.faults(runtime, folder, trained, **options)
                 except LoadError as error:
                     loaded[seen] = error
             outcomes[asked, runtime], faults = _judged(loaded[seen], asked, runtime, readme)
@@ -161,22 +164,21 @@ def _judged(result, asked, runtime, readme):
     faults = [
         fault
         for fault in result
-        if not (is_stated and fault.what == "inputs" and ".experts." in fault.where)
+        if not (is_stated and fault.is_float_input and ".experts." in fault.where)
     ]
     if faults:
         return "wrong", faults
     return "served", [] if is_promised else ["is right, but the README does not say how to load it"]
 
 
-def _vllm_options(folder, setup):
-    """The README's command, and the rule for MXFP4 inputs that training chose."""
-    lines = (folder / "README.md").read_text().splitlines()
-    command = next((line for line in lines if _COMMANDS["vllm"] in line), "")
-    words = shlex.split(command.strip("` "))
-    options = {"deep_gemm": not re.search(r"VLLM_USE_DEEP_GEMM(_E8M0)?=0", command)}
-    if "--quantization-config" in words:
-        options["quantization_config"] = json.loads(words[words.index("--quantization-config") + 1])
-    return options | {"mxfp4_rule": "rceil" if "rceil" in str(setup.spec) else "even"}
+def options_of(command):
+    """What the worker needs to know of the variables and flags in a `vllm serve` command."""
+    words = shlex.split(command)
+    flags = {flag: value for flag, value in pairwise(words) if flag.startswith("--")}
+    options = {"deep_gemm": "VLLM_USE_DEEP_GEMM=0" not in words}
+    for flag, value in flags.items():
+        options[flag[2:].replace("-", "_")] = json.loads(value) if value[0] == "{" else value
+    return options
 
 
 def _contents(folder):

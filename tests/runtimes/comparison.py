@@ -39,6 +39,10 @@ class Fault(NamedTuple):
     where: str
     detail: str = ""
 
+    @property
+    def is_float_input(self):
+        return self.what == "inputs" and self.detail.startswith("float for")
+
 
 class Trained:
     """What a prepared model computes with."""

@@ -50,7 +50,8 @@ def _fp8(method, part):
 
 
 def _mxfp8(method, part):
-    return scaled(part("weight"), part("weight_scale")), Inputs("mxfp8")
+    kind = "float" if method.moe.moe_backend == "marlin" else "mxfp8"  # Marlin casts no inputs
+    return scaled(part("weight"), part("weight_scale")), Inputs(kind)
 
 
 def _mxfp4(method, part):

@@ -5,7 +5,7 @@ import tempfile
 
 import torch
 from vllm import distributed
-from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+from vllm.config import CompilationConfig, KernelConfig, VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, MLAAttention
@@ -39,6 +39,7 @@ def serve(folder, tokens, arguments):
     engine = EngineArgs(model=folder, skip_tokenizer_init=True, enforce_eager=True, **arguments)
     config = VllmConfig(
         model_config=engine.create_model_config(),
+        kernel_config=KernelConfig(moe_backend=engine.moe_backend),
         compilation_config=CompilationConfig(mode=0, custom_ops=["none"]),
     )
     with set_current_vllm_config(config), _one_rank(), torch.no_grad():
