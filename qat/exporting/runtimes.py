@@ -99,6 +99,20 @@ BEHAVIOURS = {
 }
 # fmt: on
 
+_READ_AS_FLOAT = Behaviour("*", "*", "*", "changed", "reads this layer as float")
+# Where vLLM departs from that: a pattern over "model type:layer name", and the row that holds.
+VLLM_LAYERS = {
+    r"llama4.*\.[qk]_proj": Behaviour(
+        "*", _BLOCKS, "*", "fails", "reorders this layer's rows, which cuts its blocks"
+    ),
+    r".*\.kv_b_proj": Behaviour(
+        "*", "*", "fp8_static nvfp4", "changed", "folds this layer's input cast into its weight"
+    ),
+    r"(xlm-)?(bert|roberta):(.*\.)?(pooler\.dense|classifier.*)": _READ_AS_FLOAT,
+    r"llama4:(vision_model|multi_modal_projector)\..*": _READ_AS_FLOAT,
+}
+# The families whose layers vLLM does not find by name, so that all must have one scheme.
+VLLM_OWN_NAMES = ("bert", "roberta", "xlm-roberta", "whisper")
 # What each does with the scales of an FP8 cache.
 KV_CACHES = {
     "vllm": "keeps its KV cache in FP8, with the trained scales",

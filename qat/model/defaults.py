@@ -36,6 +36,9 @@ UNQUANTIZED_CHILDREN = {
         *("input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
     ),
     r"Inkling2\w*(Projection|PositionBias)": ("linear", "gate_proj"),
+    # Latent attention's weights are decoded, and folded into the products around them.
+    r".*(Attention|MLA)": ("kv_b_proj",),
+    r"(Bert|Roberta|XLMRoberta)Pooler": ("dense",),
     r"DogeCDMoE": ("router_gate",),
 }
 

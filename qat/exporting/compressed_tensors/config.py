@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qat.exporting.compressed_tensors.plan import Plan, Target
+from qat.exporting.compressed_tensors.plan import Plan
 from qat.exporting.compressed_tensors.schemes import Scheme
+from qat.exporting.runtimes import VLLM_OWN_NAMES
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 # transformers decodes experts by some group even if they are in float, which only FP8's leaves as
@@ -26,16 +27,20 @@ def quantization_config(
     for name in sorted(schemes, key=lambda name: plan.targets[name].kind != "experts"):
         members[json.dumps(schemes[name].group)].append(name)
     groups = [
-        {"targets": _targets({name: plan.targets[name] for name in names}), **json.loads(group)}
-        for group, names in members.items()
+        {"targets": _targets(plan, names), **json.loads(group)} for group, names in members.items()
     ]
     ignored = _ignored(plan, tensors)
     # A class as the target fits any runtime's names, but it takes for quantized each float layer
     # that a runtime calls otherwise than `ignore` does.
     if len(groups) == 1 and _is_plain(plan, tensors):
         head = plan.model.get_output_embeddings()
-        named = {name: x for name, x in plan.targets.items() if x.layer is head}
-        groups[0]["targets"] = ["Linear", *_targets(named)]
+        named = [name for name, target in plan.targets.items() if target.layer is head]
+        groups[0]["targets"] = ["Linear", *_targets(plan, named)]
+    elif plan.model.config.model_type in VLLM_OWN_NAMES and plan.runtime != "transformers":
+        raise ValueError(
+            f"vLLM does not find the layers of {type(plan.model).__name__} by name, so it would "
+            "misread a mix; give all its blocks one spec, or pass runtime='transformers'"
+        )
     formats = {group["format"] for group in groups} or {"dense"}
     if _has_only_float_experts(plan, tensors):
         groups.insert(0, {"targets": [_NO_EXPERTS], **Scheme("fp8_row", "float").group})
@@ -50,13 +55,16 @@ def quantization_config(
     }
 
 
-def _targets(targets: dict[str, Target]) -> list[str]:
+def _targets(plan: Plan, names: list[str]) -> list[str]:
     """Each layer under the model's name for it and the files', which vLLM translates."""
     exact, varying, stacks = [], [], []
-    for name, target in targets.items():
+    for name in names:
+        target = plan.targets[name]
         stored = next(iter(target.names.values()))[0]
         if target.kind == "experts":
             stacks += [stored.rsplit(".", 2)[0], name]
+        elif "." not in name and plan.checkpoint.config.sub_configs:
+            exact.append(f"re:(.*\\.)?{name}$")  # vLLM translates only names that have a dot
         elif stored == name:
             exact.append(name)
         else:
@@ -102,11 +110,5 @@ def _has_only_float_experts(plan: Plan, tensors: dict[str, Tensor]) -> bool:
 
 
 def _is_plain(plan: Plan, tensors: dict[str, Tensor]) -> bool:
-    """Whether the only matrices in float are embeddings and the head."""
-    head = plan.model.get_output_embeddings()
-    usual = {
-        plan.checkpoint.key_of(f"{name}.weight").removesuffix(".weight")
-        for name, module in plan.model.named_modules()
-        if isinstance(module, nn.Embedding) or module is head
-    }
-    return usual.issuperset(_float_matrices(plan, tensors))
+    """Whether no block has a matrix in float, as only embeddings, heads and the like do."""
+    return not any(map(_NUMBER.search, _float_matrices(plan, tensors)))

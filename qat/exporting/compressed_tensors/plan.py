@@ -1,5 +1,6 @@
 """Each layer's scheme and names, and what each runtime will do with it. No weight is read."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -176,6 +177,11 @@ def _in_vllm(
     model: Any, targets: dict[str, Target], fused: list[list[str]]
 ) -> dict[str, Behaviour]:
     found = {name: runtimes.behaviour("vllm", x.kind, *x.scheme) for name, x in targets.items()}
+    for pattern, row in runtimes.VLLM_LAYERS.items():
+        for name, target in targets.items():
+            is_named = re.fullmatch(pattern, f"{model.config.model_type}:{name}")
+            if is_named and row.covers(target.kind, *target.scheme):
+                found[name] = _unless_worse(found[name], row.outcome, row.does)
     for name in (name for group in fused for name in group[:-1]):
         if _has_tiles(targets[name]) and (rows := _rows(targets[name])) % _BLOCK_ROWS:
             does = f"fuses this layer with the next, and its {rows} outputs would cut a block"
@@ -220,9 +226,9 @@ def _check_behaviours(
     for which, outcomes in barred.items():
         for name, row in behaviours[which].items():
             if row.outcome in outcomes:
-                other = f"pass runtime={serving[0]!r}, " if serving else ""
+                other = f"pass runtime={serving[0]!r}, or " if serving else ""
                 raise refusal(
                     name,
                     f"it has {targets[name].scheme}, and {runtimes.VERSIONS[which]} {row.does}; "
-                    f"{other}give it another spec",
+                    f"{other}give it another spec or None with a rule",
                 )

@@ -67,7 +67,7 @@ def test_transformers_decodes_the_weights_that_training_used(tmp_path, preset):
 )
 def test_transformers_casts_activations_as_training_did(tmp_path, spec):
     model = qat.calibrate(qat.prepare(wide_llama().bfloat16(), spec), [tokens(64)])
-    loaded = reloaded(qat.export(model, tmp_path / "out"))
+    loaded = reloaded(qat.export(model, tmp_path / "out", runtime="transformers"))
     loaded(**tokens())
     ours, theirs = (m.model.layers[0].mlp.up_proj for m in (model, loaded))
     x = torch.randn(2, 50, 128).bfloat16()
@@ -144,7 +144,7 @@ def test_fused_siblings_share_their_scales_in_the_file(tmp_path):
         ("mxfp6", None, "no scheme has weight=mxfp6"),
         ("fp8_block", None, "blocks of 128 do not divide its 32 inputs"),
         ("mxfp4", {"*.k_proj": "mxfp8"}, "q_proj, .*k_proj, .*v_proj into one matrix"),
-        ("mxfp4", {"*.embed_tokens": "mxfp4"}, "Linear layers only"),
+        ("mxfp4", {"*.embed_tokens": "mxfp4"}, "Linear layers and experts only"),
     ],
     ids=range(11),
 )
