@@ -290,7 +290,7 @@ def test_tensors_take_the_names_of_a_models_own_checkpoint(tmp_path):
     assert list(compat.as_in_checkpoint(built, stack, only_rename=True)) == [
         "model.layers.0.block_sparse_moe.experts.down_proj"
     ]
-    assert compat.as_in_checkpoint(loaded, stack).keys() == stack.keys()
+    assert compat.as_in_checkpoint(built, stack, loaded).keys() == stack.keys()
 
 
 def test_class_paths():

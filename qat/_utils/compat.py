@@ -359,18 +359,19 @@ def was_loaded(model: Any) -> bool:
 
 
 def as_in_checkpoint(
-    model: Any, tensors: dict[str, Tensor], only_rename: bool = False
+    model: Any, tensors: dict[str, Tensor], loaded: Any = None, only_rename: bool = False
 ) -> dict[str, Tensor]:
     """Undo what transformers does to tensors as it loads them.
 
     Args:
-        model: Its own checkpoint is followed, or if it has none, its family's usual one.
+        model: A plain model of transformers, which needs no weights.
         tensors: Entries of its state dict.
+        loaded: A model whose checkpoint to follow. Without one, the family's usual is followed.
         only_rename: Neither split nor merge any tensor.
     """
     from transformers import conversion_mapping, core_model_loading
 
-    if (steps := getattr(model, "_weight_conversions", None)) is None:
+    if (steps := getattr(loaded, "_weight_conversions", None)) is None:
         usual = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
         steps = [x for x in usual if not isinstance(x, core_model_loading.PrefixChange)]
     stand_in = copy.copy(model)

@@ -122,7 +122,7 @@ class Checkpoint:
         return {keys[id(x)]: key for key, x in converted.items() if id(x) in keys}
 
     def _reverted(self, tensors: dict[str, Tensor], stacked: bool) -> dict[str, Tensor]:
-        return compat.as_in_checkpoint(self._model, tensors, only_rename=stacked)
+        return compat.as_in_checkpoint(self._skeleton, tensors, self._model, only_rename=stacked)
 
     @cached_property
     def _prefixed(self) -> Callable[[str], str]:

@@ -30,21 +30,23 @@ class Values(NamedTuple):
     Attributes:
         weights: Each cast matrix, with its layer's name and its part of that layer.
         read: Gives the entry of the state dict that has a key.
+        device: Where they all are.
     """
 
     weights: Iterable[tuple[str, WeightPart, Packed]]
     read: Callable[[str], Tensor]
+    device: str
 
     @classmethod
     def of(cls, state: ModelState, weights: Iterable[QuantizedWeight]) -> Self:
         """The values themselves, on the CPU."""
-        return cls(((x.name, x.part, x.pack_finite()) for x in weights), state.copy)
+        return cls(((x.name, x.part, x.pack_finite()) for x in weights), state.copy, "cpu")
 
     @classmethod
     def on_meta(cls, model: Any) -> Self:
         """Stand-ins on the meta device."""
         state = model.state_dict()
-        return cls(_meta_weights(model), lambda key: meta_copy(state[key]))
+        return cls(_meta_weights(model), lambda key: meta_copy(state[key]), "meta")
 
 
 class Contents(NamedTuple):
@@ -184,7 +186,10 @@ def _with_floats(
         if narrowed is not x and not x.is_meta and (narrowed.isinf() & x.isfinite()).any():
             raise ValueError(f"cannot export {key}: it overflows its source's {narrowed.dtype}")
     files = coded | floats
-    inherited = {key: checkpoint.source.read(key) for key in checkpoint.inherited_keys(files)}  # type: ignore[union-attr]
+    inherited = {
+        key: checkpoint.source.read(key).to(values.device)
+        for key in checkpoint.inherited_keys(files)
+    }  # type: ignore[union-attr]
     return {key: _compact(x) for key, x in (files | inherited).items()}, set(inherited)
 
 
