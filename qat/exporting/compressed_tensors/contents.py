@@ -101,12 +101,15 @@ def _coded(plan: Plan, values: Values) -> tuple[dict[str, Scheme], Tensors]:
         recoded |= dict(zip(group, layers, strict=True))
 
     found: Tensors = {}
-    read = cache(values.read)
+    read, input_scales = values.read, {}
     for (name, *key), (part, packed) in packs.items():
         target = plan.targets[name]
         layer = recoded.get(name) or tensors.weight_tensors(packed, target.scheme)
         if (cast := target.layer.spec.input) is not None and cast.amax != "current":
-            layer |= tensors.input_tensors(cast, _input_amax(name, target, part, read))
+            if (name, part.product) not in input_scales:  # which a layer's experts share
+                amax = _input_amax(name, target, part, read)
+                input_scales[name, part.product] = tensors.input_tensors(cast, amax)
+            layer |= {leaf: x.clone() for leaf, x in input_scales[name, part.product].items()}
         names = target.names[tuple(key)]  # type: ignore[index]
         for stored, each in zip(names, tensors.split(layer, len(names)), strict=True):
             found |= {f"{stored}.{leaf}": x for leaf, x in each.items()}
