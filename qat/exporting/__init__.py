@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from qat.exporting import compressed_tensors, packed
+from qat.exporting import compressed_tensors, gguf, onnx, packed
 from qat.exporting.compressed_tensors.schemes import scheme_of, supports_layer
 from qat.exporting.exporter import Request
 from qat.exporting.folder import others_files, write_folder
 from qat.exporting.packed import load
+from qat.exporting.released import dequantize
 from qat.exporting.runtimes import SERVED_CASTS
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight, quantized_weights
@@ -27,6 +28,7 @@ __all__ = [
     "QuantizedWeight",
     "check_destination",
     "check_exportable",
+    "dequantize",
     "export",
     "format_for",
     "load",
@@ -38,6 +40,8 @@ __all__ = [
 
 FORMATS = {
     "compressed-tensors": compressed_tensors.EXPORTER,
+    "gguf": gguf.EXPORTER,
+    "onnx": onnx.EXPORTER,
     "packed": packed.EXPORTER,
 }
 # Each runtime, with the format that it loads.

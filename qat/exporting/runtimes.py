@@ -64,7 +64,7 @@ BEHAVIOURS = {
                   "takes FP8 experts only with inputs that are scaled as their weights are"),
         Behaviour("*", f"{_FP8} {_BLOCKS} mxfp4 nvfp4 int4 int8", "float", "served", _IN_FLOAT),
         Behaviour("*", _FP8, "fp8_static fp8_row", "served", _FROM_ADA),
-        Behaviour("*", _FP8, "*", "changed", "casts those inputs to FP8 with a scale for each token"),
+        Behaviour("*", _FP8, "*", "changed", "casts those inputs to FP8, token by token"),
         Behaviour("*", "fp8_block", _RUNS, "served",
                   f"{_FROM_ADA}; without the variable above, DeepGEMM rounds the weights again on "
                   "Hopper and Blackwell", variable="VLLM_USE_DEEP_GEMM=0"),
@@ -92,13 +92,32 @@ BEHAVIOURS = {
         Behaviour("experts", f"mxfp8 {_BLOCKS}", "*", "fails", "cannot decode such experts"),
         Behaviour("*", "*", "float", "served", "leaves inputs in float"),
         Behaviour("experts", "*", "*", "float_inputs", "does not cast the inputs of experts"),
-        Behaviour("*", "*", "mxfp4_rceil", "served", "casts inputs with the `even` rule, not `rceil`"),
-        Behaviour("*", "*", "fp8_128_e8m0", "served", "gives inputs scales that are not powers of two"),
-        Behaviour("*", "*", "*", "served", "casts inputs as trained, with scales in the model's dtype"),
+        Behaviour("*", "*", "mxfp4_rceil", "served", "casts inputs by `even`, not `rceil`"),
+        Behaviour("*", "*", "fp8_128_e8m0", "served", "does not round its input scales"),
+        Behaviour("*", "*", "*", "served", "casts inputs as trained"),
     ),
 }
 # fmt: on
 
+_READ_AS_FLOAT = Behaviour("*", "*", "*", "changed", "reads this layer as float")
+# Where vLLM departs from that: a pattern over "model type:layer name", and the row that holds.
+VLLM_LAYERS = {
+    r"llama4.*\.[qk]_proj": Behaviour(
+        "*", _BLOCKS, "*", "fails", "reorders this layer's rows, which cuts its blocks"
+    ),
+    r".*\.kv_b_proj": Behaviour(
+        "*", "*", "fp8_static nvfp4", "changed", "folds this layer's input cast into its weight"
+    ),
+    r"(xlm-)?(bert|roberta):(.*\.)?(pooler\.dense|classifier.*)": _READ_AS_FLOAT,
+    r"llama4:(vision_model|multi_modal_projector)\..*": _READ_AS_FLOAT,
+}
+# The families whose layers vLLM does not find by name, so that all must have one scheme.
+VLLM_OWN_NAMES = ("bert", "roberta", "xlm-roberta", "whisper")
+# What each does with the scales of an FP8 cache.
+KV_CACHES = {
+    "vllm": "keeps its KV cache in FP8, with the trained scales",
+    "transformers": "casts keys and values to FP8 with the trained scales, and keeps them in float",
+}
 # The families whose experts transformers loads as linear layers, whether or not they are in float.
 UNSTACKED = ("llama4_text",)
 

@@ -18,6 +18,7 @@ from qat.exporting.exporter import Request
 from qat.exporting.state import ModelState, meta_copy
 from qat.exporting.weights import QuantizedWeight
 from qat.layers.base import WeightPart, quantized_layers
+from qat.layers.huggingface.kv_cache import KV_CACHE
 from qat_kernels import Cast, Packed, pack
 
 Tensors = dict[str, Tensor]
@@ -97,7 +98,8 @@ def _coded(plan: Plan, values: Values) -> tuple[dict[str, Scheme], Tensors]:
         schemes |= dict.fromkeys(group, scheme)
         recoded |= dict(zip(group, layers, strict=True))
 
-    found, read = {}, cache(values.read)
+    found: Tensors = {}
+    read = cache(values.read)
     for (name, *key), (part, packed) in packs.items():
         target = plan.targets[name]
         layer = recoded.get(name) or tensors.weight_tensors(packed, target.scheme)
@@ -106,6 +108,10 @@ def _coded(plan: Plan, values: Values) -> tuple[dict[str, Scheme], Tensors]:
         names = target.names[tuple(key)]  # type: ignore[index]
         for stored, each in zip(names, tensors.split(layer, len(names)), strict=True):
             found |= {f"{stored}.{leaf}": x for leaf, x in each.items()}
+    for name in plan.cached:
+        amax = [_stored_amax(f"{name}.{KV_CACHE}", f"{x}_input_amax", read) for x in "kv"]
+        scales = tensors.cache_tensors(amax).items()
+        found |= {plan.checkpoint.key_of(f"{name}.{leaf}"): x for leaf, x in scales}
     _check_fused_scales(plan, found)
     return schemes, found
 
@@ -129,8 +135,12 @@ def _input_amax(
     (quantizer,) = target.layer.quantizers.products[part.product, part.expert].input
     if quantizer.stored is None:
         return torch.tensor(quantizer.cast.amax, dtype=torch.float32)
-    # Runtimes cast the inputs of all of a layer's experts with the largest amax.
-    amax = read(f"{name}.{quantizer.stored.buffer}").max().float()
+    return _stored_amax(name, quantizer.stored.buffer, read)
+
+
+def _stored_amax(name: str, buffer: str, read: Callable[[str], Tensor]) -> Tensor:
+    # The largest of a delayed amax's history, and of all of a layer's experts.
+    amax = read(f"{name}.{buffer}").max().float()
     if not (amax.is_meta or amax > 0):
         raise ValueError(
             f"cannot export {name}: its input amax is not calibrated; train, or call qat.calibrate"
@@ -170,24 +180,30 @@ def _with_floats(
     floats = {key: values.read(key) for key in state if key not in replaced}
     floats = _unstacked(model, checkpoint, floats)
     for key, x in floats.items():
-        floats[key] = narrowed = x.to(checkpoint.dtype_of(key, x.dtype)).contiguous()
+        floats[key] = narrowed = x.to(checkpoint.dtype_of(key, x.dtype))
         if narrowed is not x and not x.is_meta and (narrowed.isinf() & x.isfinite()).any():
             raise ValueError(f"cannot export {key}: it overflows its source's {narrowed.dtype}")
     files = coded | floats
     inherited = {key: checkpoint.source.read(key) for key in checkpoint.inherited_keys(files)}  # type: ignore[union-attr]
-    return files | inherited, set(inherited)
+    return {key: _compact(x) for key, x in (files | inherited).items()}, set(inherited)
+
+
+def _compact(x: Tensor) -> Tensor:
+    """safetensors takes no part of a larger tensor."""
+    is_whole = x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes
+    return x if is_whole else x.clone(memory_format=torch.contiguous_format)
 
 
 def _unstacked(model: Any, checkpoint: Checkpoint, floats: Tensors) -> Tensors:
     """The tensors as the files hold them, with float experts apart where a runtime needs that."""
-    apart = {}
+    apart: Tensors = {}
     if model.config.get_text_config().model_type in runtimes.UNSTACKED:
         for name in {key.rpartition(".")[0] for key in floats if key.endswith("experts.down_proj")}:
             for (leaf, expert), names in expert_names(
                 name, model.get_submodule(name), checkpoint
             ).items():
                 rows = floats[f"{name}.{leaf}"][expert].T.chunk(len(names))
-                apart |= {f"{n}.weight": x.contiguous() for n, x in zip(names, rows, strict=True)}
+                apart |= {f"{n}.weight": x for n, x in zip(names, rows, strict=True)}
             del floats[f"{name}.gate_up_proj"], floats[f"{name}.down_proj"]
     return checkpoint.convert(floats) | apart
 

@@ -1,5 +1,6 @@
 """Each layer's scheme and names, and what each runtime will do with it. No weight is read."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from qat.exporting.state import meta_copy
 from qat.layers.base import quantized_layers
 from qat.layers.huggingface.conv1d import TransposedLinearLayer
 from qat.layers.huggingface.experts import ExpertsLayer
+from qat.layers.huggingface.kv_cache import KV_CACHE_SPECS, QuantKVCache
 from qat.layers.linear import LinearLayer
 from qat.model import families
 
@@ -45,6 +47,7 @@ class Plan:
         runtime: As in `qat.export`.
         checkpoint: Its names and config.
         targets: Its quantized layers, by name.
+        cached: The names of the attention layers that cast their keys and values.
         fused: The names of the layers in each group that vLLM fuses, if it may serve the export.
         behaviours: For each runtime and layer, what becomes of it.
     """
@@ -53,6 +56,7 @@ class Plan:
     runtime: str | None
     checkpoint: Checkpoint
     targets: dict[str, Target]
+    cached: list[str]
     fused: list[list[str]]
     behaviours: dict[str, dict[str, Behaviour]]
 
@@ -65,7 +69,11 @@ def plan_export(model: Any, runtime: str | None) -> Plan:
             "compressed-tensors holds a Hugging Face model; pass that itself, or use "
             "format='onnx' or format='packed'"
         )
-    layers = {name: layer for name, layer in quantized_layers(model).items() if layer.quantizing}
+    layers = {
+        name: layer
+        for name, layer in quantized_layers(model).items()
+        if layer.quantizing and not isinstance(layer, QuantKVCache)
+    }
     checkpoint = Checkpoint(model, unties_head=model.get_output_embeddings() in layers.values())
     targets = {}
     for name, layer in layers.items():
@@ -79,7 +87,7 @@ def plan_export(model: Any, runtime: str | None) -> Plan:
         "transformers": _in_transformers(model, targets),
     }
     _check_behaviours(behaviours, targets, runtime)
-    return Plan(model, runtime, checkpoint, targets, fused, behaviours)
+    return Plan(model, runtime, checkpoint, targets, _cached(model), fused, behaviours)
 
 
 def refusal(name: str, reason: str) -> ValueError:
@@ -121,12 +129,11 @@ def _target(name: str, layer: Any, checkpoint: Checkpoint) -> Target:
             "them in float with a rule"
         )
     target = Target(layer, scheme, expert_names(name, layer, checkpoint))
-    if _has_tiles(target) and len(target.names.get(("gate_up_proj", 0), ())) == 2:
-        if (rows := _rows(target) // 2) % _BLOCK_ROWS:
-            raise ValueError(
-                f"the files hold gate and up apart, and their {rows} rows would cut a block of "
-                f"{_BLOCK_ROWS}; give it fp8_row with a rule"
-            )
+    if _has_tiles(target) and layer.has_gate and (rows := _rows(target) // 2) % _BLOCK_ROWS:
+        raise ValueError(
+            f"the files hold gate and up apart, and their {rows} rows would cut a block of "
+            f"{_BLOCK_ROWS}; give it fp8_row with a rule"
+        )
     return target
 
 
@@ -137,6 +144,16 @@ def _has_tiles(target: Target) -> bool:
 def _rows(target: Target) -> int:
     part = target.layer.weight_parts()[0]
     return len(part.matrix(meta_copy(getattr(target.layer, part.name))))
+
+
+def _cached(model: Any) -> list[str]:
+    caches = {n: x for n, x in model.named_modules() if isinstance(x, QuantKVCache)}
+    if not any(cache.quantizing for cache in caches.values()):
+        return []
+    for name, cache in caches.items():
+        if not cache.quantizing or cache.spec != KV_CACHE_SPECS["fp8"]:
+            raise refusal(name, "a server has one format for its whole cache; use kv_cache='fp8'")
+    return [name.rpartition(".")[0] for name in caches]
 
 
 def _fused(model: Any, targets: dict[str, Target]) -> list[list[str]]:
@@ -160,6 +177,11 @@ def _in_vllm(
     model: Any, targets: dict[str, Target], fused: list[list[str]]
 ) -> dict[str, Behaviour]:
     found = {name: runtimes.behaviour("vllm", x.kind, *x.scheme) for name, x in targets.items()}
+    for pattern, row in runtimes.VLLM_LAYERS.items():
+        for name, target in targets.items():
+            is_named = re.fullmatch(pattern, f"{model.config.model_type}:{name}")
+            if is_named and row.covers(target.kind, *target.scheme):
+                found[name] = _unless_worse(found[name], row.outcome, row.does)
     for name in (name for group in fused for name in group[:-1]):
         if _has_tiles(targets[name]) and (rows := _rows(targets[name])) % _BLOCK_ROWS:
             does = f"fuses this layer with the next, and its {rows} outputs would cut a block"
@@ -194,6 +216,7 @@ def _check_behaviours(
         for name, rows in behaviours.items()
         if all(x.outcome == "served" for x in rows.values())
     ]
+    barred: dict[str, tuple[str, ...]]
     if runtime is not None:
         barred = {runtime: ("float_inputs", "changed", "fails")}
     else:
@@ -203,9 +226,9 @@ def _check_behaviours(
     for which, outcomes in barred.items():
         for name, row in behaviours[which].items():
             if row.outcome in outcomes:
-                other = f"pass runtime={serving[0]!r}, " if serving else ""
+                other = f"pass runtime={serving[0]!r}, or " if serving else ""
                 raise refusal(
                     name,
                     f"it has {targets[name].scheme}, and {runtimes.VERSIONS[which]} {row.does}; "
-                    f"{other}give it another spec",
+                    f"{other}give it another spec or None with a rule",
                 )
