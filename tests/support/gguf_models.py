@@ -7,6 +7,8 @@ import torch
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, processors, trainers
 
+import qat
+
 TEXT = (
     "The quick brown fox jumps over the lazy dog. She said: \"I'm sure they'll be there in 2024, "
     'or 12345 years later." Then there were three of them, in the theatre.\n\n'
@@ -46,7 +48,7 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
 CONFIGS = {
     "llama": _WIDE | rope("default") | {"attention_bias": True, "mlp_bias": True},
     "mistral": _WIDE | {"sliding_window": None},
-    "mixtral": {"num_local_experts": 4},
+    "mixtral": _WIDE | {"num_local_experts": 4},
     "ministral3": _WIDE
     | rope("yarn", factor=16.0, original_max_position_embeddings=16, mscale=1.0,
            mscale_all_dim=1.0, llama_4_scaling_beta=0.3),
@@ -82,6 +84,8 @@ CONFIGS = {
     },
 }  # fmt: skip
 GEMMA4_EXPERTS = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
     "enable_moe_block": True,
     "num_experts": 4,
     "top_k_experts": 2,
@@ -121,6 +125,8 @@ def tiny(model_type, **changes):
                 values.add_(0.2 * torch.randn_like(values))
             else:
                 values.normal_(std=values.shape[-1] ** -0.5)
+            if values.dim() == 3:  # so that each expert has its own tensor scale
+                values.mul_(torch.linspace(0.5, 1.25, len(values))[:, None, None])
     return model
 
 
@@ -182,3 +188,8 @@ def sentencepiece(tokenizer_class, *, every_split=True, **options):
     vocab = {text: number for number, text in enumerate(tokens)}
     options = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True} | options
     return _with_tokens(tokenizer_class(vocab=vocab, merges=merges, **options))
+
+
+def exported(model, folder, tokenizer=None):
+    """The path of the model's file."""
+    return qat.export(model, folder, "gguf", tokenizer=tokenizer or byte_level()) / "model.gguf"

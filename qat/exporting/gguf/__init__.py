@@ -14,6 +14,7 @@ from qat.exporting.gguf.layout import Slot, layout
 from qat.exporting.gguf.metadata import Metadata, model_metadata, rope_divisors
 from qat.exporting.gguf.tensors import Stored, stored_tensors
 from qat.exporting.gguf.vocabulary import Vocabulary, vocabulary
+from qat.exporting.source import Source
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight
 
@@ -35,9 +36,9 @@ ollama create my-model && ollama run my-model
 
 The file holds the trained codes and scales, so do not quantize it again, with `llama-quantize` or
 `ollama create --quantize`. Training left activations in float. llama.cpp's CPU kernels round the
-inputs of a quantized matrix to 8 bits, in blocks of 32; with BLAS, large batches stay in float. Its
-GPU kernels round them to 8 bits too, or on Blackwell to 4 bits for MXFP4 and NVFP4 prompts. It
-keeps keys and values in fp16.
+inputs of a quantized matrix to 8 bits, in blocks of 32; with BLAS, large batches stay in float
+outside experts. By its source, which was not run, its CUDA kernels round them to 8 bits too, or on
+Blackwell to 4 bits for MXFP4 and NVFP4 prompts. It keeps keys and values in fp16.
 """
 
 
@@ -51,7 +52,7 @@ class _Plan(NamedTuple):
 
 
 def _plan(request: Request) -> _Plan:
-    require("gguf", "gguf")
+    require("gguf", "gguf")  # first, since no change to the model would help without it
     model: Any = request.model
     family = family_of(model)
     metadata = model_metadata(model.get_decoder(), family)
@@ -63,12 +64,15 @@ def _plan(request: Request) -> _Plan:
 
 def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:
     model: Any = request.model
-    plan = _plan(request)
-    tensors = list(stored_tensors(plan.slots, state, weights))
+    plan, source = _plan(request), Source.of(model)
+    released = model.config if source is None else source.config
+    dtype = None if source is None else released.dtype
+    tensors = list(stored_tensors(plan.slots, state, weights, dtype))
     if (divisors := rope_divisors(model.get_decoder())) is not None:
-        tensors.append(Stored("rope_freqs.weight", *float_bytes(divisors, may_narrow=False)))
+        tensors.append(Stored("rope_freqs.weight", *float_bytes(divisors)))
     name = Path(model.name_or_path).name or model.config.model_type
-    return Draft(lambda folder: _write(folder / FILE, name, plan, tensors), _serving(model, plan))
+    serving = _serving(plan, model.config, is_part=released.get_text_config() is not released)
+    return Draft(lambda folder: _write(folder / FILE, name, plan, tensors), serving)
 
 
 EXPORTER = Exporter(("llama.cpp",), _plan, _draft)
@@ -98,11 +102,12 @@ def _write(path: Path, name: str, plan: _Plan, tensors: list[Stored]) -> None:
         writer.write_tensors_to_file()
 
 
-def _serving(model: Any, plan: _Plan) -> str:
-    config, notes = model.config.get_text_config(), list(plan.vocabulary.caveats)
-    if config is not model.config:
+def _serving(plan: _Plan, config: Any, is_part: bool) -> str:
+    notes = list(plan.vocabulary.caveats)
+    if is_part:
         notes.append("The file holds the text model alone: no vision or audio tower is in it.")
-    if (length := plan.metadata["context_length"]) < config.max_position_embeddings:
+    length = plan.metadata["context_length"]
+    if length < config.get_text_config().max_position_embeddings:
         notes.append(
             f"llama.cpp has no sliding window for this model, so the file's context length is the "
             f"window's, {length} tokens. Do not raise it."

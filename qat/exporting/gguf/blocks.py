@@ -41,13 +41,12 @@ _TYPES = {
     ("int8", "fp16"): Q8_0,
     ("int8", "e5m7"): Q8_0,
 }
+_FLOAT_TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _CHOICES = "mxfp4_weights, nvfp4_weights, int4_weights or int8_weights"
 
 
 def block_type(cast: Cast, width: int) -> BlockType:
     """The type that holds a weight with `width` inputs. Raises ValueError if none does."""
-    if cast.hadamard is not None:
-        raise ValueError("llama.cpp does not rotate; give the weight hadamard=None")
     if cast.is_random:
         raise ValueError(
             "a stochastic weight has no one set of codes; prepare again with nearest_even and a "
@@ -95,10 +94,6 @@ def tensor_multiplier(packed: Packed) -> Tensor:
     return two_level_decode(torch.ones(1), packed.amax, plan_for(packed.cast, torch.float32))
 
 
-def float_bytes(x: Tensor, may_narrow: bool) -> tuple[str, Tensor]:
-    """A float tensor's type and bytes: in 16 bits if it may be and that loses nothing."""
-    for name, dtype in (("BF16", torch.bfloat16), ("F16", torch.float16)) if may_narrow else ():
-        narrow = x.to(dtype)
-        if narrow is x or torch.equal(narrow.to(x.dtype), x):
-            return name, narrow.contiguous().view(torch.uint8)
-    return "F32", x.float().contiguous().view(torch.uint8)
+def float_bytes(x: Tensor) -> tuple[str, Tensor]:
+    """The name of a float tensor's type, and its bytes."""
+    return _FLOAT_TYPES[x.dtype], x.contiguous().view(torch.uint8)

@@ -121,8 +121,8 @@ def _check_layer(layer: QuantLayer) -> None:
         )
     if layer.spec.input is not None:
         raise ValueError(
-            "llama.cpp does not cast inputs as training did; use a weight-only spec, such as "
-            "mxfp4_weights, nvfp4_weights or int4_weights"
+            "llama.cpp does not cast inputs as training did, or rotate them; use a weight-only "
+            "spec, such as mxfp4_weights, nvfp4_weights or int4_weights"
         )
     for field in ("output", "compute_dtype"):
         if getattr(layer.spec, field) is not None:

@@ -15,6 +15,7 @@ from qat.exporting.weights import QuantizedWeight
 
 # The matrices that llama.cpp takes in fp32, as it does every vector.
 _FP32 = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")
+_NARROW = (torch.bfloat16, torch.float16)
 
 
 class Stored(NamedTuple):
@@ -26,15 +27,18 @@ class Stored(NamedTuple):
 
 
 def stored_tensors(
-    slots: dict[str, list[Slot]], state: ModelState, weights: Iterable[QuantizedWeight]
+    slots: dict[str, list[Slot]],
+    state: ModelState,
+    weights: Iterable[QuantizedWeight],
+    source_dtype: torch.dtype | None,
 ) -> Iterator[Stored]:
     """Fill each slot, from one parameter at a time."""
+    # These go first, so that the embedding is converted while little else is held.
+    for key in (key for key in slots if slots[key][0].type is None):
+        yield from (_float(slot, state.copy(key), source_dtype) for slot in slots[key])
     for key, parts in groupby(weights, lambda weight: f"{weight.name}.{weight.part.name}"):
         if key in slots:
             yield from _quantized(slots[key], parts, is_stack=state.tensors[key].dim() == 3)
-    for key in (key for key in slots if slots[key][0].type is None):
-        values = state.copy(key)
-        yield from (_float(slot, values) for slot in slots[key])
 
 
 def _quantized(
@@ -45,8 +49,9 @@ def _quantized(
     matrices, multipliers = defaultdict(list), []
     for weight in parts:
         packed = weight.pack()
-        if not packed.unpack().isfinite().all():
-            raise ValueError(f"cannot export {weight.name}: its cast weight holds NaN or Inf")
+        # We saturate a code times its scale, where llama.cpp would overflow.
+        if not packed.unpack().abs_().max() < torch.finfo(packed.dtype).max:
+            raise ValueError(f"cannot export {weight.name}: its cast weight decodes to NaN or Inf")
         packed = packed.to("cpu")
         data = block_bytes(packed, kind, slots[0].columns)
         for slot in slots:
@@ -57,14 +62,27 @@ def _quantized(
         yield Stored(name, kind.name, torch.stack(found) if is_stack else found[0])
         if multipliers:
             scale = name.removesuffix("weight") + "scale"
-            yield Stored(scale, *float_bytes(torch.cat(multipliers), may_narrow=False))
+            yield Stored(scale, *float_bytes(torch.cat(multipliers)))
 
 
-def _float(slot: Slot, x: Tensor) -> Stored:
+def _float(slot: Slot, x: Tensor, source_dtype: torch.dtype | None) -> Stored:
     if slot.convert is not None:
         x = slot.convert(x.float())
     if slot.rows is not None:
         x = x[:, slot.rows] if x.dim() == 3 else x[slot.rows]
     if slot.columns is not None:
         x = x[:, slot.columns]
-    return Stored(slot.name, *float_bytes(x, may_narrow=x.dim() > 1 and slot.kind not in _FP32))
+    is_fp32 = x.dim() == 1 or slot.kind in _FP32
+    return Stored(slot.name, *float_bytes(x.float() if is_fp32 else _narrowed(x, source_dtype)))
+
+
+def _narrowed(x: Tensor, source_dtype: torch.dtype | None) -> Tensor:
+    """In 16 bits, if the model was released in them or they lose nothing. Or else in fp32."""
+    if x.itemsize == 2:
+        return x
+    if source_dtype in _NARROW and (narrow := x.to(source_dtype)).isfinite().all():
+        return narrow
+    for dtype in _NARROW:
+        if torch.equal((narrow := x.to(dtype)).to(x.dtype), x):
+            return narrow
+    return x.float()

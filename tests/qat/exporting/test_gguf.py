@@ -1,0 +1,437 @@
+"""GGUF exports, read back by the gguf package and by transformers. tests/runtimes runs them."""
+
+import sys
+
+import gguf
+import pytest
+import torch
+import transformers
+from tokenizers import AddedToken, Tokenizer, models, normalizers
+from torch.nn.utils import parametrizations
+
+import qat
+from qat import Cast, Spec
+from support.gguf_models import (
+    CONFIGS,
+    GEMMA4_EXPERTS,
+    MULTIMODAL,
+    TEXT,
+    VOCABULARY,
+    YARN,
+    byte_level,
+    exported,
+    qwen,
+    rope,
+    sentencepiece,
+    tiny,
+)
+
+TYPES = {
+    "mxfp4_weights": "MXFP4",
+    "nvfp4_weights": "NVFP4",
+    "int4_weights": "Q4_0",
+    "int8_weights": "Q8_0",
+}
+NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
+
+
+class File:
+    def __init__(self, model, folder, tokenizer=None):
+        self.path = exported(model, folder, tokenizer)
+        reader = gguf.GGUFReader(self.path)
+        self.keys = {name: field.contents() for name, field in reader.fields.items()}
+        self.tensors = {tensor.name: tensor for tensor in reader.tensors}
+        self.types = {tensor.name: tensor.tensor_type.name for tensor in reader.tensors}
+        self.readme = (folder / "README.md").read_text()
+
+    def __getitem__(self, name):
+        tensor = self.tensors[name]
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if tensor.tensor_type.name != "NVFP4":
+            return values
+        return values * self[name.replace(".weight", ".scale")].view(-1, *[1] * (values.dim() - 1))
+
+    def assert_holds(self, name, expected):
+        # NVFP4's two scales are multiplied in another order.
+        tolerance = 3e-7 if self.types[name] == "NVFP4" else 0
+        torch.testing.assert_close(self[name], expected.detach(), rtol=tolerance, atol=0)
+
+
+def check(model, tokenizer=None):
+    qat.exporting.check_exportable(model, "gguf", tokenizer=tokenizer or byte_level())
+
+
+def on_meta(model_type, *arguments, changes=None, **options):
+    with torch.device("meta"):
+        model = tiny(model_type, **changes or {})
+    return qat.prepare(model, *arguments, **options)
+
+
+def weights(*arguments, **fields):
+    return Spec(weight=Cast(*arguments, **fields))
+
+
+@pytest.mark.parametrize(
+    ("spec", "type"),
+    [
+        *TYPES.items(),
+        (weights("int4", 32, "fp16"), "Q4_0"),
+        (weights("int4", 64, "fp16"), "Q4_0"),
+        (weights("int8", "row", "fp16"), "Q8_0"),
+        (weights("e2m1", (48, 32), "e8m0", "mse"), "MXFP4"),
+        (weights("e2m1", (16, 16), "e4m3fn"), "NVFP4"),
+    ],
+    ids=str,
+)
+def test_each_weight_is_what_training_computed_with(spec, type, tmp_path):
+    model = qat.prepare(tiny("qwen3"), spec)
+    file = File(model, tmp_path)
+    expected = model.state_dict()
+    expected |= {f"{x.name}.weight": x.pack().unpack() for x in qat.quantized_weights(model)}
+    for key, values in expected.items():
+        name = NAMES.get_name(key, [".weight"])
+        assert file.types[name] == (type if "_proj" in key else "F32")
+        file.assert_holds(name, values)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "README.md",
+        "model.gguf",
+        "qat.json",
+    ]
+
+
+def test_rules_mix_the_types(tmp_path):
+    rules = dict(zip(("*.q_proj", "*.k_proj", "*.v_proj", "*.o_proj"), TYPES, strict=True))
+    file = File(qat.prepare(tiny("qwen3"), rules=rules), tmp_path)
+    found = [file.types[f"blk.1.attn_{name}.weight"] for name in ("q", "k", "v", "output")]
+    assert (found, file.types["blk.1.ffn_up.weight"]) == ([*TYPES.values()], "F32")
+
+
+@pytest.mark.parametrize("spec", TYPES)
+def test_extreme_blocks(spec, tmp_path):
+    model = qat.prepare(tiny("qwen3"), spec)
+    layers = model.model.layers[0].mlp
+    magnitudes = [0, 2.0**-149, 2.0**-130, 2.0**-126, 2.0**-124, 2.0**-24, 1e4]
+    with torch.no_grad():
+        layers.down_proj.weight[: len(magnitudes)] = torch.tensor(magnitudes)[:, None]
+        if spec == "mxfp4_weights":
+            layers.down_proj.weight[-1] = 2.0**127
+        model.model.layers[0].self_attn.o_proj.weight.zero_()
+    file = File(model, tmp_path)
+    cast = Spec.preset(spec).weight
+    file.assert_holds("blk.0.ffn_down.weight", qat.fake_quant(layers.down_proj.weight, cast))
+    file.assert_holds("blk.0.attn_output.weight", torch.zeros(128, 256))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("model.layers.1.mlp.up_proj.weight", torch.nan),
+        ("model.layers.1.mlp.up_proj.weight", torch.inf),
+        ("model.layers.1.mlp.up_proj.weight", torch.finfo().max),  # its code times its scale is Inf
+        ("model.norm.weight", torch.nan),
+    ],
+)
+def test_weights_that_are_not_finite_are_refused(key, value, tmp_path):
+    model = qat.prepare(tiny("qwen3"), "mxfp4_weights")
+    model.state_dict()[key].view(-1)[5] = value
+    with pytest.raises(ValueError, match="NaN or Inf"):
+        exported(model, tmp_path / "export")
+    assert not (tmp_path / "export").exists()
+
+
+@pytest.mark.parametrize("spec", TYPES)
+def test_experts_are_stacked_with_their_own_scales(spec, tmp_path):
+    model = qat.prepare(tiny("qwen3_moe"), spec)
+    file, experts = File(model, tmp_path), model.model.layers[1].mlp.experts
+    gate_up, down = (
+        torch.stack([qat.fake_quant(x, Spec.preset(spec).weight) for x in stack])
+        for stack in (experts.gate_up_proj, experts.down_proj)
+    )
+    for name, values in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
+        file.assert_holds(f"blk.1.ffn_{name}_exps.weight", values)
+
+
+@pytest.mark.parametrize("spec", [*TYPES, None])
+def test_value_heads_move_whole(spec, tmp_path):
+    model = qat.prepare(tiny("qwen3_5_text"), "mxfp4_weights", {"*.out_proj": spec})
+    weight = model.model.layers[0].linear_attn.out_proj.weight
+    cast = qat.fake_quant(weight, Spec.preset(spec).weight) if spec else weight
+    dealt = cast.view(128, 6, 32)[:, [0, 3, 1, 4, 2, 5]].flatten(1)
+    File(model, tmp_path).assert_holds("blk.0.ssm_out.weight", dealt)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("llama", {"attention_bias": False, "mlp_bias": False, "head_dim": 32}),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 128}),
+    ],
+)
+def test_transformers_loads_the_same_model(model_type, changes, tmp_path):
+    model, ids = qat.prepare(tiny(model_type, **changes), "mxfp4_weights"), torch.arange(24)[None]
+    path = exported(model, tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, gguf_file=path.name, dtype=torch.float32
+    )
+    torch.testing.assert_close(loaded(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [*((name, {}) for name in (*CONFIGS, *MULTIMODAL)), ("gemma4_text", GEMMA4_EXPERTS)],
+)
+def test_every_value_of_the_text_model_is_stored_once(model_type, changes, tmp_path):
+    check(on_meta(model_type, "mxfp4_weights", changes=changes))
+    model = qat.prepare(tiny(model_type, **changes), "mxfp4_weights")
+    file = File(model, tmp_path)
+    parts = model.get_decoder(), model.get_output_embeddings()
+    own = {x for part in parts for x in part.state_dict(keep_vars=True).values()}
+    stored = [x.n_elements for name, x in file.tensors.items() if name != "rope_freqs.weight"]
+    assert sum(stored) == sum(x.numel() for x in own)
+    assert ("vision" in file.readme) == (model_type in MULTIMODAL)
+
+
+@pytest.mark.parametrize(
+    ("embedding", "head", "types"),
+    [
+        (None, None, ["F32", None]),
+        ("int8_weights", "int8_weights", ["Q8_0", None]),
+        ("int8_weights", None, ["Q8_0", "F32"]),
+        (None, "nvfp4_weights", ["F32", "NVFP4"]),
+    ],
+)
+def test_a_tied_head_is_stored_only_if_its_cast_differs(embedding, head, types, tmp_path):
+    rules = {"*.embed_tokens": embedding, "lm_head": head}
+    model = qat.prepare(tiny("qwen3", tie_word_embeddings=True), "mxfp4_weights", rules)
+    file = File(model, tmp_path)
+    assert [file.types.get(f"{name}.weight") for name in ("token_embd", "output")] == types
+
+
+@pytest.mark.parametrize(("dtype", "type"), [(torch.bfloat16, "BF16"), (torch.float16, "F16")])
+def test_float_matrices_keep_their_16_bits(dtype, type, tmp_path):
+    tiny("qwen3_moe").to(dtype).save_pretrained(tmp_path / "source")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    widened, trained = (
+        tiny("qwen3_moe").to(dtype).float(),
+        load(tmp_path / "source", dtype="float32"),
+    )
+    trained.model.embed_tokens.weight.data.mul_(1.001)
+    for model in (tiny("qwen3_moe").to(dtype), widened, trained):
+        file = File(qat.prepare(model, "mxfp4_weights"), tmp_path / "export")
+        names = "token_embd", "output_norm", "blk.0.ffn_gate_inp"
+        assert [file.types[f"{name}.weight"] for name in names] == [type, "F32", "F32"]
+        file.assert_holds("token_embd.weight", model.model.embed_tokens.weight.to(dtype).float())
+
+
+def test_a_norms_offset_is_added_in_fp32(tmp_path):
+    model = qat.prepare(tiny("gemma").bfloat16(), "mxfp4_weights")
+    File(model, tmp_path).assert_holds("output_norm.weight", model.model.norm.weight.float() + 1)
+
+
+def test_a_sliding_window_that_llama_cpp_lacks_limits_the_context(tmp_path):
+    file = File(qat.prepare(tiny("mistral", sliding_window=48), "mxfp4_weights"), tmp_path)
+    assert file.keys["llama.context_length"] == 48
+    assert "48 tokens" in file.readme
+
+
+def test_qwen2_in_nvfp4_is_written_as_a_llama(tmp_path):
+    for spec, architecture in (("mxfp4_weights", "qwen2"), ("nvfp4_weights", "llama")):
+        file = File(qat.prepare(tiny("qwen2"), spec), tmp_path)
+        assert file.keys["general.architecture"] == architecture
+
+
+@pytest.mark.parametrize(
+    ("model_type", "spec", "options", "message"),
+    [
+        ("llama", "mxfp4", {}, "does not cast inputs.*mxfp4_weights"),
+        ("llama", "fp8_weights", {}, "no type for weight"),
+        ("llama", weights("int4", 32), {}, "scale='fp16'"),
+        ("llama", weights("int8", 32, "bf16"), {}, "scale='fp16'"),
+        ("llama", weights("int4", 16, "fp16"), {}, "block=32"),
+        ("llama", weights("e2m1", 32, "e8m0", rounding="stochastic"), {}, "stochastic"),
+        ("llama", Spec(weight="mxfp4", output="mxfp8"), {}, "no output"),
+        ("llama", Spec(weight="mxfp4", compute_dtype="bf16"), {}, "no compute_dtype"),
+        ("llama", Spec(grad_output="mxfp8"), {}, "casts no weight"),
+        ("llama", "mxfp4_weights", {"attention": "mxfp8"}, "without attention="),
+        ("llama", "mxfp4_weights", {"kv_cache": "fp8"}, "kv_cache="),
+        ("llama", "nvfp4_weights", {}, "mlp.gate_proj.*bias"),
+        (
+            "qwen3",
+            "nvfp4_weights",
+            {"changes": {"intermediate_size": 96}},
+            "64 do not divide its 96",
+        ),
+        (
+            "qwen3",
+            "int4_weights",
+            {"changes": {"intermediate_size": 48}},
+            "32 do not divide its 48",
+        ),
+        ("qwen3", None, {"rules": {"*.embed_tokens": "nvfp4_weights"}}, "scale to token_embd"),
+        ("gemma3_text", "nvfp4_weights", {}, "scale to ffn_gate.*with a rule"),
+        ("gemma2", None, {"rules": {"lm_head": "int8_weights"}}, "embedding as its head"),
+        ("qwen3_5_text", None, {"rules": {"*.conv1d": "int8_weights"}}, "convolves in float"),
+        (
+            "qwen3_5_text",
+            "mxfp4_weights",
+            {"changes": {"linear_key_head_dim": 16, "linear_value_head_dim": 16}},
+            "out_proj.*cut its blocks of 32",
+        ),
+    ],
+)
+def test_specs_are_refused_without_weights(model_type, spec, options, message):
+    model = on_meta(model_type, spec, **options)
+    with pytest.raises(ValueError, match=message):
+        check(model)
+
+
+def test_a_rotation_is_refused():
+    model = on_meta("llama", Spec.preset("mxfp4", hadamard=32))
+    with pytest.raises(ValueError, match="rotate"):
+        check(model)
+
+
+LONG = {"short_factor": [1.0] * 32, "long_factor": [2.0] * 32} | YARN
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0} | YARN
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "field"),
+    [
+        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", rope("longrope", **LONG), "rope_type"),
+        ("llama", rope("yarn", beta_fast=16.0, **YARN), "beta_fast"),
+        ("llama", rope("yarn", truncate=False, **YARN), "truncate"),
+        ("llama", rope("linear", factor=2.0, partial_rotary_factor=0.5), "partial_rotary_factor"),
+        ("qwen3", rope("llama3", **LLAMA3), "rope_type"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("qwen2", {"head_dim": 64}, "head_dim"),
+        ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ("qwen3_5_text", {"linear_value_head_dim": 64}, "linear_value_head_dim"),
+        ("gemma2", {"query_pre_attn_scalar": 32}, "query_pre_attn_scalar"),
+        ("gemma2", {"num_hidden_layers": 46}, "query_pre_attn_scalar"),
+        ("gemma2", {"attn_logit_softcapping": None}, "attn_logit_softcapping"),
+        ("gemma2", {"layer_types": ["full_attention"] * 2}, "layer_types"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "layer_types"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 64}, "vocab_size_per_layer_input"),
+    ],
+)
+def test_configs_that_llama_cpp_would_not_follow_are_refused(model_type, changes, field):
+    model = on_meta(model_type, "mxfp4_weights", changes=changes)
+    with pytest.raises(ValueError, match=f"llama.cpp's .*{field}"):
+        check(model)
+
+
+def test_other_models_are_refused(tmp_path):
+    with torch.device("meta"):
+        other = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1))
+    extended, parametrized = tiny("qwen3"), tiny("qwen3")
+    extended.model.layers[0].adapter = torch.nn.Linear(32, 32)
+    parametrizations.weight_norm(parametrized.model.layers[0].mlp.up_proj)
+    for model, message in (
+        (other, "model_type='gpt2'.*llama"),
+        (torch.nn.Sequential(tiny("qwen3")), "pass that itself"),
+        (tiny("qwen3").model, "no language-model head"),
+        (extended, "adapter.*has no tensor"),
+        (parametrized, "up_proj.*permanent"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            check(qat.prepare(model, "mxfp4_weights"))
+    packed = qat.export(qat.prepare(tiny("qwen3"), "mxfp4_weights"), tmp_path, "packed")
+    with pytest.raises(ValueError, match="export the trained model"):
+        check(qat.load(tiny("qwen3"), packed))
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(ModuleNotFoundError, match=r"\[gguf\]"):
+        check(on_meta("llama", "mxfp4_weights"))
+
+
+def vocabulary(tokenizer, folder, **generation):
+    model = qat.prepare(tiny("qwen3"), "mxfp4_weights")
+    vars(model.generation_config).update(generation)
+    keys = File(model, folder, tokenizer).keys
+    return {key.removeprefix("tokenizer.").removeprefix("ggml."): x for key, x in keys.items()}
+
+
+def test_tokens_have_their_ids_and_types_and_fill_the_embedding(tmp_path):
+    tokenizer = sentencepiece(transformers.GemmaTokenizer)
+    tokenizer.add_tokens([AddedToken("▁the", normalized=False)])
+    found, kinds = vocabulary(tokenizer, tmp_path), gguf.TokenType
+    for text in ("<unk>", "<0xFF>", "▁the", "<|tool|>", "two wörds"):
+        assert found["tokens"].index(text) == tokenizer.convert_tokens_to_ids(text)
+    assert len(set(found["tokens"])) == len(found["scores"]) == VOCABULARY > len(tokenizer)
+    types = dict(zip(found["tokens"], found["token_type"], strict=True))
+    assert [types[x] for x in ("<|turn|>", "<think>", "<0x0A>", "▁the", found["tokens"][-1])] == [
+        *(kinds.CONTROL, kinds.USER_DEFINED, kinds.BYTE, kinds.NORMAL, kinds.UNUSED)
+    ]
+    assert (found["model"], found["add_space_prefix"], found["add_bos_token"]) == ("llama", 0, 1)
+
+
+def test_added_tokens_beyond_the_embedding_are_left_out(tmp_path):
+    tokenizer = byte_level()
+    tokenizer.add_tokens([f"<image{number}>" for number in range(VOCABULARY)])
+    tokens = vocabulary(tokenizer, tmp_path)["tokens"]
+    assert tokens == tokenizer.convert_ids_to_tokens(range(VOCABULARY))
+
+
+@pytest.mark.parametrize(
+    ("build", "pre"),
+    [
+        (byte_level, "gpt-2"),
+        (lambda: byte_level(digits=True), "smollm"),
+        (lambda: qwen(transformers.Qwen2Tokenizer), "qwen2"),
+        (lambda: qwen(transformers.Qwen3_5Tokenizer), "qwen35"),
+    ],
+)
+def test_the_pre_tokenizer_follows_from_the_pipeline(build, pre, tmp_path):
+    found = vocabulary(build(), tmp_path)
+    assert (found["model"], found["pre"], found["add_bos_token"]) == ("gpt2", pre, False)
+
+
+def test_transformers_loads_the_same_tokenizer(tmp_path):
+    tokenizer = qwen(transformers.Qwen2Tokenizer)
+    path = exported(qat.prepare(tiny("qwen2"), "mxfp4_weights"), tmp_path, tokenizer)
+    loaded = transformers.AutoTokenizer.from_pretrained(tmp_path, gguf_file=path.name)
+    assert loaded.encode(TEXT) == tokenizer.encode(TEXT)
+
+
+def test_stop_tokens_and_named_templates(tmp_path):
+    tokenizer = byte_level(adds_bos=True)
+    tokenizer.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
+    bos, eos, turn, tool = tokenizer.convert_tokens_to_ids(["<s>", "</s>", "<|turn|>", "<|tool|>"])
+    found = vocabulary(tokenizer, tmp_path, eos_token_id=[turn, eos, tool])
+    ids = [found[f"{name}_token_id"] for name in ("bos", "eos", "eot", "eom")]
+    assert (ids, found["add_bos_token"]) == ([bos, eos, turn, tool], True)
+    assert (found["chat_template"], found["chat_template.tool_use"]) == ("{{ 1 }}", "{{ 2 }}")
+    with pytest.raises(ValueError, match="one to three tokens"):
+        vocabulary(tokenizer, tmp_path, eos_token_id=[turn, tool, bos])
+
+
+def test_tokenizers_that_llama_cpp_lacks_are_refused():
+    model, lowercase, stripping = on_meta("qwen3", "mxfp4_weights"), byte_level(), byte_level()
+    lowercase.backend_tokenizer.normalizer = normalizers.Lowercase()
+    stripping.add_tokens([AddedToken("<x>", rstrip=True)])
+    words = Tokenizer(models.WordLevel({"a": 0}, "a"))
+    for tokenizer, message in (
+        (lowercase, "Lowercase"),
+        (stripping, "rstrip"),
+        (byte_level(r"\w+"), "knows no tokenizer"),
+        (byte_level(ignore_merges=True), "ignore_merges=True"),
+        (sentencepiece(transformers.LlamaTokenizer, every_split=False), "does not merge"),
+        (transformers.PreTrainedTokenizerFast(tokenizer_object=words), "WordLevel"),
+        (transformers.ByT5Tokenizer(), "cannot read a ByT5Tokenizer"),
+        (None, "pass tokenizer="),
+    ):
+        with pytest.raises(ValueError, match=message):
+            qat.exporting.check_exportable(model, runtime="llama.cpp", tokenizer=tokenizer)
+    with pytest.raises(ValueError, match="the model 64; pass its own"):
+        check(on_meta("qwen3", "mxfp4_weights", changes={"vocab_size": 64}))
