@@ -159,10 +159,16 @@ class QuantLayer(compat.SkipsEntry):
 
         Raises:
             RuntimeError: A checkpointed pass is being repeated across `qat.disabled`. Every
-                forward pass reads this property, so it is where that is found out.
+                forward pass reads this property, so it is where that is found out. The same goes
+                for a trace by `torch.onnx.export(..., dynamo=False)`.
         """
         if self.recompute_guard is not None:
             self.recompute_guard()
+        if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+            raise RuntimeError(
+                "torch's older ONNX exporter cannot trace a prepared model; pass dynamo=True, or "
+                "call qat.export(model, folder, 'onnx', example_inputs=...)"
+            )
         return self.enabled and self._casts_something
 
     @property

@@ -146,9 +146,9 @@ class QuantEmbeddingBag(_QuantTable, nn.EmbeddingBag):
         self._limit_norms(input)
         # Torch pools the gathered rows, each named by its place, with one more for padding.
         indices, padding = input.reshape(-1), None
-        places = torch.arange(len(indices), dtype=input.dtype, device=input.device)
+        places = torch.arange(indices.shape[0], dtype=input.dtype, device=input.device)
         if self.padding_idx is not None:
-            padding = len(indices)
+            padding = indices.shape[0]
             places = torch.where(indices == self.padding_idx, padding, places)
             indices = nn.functional.pad(indices, (0, 1), value=self.padding_idx)
         pooled = nn.functional.embedding_bag(

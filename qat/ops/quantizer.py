@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from qat._utils import compat
 from qat.ops.amax import Phase, StoredAmax
 from qat.ops.rotation import padded, rotated
 from qat.spec import FORWARD_ROLES, Spec
@@ -347,6 +348,8 @@ def phase_of(layer: Any) -> Phase:
     """What a call of `layer` does with its stored amax."""
     if layer is None or not (layer.training or layer.calibrating):
         return "eval"
+    if compat.is_exporting() and torch.onnx.is_in_onnx_export():
+        return "eval"  # an ONNX graph has nowhere to store one
     return "calibrate" if layer.calibrating else "train"
 
 

@@ -43,9 +43,9 @@ class Trace(NamedTuple):
 
 
 def trace(
-    call: Call, inputs: dict[str, Tensor], weights: Mapping[str, Packed], fixed: Collection[Axis]
+    call: Call, inputs: dict[str, Tensor], weights: Mapping[str, Packed], dynamic: Collection[Axis]
 ) -> Trace:
-    """Trace a call in which each axis is dynamic, unless it is `fixed` or the model fixes it."""
+    """Trace a call in which the `dynamic` axes may have any size, unless the model fixes them."""
     op, operands = Operators(opset21), {}
     readers = {name: WeightReader(op, name, packed) for name, packed in weights.items()}
 
@@ -59,8 +59,8 @@ def trace(
         operands[result] = operand
         return result
 
-    dynamic = [
-        {dim: torch.export.Dim.AUTO for dim in range(x.dim()) if (name, dim) not in fixed}
+    shapes = [
+        {dim: torch.export.Dim.AUTO for dim in range(x.dim()) if (name, dim) in dynamic}
         for name, x in inputs.items()
     ]
     output_names = list(call.outputs(*inputs.values()))
@@ -71,7 +71,7 @@ def trace(
             input_names=list(inputs),
             output_names=output_names,
             opset_version=opset21.version,
-            dynamic_shapes=(tuple(dynamic),),
+            dynamic_shapes=(tuple(shapes),),
             custom_translation_table={stored_weight: read, fake_quant: convert},
             # Its rewrites take a constant that is near one for one, and fold a weight's decoding.
             optimize=False,

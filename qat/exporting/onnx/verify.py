@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -58,15 +57,31 @@ def check_file(path: Path, inputs: dict[str, Tensor]) -> None:
 
 
 def _verified(call: Call, inputs: dict[str, Tensor], weights: Mapping[str, Packed]) -> Trace:
-    fixed: set[Axis] = set()
+    groups = list(_resizable(call, inputs))
     while True:
-        traced = trace(call, inputs, weights, fixed)
+        traced = trace(call, inputs, weights, {axis for axes in groups for axis in axes})
         with tempfile.TemporaryDirectory() as folder:
             session = _matching_session(save(traced.uncast, Path(folder)), call, inputs)
-            unsafe = set(_unsafe_axes(session, call, inputs, traced.ranges))
-        if not unsafe:
+            safe = [axes for axes in groups if _follows(session, call, inputs, axes, traced)]
+        if safe == groups:
             return traced
-        fixed |= unsafe
+        groups = safe
+
+
+def _resizable(call: Call, inputs: dict[str, Tensor]) -> Iterator[list[Axis]]:
+    """The groups of axes that the model takes at some other size, if they change together."""
+    sizes = {(name, dim): size for name, x in inputs.items() for dim, size in enumerate(x.shape)}
+    left = [axis for axis, size in sizes.items() if size]
+    while left:
+        first = left[0]
+        equal = [axis for axis in left if sizes[axis] == sizes[first]]
+        aligned = [axis for axis in equal if axis[1] == first[1]]
+        choices = aligned, equal, [first]
+        for axes in (axes for i, axes in enumerate(choices) if axes not in choices[:i]):
+            if any(_accepts(call, probe) for probe in _probes(inputs, axes)):
+                yield axes
+                break
+        left = [axis for axis in left if axis not in axes]
 
 
 def _matching_session(path: Path, call: Call, inputs: dict[str, Tensor]) -> Any:
@@ -82,25 +97,27 @@ def _matching_session(path: Path, call: Call, inputs: dict[str, Tensor]) -> Any:
     return session
 
 
-def _unsafe_axes(
-    session: Any, call: Call, inputs: dict[str, Tensor], ranges: dict[Axis, tuple[float, float]]
-) -> Iterator[Axis]:
+def _follows(
+    session: Any, call: Call, inputs: dict[str, Tensor], axes: list[Axis], traced: Trace
+) -> bool:
     """A trace keeps one side of each branch on a size, so try sizes that may take the other."""
-    by_place, by_size = defaultdict(list), defaultdict(list)
-    for name, dim in ranges:
-        by_place[dim, inputs[name].shape[dim]].append((name, dim))
-        by_size[inputs[name].shape[dim]].append((name, dim))
-    for (_, size), alike in by_place.items():
-        edges = [edge for axis in alike for edge in (ranges[axis][0] - 1, ranges[axis][1] + 1)]
-        sizes = {1, size + 1, 2 * size, *(int(x) for x in edges if 1 <= x <= _LARGEST_PROBE + 1)}
-        for axes in (alike, by_size[size]):  # a model may tie an axis to one in another place
-            probes = (_resized(inputs, axes, other) for other in sorted(sizes - {size}))
-            outcomes = {_outcome(session, call, probe) for probe in probes} - {"model fails"}
-            # An error at some sizes misleads nobody, so long as others work.
-            if "differs" in outcomes or outcomes == {"graph fails"}:
-                yield from axes
-            if outcomes or axes == by_size[size]:
-                break
+    ranges = [traced.ranges[axis] for axis in axes if axis in traced.ranges]
+    if not ranges:
+        return True  # torch has fixed them already
+    edges = [edge for least, greatest in ranges for edge in (least - 1, greatest + 1)]
+    sizes = [int(edge) for edge in edges if 1 <= edge <= _LARGEST_PROBE + 1]
+    outcomes = {_outcome(session, call, probe) for probe in _probes(inputs, axes, sizes)}
+    # An error at some sizes misleads nobody, so long as others work.
+    return "agrees" in outcomes and "differs" not in outcomes
+
+
+def _probes(
+    inputs: dict[str, Tensor], axes: list[Axis], more: Collection[int] = ()
+) -> Iterator[dict[str, Tensor]]:
+    name, dim = axes[0]
+    size = inputs[name].shape[dim]
+    for other in sorted({1, size + 1, 2 * size, *more} - {size}):
+        yield _resized(inputs, axes, other)
 
 
 def _outcome(session: Any, call: Call, inputs: dict[str, Tensor]) -> str:

@@ -138,8 +138,9 @@ def _first_keys(visible: Tensor) -> Tensor:
 
 def _rolled(x: Tensor, starts: Tensor) -> Tensor:
     """`x` with each row turned round, so that it begins at its entry of `starts`."""
-    length = x.shape[-1]
-    return x.gather(-1, ((torch.arange(length, device=x.device) + starts) % length).expand_as(x))
+    places = torch.arange(x.shape[-1], device=x.device) + starts
+    # Torch's ONNX exporter takes a dynamic divisor only as a tensor.
+    return x.gather(-1, (places % torch.full_like(starts, x.shape[-1])).expand_as(x))
 
 
 def attention_layers(model: nn.Module) -> list[nn.Module]:
