@@ -45,11 +45,13 @@ def _fp8(method, part):
     values = weight.float() * scale.view(len(scale), -1, 1)
     if method.static_input_scales:
         return values, Inputs("fp8 static", 448 * float(part("input_scale")))
-    return values, Inputs(f"fp8 {method.input_quant.strategy}")
+    by_token = method.input_quant.strategy == "token"
+    return values, Inputs("fp8 token" if by_token else "fp8 over all experts")
 
 
 def _mxfp8(method, part):
-    return scaled(part("weight"), part("weight_scale")), Inputs("mxfp8")
+    kind = "float" if method.moe.moe_backend == "marlin" else "mxfp8"  # Marlin casts no inputs
+    return scaled(part("weight"), part("weight_scale")), Inputs(kind)
 
 
 def _mxfp4(method, part):
