@@ -129,7 +129,8 @@ class Source:
 
         if Path(self.name).is_dir():
             return
-        steps = [f"{pattern}/*" for pattern in _SUBFOLDERS]
+        # The Hub warns if no file matches, and the config always does.
+        steps = ["config.json", *(f"{pattern}/*" for pattern in _SUBFOLDERS)]
         with suppress(OSError):  # offline, the cache has all that can be had
             for patterns in ({"ignore_patterns": [*_STALE, "*/*"]}, {"allow_patterns": steps}):
                 snapshot_download(self.name, revision=self.folder.name, **patterns)  # type: ignore[call-overload]

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from qat.exporting import runtimes
-from qat.exporting.compressed_tensors.contents import Contents, Values, contents_of
+from qat.exporting.compressed_tensors.contents import Contents, contents_of
 from qat.exporting.compressed_tensors.load_check import check_loads, read_back
+from qat.exporting.compressed_tensors.values import Values
 from qat.exporting.exporter import Draft, Exporter, Request
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight

@@ -94,13 +94,14 @@ class Checkpoint:
         stack = self.key_of(f"{name}.0.{names[0]}.weight").removesuffix(f".0.{names[0]}.weight")
         return [[f"{stack}.{expert}.{leaf}" for leaf in names] for expert in range(count)]
 
-    def inherited_keys(self, written: Iterable[str]) -> list[str]:
+    def inherited(self, written: Iterable[str], device: str) -> dict[str, Tensor]:
         """The source's tensors that the model lacks, such as a vision tower or draft heads."""
         if self.source is None or not self.inherits:
-            return []
+            return {}
         ours = {*written, *self.convert(self._meta_state)}
         owners = {_owner(key) for key in ours}
-        return [key for key in self.source.dtypes if key not in ours and _owner(key) not in owners]
+        others = [key for key in self.source.dtypes if _owner(key) not in owners]
+        return {key: self.source.read(key).to(device) for key in others}
 
     def dtype_of(self, key: str, own: torch.dtype) -> torch.dtype:
         """The dtype in which the source holds a tensor, or would."""

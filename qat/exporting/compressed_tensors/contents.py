@@ -1,8 +1,7 @@
 """All that goes into the folder's safetensors files and its config."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,42 +10,16 @@ from qat.exporting import runtimes
 from qat.exporting.compressed_tensors import gpt_oss, tensors
 from qat.exporting.compressed_tensors.checkpoint import Checkpoint
 from qat.exporting.compressed_tensors.config import quantization_config
-from qat.exporting.compressed_tensors.plan import Plan, Target, expert_names, plan_export
+from qat.exporting.compressed_tensors.floats import with_floats
+from qat.exporting.compressed_tensors.plan import Plan, Target, plan_export
 from qat.exporting.compressed_tensors.schemes import Scheme
 from qat.exporting.compressed_tensors.serving import serving
+from qat.exporting.compressed_tensors.values import Values
 from qat.exporting.exporter import Request
-from qat.exporting.state import ModelState, meta_copy
-from qat.exporting.weights import QuantizedWeight
-from qat.layers.base import WeightPart, quantized_layers
+from qat.layers.base import WeightPart
 from qat.layers.huggingface.kv_cache import KV_CACHE
-from qat_kernels import Cast, Packed, pack
 
 Tensors = dict[str, Tensor]
-
-
-class Values(NamedTuple):
-    """A model's tensors, or stand-ins of their shapes, so that a check needs no weights.
-
-    Attributes:
-        weights: Each cast matrix, with its layer's name and its part of that layer.
-        read: Gives the entry of the state dict that has a key.
-        device: Where they all are.
-    """
-
-    weights: Iterable[tuple[str, WeightPart, Packed]]
-    read: Callable[[str], Tensor]
-    device: str
-
-    @classmethod
-    def of(cls, state: ModelState, weights: Iterable[QuantizedWeight]) -> Self:
-        """The values themselves, on the CPU."""
-        return cls(((x.name, x.part, x.pack_finite()) for x in weights), state.copy, "cpu")
-
-    @classmethod
-    def on_meta(cls, model: Any) -> Self:
-        """Stand-ins on the meta device."""
-        state = model.state_dict()
-        return cls(_meta_weights(model), lambda key: meta_copy(state[key]), "meta")
 
 
 class Contents(NamedTuple):
@@ -78,13 +51,13 @@ def contents_of(request: Request, values: Values) -> Contents:
         gpt_oss.check(model)
         checkpoint = Checkpoint(model, unties_head=False)
         coded = gpt_oss.tensors((f"{name}.{part.name}", x) for name, part, x in values.weights)
-        files, inherited = _with_floats(model, checkpoint, coded, values)
+        files, inherited = with_floats(model, checkpoint, coded, values)
         return Contents(
             checkpoint, files, inherited, gpt_oss.CONFIG, torch.bfloat16, gpt_oss.SERVING
         )
     plan = plan_export(model, request.runtime)
     schemes, coded = _coded(plan, values)
-    files, inherited = _with_floats(model, plan.checkpoint, coded, values)
+    files, inherited = with_floats(model, plan.checkpoint, coded, values)
     quantization = quantization_config(plan, schemes, files)
     dtype, page = _served_dtype(plan), serving(plan, schemes)
     return Contents(plan.checkpoint, files, inherited, quantization, dtype, page, _warning(plan))
@@ -167,55 +140,6 @@ def _check_fused_scales(plan: Plan, found: Tensors) -> None:
             )
 
 
-def _with_floats(
-    model: Any, checkpoint: Checkpoint, coded: Tensors, values: Values
-) -> tuple[Tensors, set[str]]:
-    """`coded` with the model's other tensors and the source's, and the keys of the source's."""
-    state = model.state_dict(keep_vars=True)
-    if lacking := sorted(checkpoint.expected_keys - state.keys()):
-        raise ValueError(f"the model lacks {lacking[0]}, which its config asks for")
-    replaced = set()
-    for name, layer in quantized_layers(model).items():
-        parts = {part.name for part in layer.weight_parts()} if layer.quantizing else ()
-        replaced |= {f"{name}.{leaf}" for leaf in (*parts, *layer.amax_buffers)}
-    stored = checkpoint.source.dtypes if checkpoint.source else {}
-    for key, first in checkpoint.tied.items():
-        if state.get(key) is state.get(first) and checkpoint.key_of(key) not in stored:
-            replaced.add(key)
-    floats = {key: values.read(key) for key in state if key not in replaced}
-    floats = _unstacked(model, checkpoint, floats)
-    for key, x in floats.items():
-        floats[key] = narrowed = x.to(checkpoint.dtype_of(key, x.dtype))
-        if narrowed is not x and not x.is_meta and (narrowed.isinf() & x.isfinite()).any():
-            raise ValueError(f"cannot export {key}: it overflows its source's {narrowed.dtype}")
-    files = coded | floats
-    inherited = {
-        key: checkpoint.source.read(key).to(values.device)
-        for key in checkpoint.inherited_keys(files)
-    }  # type: ignore[union-attr]
-    return {key: _compact(x) for key, x in (files | inherited).items()}, set(inherited)
-
-
-def _compact(x: Tensor) -> Tensor:
-    """safetensors takes no part of a larger tensor."""
-    is_whole = x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes
-    return x if is_whole else x.clone(memory_format=torch.contiguous_format)
-
-
-def _unstacked(model: Any, checkpoint: Checkpoint, floats: Tensors) -> Tensors:
-    """The tensors as the files hold them, with float experts apart where a runtime needs that."""
-    apart: Tensors = {}
-    if model.config.get_text_config().model_type in runtimes.UNSTACKED:
-        for name in {key.rpartition(".")[0] for key in floats if key.endswith("experts.down_proj")}:
-            for (leaf, expert), names in expert_names(
-                name, model.get_submodule(name), checkpoint
-            ).items():
-                rows = floats[f"{name}.{leaf}"][expert].T.chunk(len(names))
-                apart |= {f"{n}.weight": x for n, x in zip(names, rows, strict=True)}
-            del floats[f"{name}.gate_up_proj"], floats[f"{name}.down_proj"]
-    return checkpoint.convert(floats) | apart
-
-
 def _served_dtype(plan: Plan) -> torch.dtype:
     # transformers decodes MX and NVFP4 weights to bf16, and fails in a model of any other dtype.
     if any(x.scheme.weight in ("mxfp8", "mxfp4", "nvfp4") for x in plan.targets.values()):
@@ -232,14 +156,3 @@ def _warning(plan: Plan) -> str:
                 f"and {runtimes.VERSIONS['vllm']} {row.does}"
             )
     return ""
-
-
-def _meta_weights(model: Any) -> Iterator[tuple[str, WeightPart, Packed]]:
-    @cache
-    def packed(shape: torch.Size, cast: Cast) -> Packed:
-        return pack(torch.empty(shape, dtype=torch.float32, device="meta"), cast)
-
-    for name, layer in quantized_layers(model).items():
-        for part in layer.weight_parts() if layer.quantizing else ():
-            shape = part.matrix(meta_copy(getattr(layer, part.name))).shape
-            yield name, part, packed(shape, layer.spec.weight.replace(amax="current"))  # type: ignore[union-attr]

@@ -27,7 +27,7 @@ def serving(plan: Plan, stored: dict[str, Scheme]) -> str:
 def _section(plan: Plan, runtime: str) -> str:
     title = f"### {VERSIONS[runtime]}\n\n"
     rows = {(plan.targets[name].scheme, row) for name, row in plan.behaviours[runtime].items()}
-    facts = "".join(sorted(f"- With {scheme}, it {row.does}.\n" for scheme, row in rows))
+    facts = "".join(sorted(f"- For {scheme}, it {row.does}.\n" for scheme, row in rows))
     facts += f"- It {KV_CACHES[runtime]}.\n" if plan.cached else ""
     outcomes = {row.outcome for _, row in rows}
     if "changed" in outcomes:
