@@ -39,6 +39,7 @@ UNQUANTIZED_CHILDREN = {
     # Latent attention's weights are decoded, and folded into the products around them.
     r".*(Attention|MLA)": ("kv_b_proj",),
     r"(Bert|Roberta|XLMRoberta)Pooler": ("dense",),
+    r"WhisperEncoder": ("conv1", "conv2"),
     r"DogeCDMoE": ("router_gate",),
 }
 

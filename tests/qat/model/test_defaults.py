@@ -2,6 +2,7 @@
 
 import copy
 
+import lightning
 import pytest
 import torch
 import transformers as hf
@@ -35,8 +36,10 @@ def test_an_encoder_of_images_or_speech_is_cast_when_it_is_the_model():
     clip = hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=vision))
     for model in (clip, build("whisper"), build("gemma3").model.vision_tower):
         assert all(
-            why is None or why.startswith(("embedding", "output head", "unsupported"))
-            for why in reasons(qat.prepare(model, "mxfp4")).values()
+            why is None
+            or why.startswith(("embedding", "output head", "unsupported"))
+            or "conv" in name
+            for name, why in reasons(qat.prepare(model, "mxfp4")).items()
         )
 
 
@@ -46,6 +49,34 @@ def test_experts_are_cast_and_their_routers_are_not(name, count):
     assert all(why.startswith("expert router") for n, why in found.items() if n.endswith("router"))
     assert all(why is None for n, why in found.items() if n.endswith("experts"))
     assert sum(why is None for why in found.values()) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("gpt_oss", "model.layers.0.self_attn.o_proj"),
+        ("deepseek_v3", "model.layers.0.self_attn.kv_b_proj"),
+        ("whisper", "model.encoder.conv2"),
+        ("bert", "bert.pooler.dense"),
+    ],
+)
+def test_what_vllm_builds_in_float_stays_so_except_in_an_earlier_checkpoint(name, layer):
+    model = build(name)
+    callback = qat.lightning.QATCallback("fp8", target="")
+    callback.convert(holder := Holder(model))
+    assert "runtimes do not quantize" in reasons(model)[layer]
+
+    state = callback.state_dict()
+    del state["defaults"]
+    (earlier := qat.lightning.QATCallback.from_state(state)).convert(holder)
+    assert reasons(model)[layer] is None
+    assert earlier.state_dict()["defaults"] == 1
+
+
+class Holder(lightning.LightningModule):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
 
 
 @pytest.mark.parametrize("spec", ["mxfp4", "nvfp4", "fp8", "fp8_pretrain"])

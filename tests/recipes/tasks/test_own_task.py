@@ -213,6 +213,17 @@ def test_a_changed_model_folder_exports_only_if_it_gives_the_same_loss():
         main(export)
 
 
+def test_onnx_is_traced_on_the_call_that_predict_makes():
+    import onnxruntime
+
+    settings = ["--spec", "fp8", "--runtime", "onnxruntime", "--steps", "1"]
+    result_of("train", *CLASSIFIER, *settings, out="run")
+    main(["export", "--run", "run", "--recipe", "sentiment:Sentiment", "--out", "out"])
+    inputs = transformers.AutoTokenizer.from_pretrained("out")(["good film"], return_tensors="np")
+    (logits,) = onnxruntime.InferenceSession("out/model.onnx").run(None, dict(inputs))
+    assert logits.shape == (1, 2)
+
+
 def test_a_random_split_gives_training_and_held_out_data_that_do_not_overlap():
     split = "torch.utils.data.random_split(range(100), [80, 20])[not for_training]"
     Path("regression.py").write_text(REGRESSION.replace("Noise()", split))
