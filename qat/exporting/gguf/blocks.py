@@ -96,4 +96,4 @@ def tensor_multiplier(packed: Packed) -> Tensor:
 
 def float_bytes(x: Tensor) -> tuple[str, Tensor]:
     """The name of a float tensor's type, and its bytes."""
-    return _FLOAT_TYPES[x.dtype], x.contiguous().view(torch.uint8)
+    return _FLOAT_TYPES[x.dtype], x.cpu().contiguous().view(torch.uint8)

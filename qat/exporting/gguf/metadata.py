@@ -136,7 +136,8 @@ def _layer_kinds(config: Any, family: Family) -> Metadata:
 
 
 def _rope(config: Any, family: Family, head: int) -> Metadata:
-    rope, metadata = config.rope_parameters, {}
+    rope = config.rope_parameters
+    metadata: Metadata = {}
     if _FULL in rope:
         rope, local = rope[_FULL], rope[_SLIDING]
         _expect(family, f"{_SLIDING}'s rope_type", local["rope_type"], "default")

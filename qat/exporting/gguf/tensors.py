@@ -11,7 +11,7 @@ from torch import Tensor
 from qat.exporting.gguf.blocks import NVFP4, block_bytes, float_bytes, tensor_multiplier
 from qat.exporting.gguf.layout import Slot
 from qat.exporting.state import ModelState
-from qat.exporting.weights import QuantizedWeight
+from qat.exporting.weights import QuantizedWeight, whole
 
 # The matrices that llama.cpp takes in fp32, as it does every vector.
 _FP32 = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")
@@ -33,9 +33,11 @@ def stored_tensors(
     source_dtype: torch.dtype | None,
 ) -> Iterator[Stored]:
     """Fill each slot, from one parameter at a time."""
-    # These go first, so that the embedding is converted while little else is held.
     for key in (key for key in slots if slots[key][0].type is None):
-        yield from (_float(slot, state.copy(key), source_dtype) for slot in slots[key])
+        values = whole(state.tensors[key])  # not a copy: an embedding may be most of a file
+        if not _is_finite(values):
+            raise ValueError(f"cannot export {key}: it holds NaN or Inf")
+        yield from (_float(slot, values, source_dtype) for slot in slots[key])
     for key, parts in groupby(weights, lambda weight: f"{weight.name}.{weight.part.name}"):
         if key in slots:
             yield from _quantized(slots[key], parts, is_stack=state.tensors[key].dim() == 3)
@@ -80,9 +82,13 @@ def _narrowed(x: Tensor, source_dtype: torch.dtype | None) -> Tensor:
     """In 16 bits, if the model was released in them or they lose nothing. Or else in fp32."""
     if x.itemsize == 2:
         return x
-    if source_dtype in _NARROW and (narrow := x.to(source_dtype)).isfinite().all():
+    if source_dtype in _NARROW and _is_finite(narrow := x.to(source_dtype)):
         return narrow
     for dtype in _NARROW:
-        if torch.equal((narrow := x.to(dtype)).to(x.dtype), x):
-            return narrow
+        if all(torch.equal(part.to(dtype).to(x.dtype), part) for part in x.split(256)):
+            return x.to(dtype)
     return x.float()
+
+
+def _is_finite(x: Tensor) -> bool:
+    return bool(torch.stack(x.aminmax()).isfinite().all())

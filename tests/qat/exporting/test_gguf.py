@@ -364,13 +364,14 @@ def vocabulary(tokenizer, folder, **generation):
 
 def test_tokens_have_their_ids_and_types_and_fill_the_embedding(tmp_path):
     tokenizer = sentencepiece(transformers.GemmaTokenizer)
-    tokenizer.add_tokens([AddedToken("▁the", normalized=False)])
+    spaced = min(text for text in tokenizer.get_vocab() if text.startswith("▁t"))
+    tokenizer.add_tokens([AddedToken(spaced, normalized=False)])
     found, kinds = vocabulary(tokenizer, tmp_path), gguf.TokenType
-    for text in ("<unk>", "<0xFF>", "▁the", "<|tool|>", "two wörds"):
+    for text in ("<unk>", "<0xFF>", spaced, "<|tool|>", "two wörds"):
         assert found["tokens"].index(text) == tokenizer.convert_tokens_to_ids(text)
     assert len(set(found["tokens"])) == len(found["scores"]) == VOCABULARY > len(tokenizer)
     types = dict(zip(found["tokens"], found["token_type"], strict=True))
-    assert [types[x] for x in ("<|turn|>", "<think>", "<0x0A>", "▁the", found["tokens"][-1])] == [
+    assert [types[x] for x in ("<|turn|>", "<think>", "<0x0A>", spaced, found["tokens"][-1])] == [
         *(kinds.CONTROL, kinds.USER_DEFINED, kinds.BYTE, kinds.NORMAL, kinds.UNUSED)
     ]
     assert (found["model"], found["add_space_prefix"], found["add_bos_token"]) == ("llama", 0, 1)
