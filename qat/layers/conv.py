@@ -55,7 +55,9 @@ class _QuantConv(_AnyConvolution):
         return self._convolve(product, x, input.dim())
 
 
-class _QuantConvTranspose(_AnyConvolution):
+class TransposedConvLayer(_AnyConvolution):
+    """The quantized forward pass of a transposed convolution."""
+
     def weight_parts(self: Any) -> list[WeightPart]:
         groups = self.groups, -1
         return [WeightPart(view=lambda weight: weight.unflatten(0, groups).movedim(1, -1))]
@@ -109,7 +111,7 @@ class QuantConv3d(_QuantConv, nn.Conv3d):
     """
 
 
-class QuantConvTranspose1d(_QuantConvTranspose, nn.ConvTranspose1d):
+class QuantConvTranspose1d(TransposedConvLayer, nn.ConvTranspose1d):
     """`nn.ConvTranspose1d` on cast operands, with blocks along each group's input channels.
 
     Args:
@@ -122,7 +124,7 @@ class QuantConvTranspose1d(_QuantConvTranspose, nn.ConvTranspose1d):
     """
 
 
-class QuantConvTranspose2d(_QuantConvTranspose, nn.ConvTranspose2d):
+class QuantConvTranspose2d(TransposedConvLayer, nn.ConvTranspose2d):
     """`nn.ConvTranspose2d` on cast operands, with blocks along each group's input channels.
 
     Args:
@@ -135,7 +137,7 @@ class QuantConvTranspose2d(_QuantConvTranspose, nn.ConvTranspose2d):
     """
 
 
-class QuantConvTranspose3d(_QuantConvTranspose, nn.ConvTranspose3d):
+class QuantConvTranspose3d(TransposedConvLayer, nn.ConvTranspose3d):
     """`nn.ConvTranspose3d` on cast operands, with blocks along each group's input channels.
 
     Args:

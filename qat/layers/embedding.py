@@ -144,13 +144,13 @@ class QuantEmbeddingBag(_QuantTable, nn.EmbeddingBag):
         if not self.quantizing:
             return super().forward(input, offsets, per_sample_weights)
         self._limit_norms(input)
-        # Torch pools the gathered rows, each named by its place, with one more for padding.
+        # Torch pools the gathered rows, each named by its place, after one for padding.
         indices, padding = input.reshape(-1), None
         places = torch.arange(indices.shape[0], dtype=input.dtype, device=input.device)
         if self.padding_idx is not None:
-            padding = indices.shape[0]
-            places = torch.where(indices == self.padding_idx, padding, places)
-            indices = nn.functional.pad(indices, (0, 1), value=self.padding_idx)
+            padding = 0
+            places = torch.where(indices == self.padding_idx, padding, places + 1)
+            indices = nn.functional.pad(indices, (1, 0), value=self.padding_idx)
         pooled = nn.functional.embedding_bag(
             places.view(input.shape),
             self._rows(indices),

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from qat.layers.conv import TransposedConvLayer
 from qat.layers.huggingface.other_experts import DenseExpertsLayer, ParallelExpertsLayer
 from qat.model import families
 from qat.model.registry import replacement_for
@@ -63,7 +64,7 @@ def rules_of_first_release(model: nn.Module, spec: Spec | None, rules: Rules) ->
     """`rules`, with those that convert what they did before the defaults followed the runtimes."""
     names = {module: glob.escape(name) for name, module in model.named_modules()}
     converts_to = {module: replacement_for(module) for module in names}
-    new_layers = DenseExpertsLayer, ParallelExpertsLayer
+    new_layers = DenseExpertsLayer, ParallelExpertsLayer, TransposedConvLayer
     missed = [module for module, cls in converts_to.items() if cls and issubclass(cls, new_layers)]
     always = _by_module(_always_in_float(model))
     added = [x for x in _by_module(_served_in_float(model)) if converts_to[x] and x not in always]

@@ -1,7 +1,9 @@
 """Tracing a call into an ONNX graph."""
 
+import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -138,6 +140,17 @@ def _name_dimensions(model: ir.Model) -> None:
             value.shape = ir.Shape([renamed(size) for size in value.shape])
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The passes log a warning for each node that they leave as it is."""
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, ("onnxscript", "onnx_ir")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+@_quietly()
 def _tidied(model: ir.Model) -> ir.Model:
     """Only passes that change no bit. Runtimes fuse the rest when they load the file."""
 

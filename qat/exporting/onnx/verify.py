@@ -37,14 +37,20 @@ class _Uncast(SeesEveryCast):
 def verified_graph(call: Call, weights: Mapping[str, Packed]) -> ir.Model:
     """The graph of a call, with those axes dynamic along which it follows the model."""
     _expected(call, call.examples)  # an example that does not fit raises the model's own error
-    # Code that broadcasts takes a batch of one for a constant.
-    if (batch := _batch_of_one(call.examples)) and _accepts(
-        call, doubled := _resized(call.examples, batch, 2)
-    ):
-        traced = _verified(call, doubled, weights)
-        if traced.ranges.keys() >= set(batch):
+    groups = list(_resizable(call, call.examples))
+    # Code that broadcasts takes a size of one for a constant, so trace with two.
+    ones = [(n, dim) for axes in groups for n, dim in axes if call.examples[n].shape[dim] == 1]
+    while True:
+        inputs = _resized(call.examples, ones, 2)
+        traced = trace(call, inputs, weights, {axis for axes in groups for axis in axes})
+        with tempfile.TemporaryDirectory() as folder:
+            session = _matching_session(save(traced.uncast, Path(folder)), call, inputs)
+            safe = [axes for axes in groups if _follows(session, call, inputs, axes, traced)]
+        # An axis that is fixed must have the example's size.
+        dynamic = [axis for axis in ones if axis in traced.ranges and any(axis in x for x in safe)]
+        if (safe, dynamic) == (groups, ones):
             return traced.model
-    return _verified(call, call.examples, weights).model
+        groups, ones = safe, dynamic
 
 
 def check_file(path: Path, inputs: dict[str, Tensor]) -> None:
@@ -54,18 +60,6 @@ def check_file(path: Path, inputs: dict[str, Tensor]) -> None:
         _run(_session(path), inputs)
     except Exception as error:  # neither library's errors have a narrower base
         raise ValueError(f"onnxruntime cannot run the exported graph: {error}") from error
-
-
-def _verified(call: Call, inputs: dict[str, Tensor], weights: Mapping[str, Packed]) -> Trace:
-    groups = list(_resizable(call, inputs))
-    while True:
-        traced = trace(call, inputs, weights, {axis for axes in groups for axis in axes})
-        with tempfile.TemporaryDirectory() as folder:
-            session = _matching_session(save(traced.uncast, Path(folder)), call, inputs)
-            safe = [axes for axes in groups if _follows(session, call, inputs, axes, traced)]
-        if safe == groups:
-            return traced
-        groups = safe
 
 
 def _resizable(call: Call, inputs: dict[str, Tensor]) -> Iterator[list[Axis]]:
@@ -154,11 +148,6 @@ def _wrong_output(results: list[Any], expected: dict[str, Tensor]) -> str | None
         if not (found - wanted)[~same].norm() <= _TOLERANCE * norm:
             return name
     return None
-
-
-def _batch_of_one(inputs: dict[str, Tensor]) -> list[Axis]:
-    axes = [(name, 0) for name, x in inputs.items() if x.shape[:1] == (1,)]
-    return axes if (next(iter(inputs)), 0) in axes else []
 
 
 def _resized(inputs: dict[str, Tensor], axes: Collection[Axis], size: int) -> dict[str, Tensor]:

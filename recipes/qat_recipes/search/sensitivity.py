@@ -41,7 +41,7 @@ def added_losses(module: TaskModule, batches: list[Any]) -> dict[str, float]:
             loss, count, _ = module.predict(batch)
             grads = torch.autograd.grad(loss, [y for _, y, _ in outputs], materialize_grads=True)
             for (name, _, moved), grad in zip(outputs, grads, strict=True):
-                channels = 1 if isinstance(layers[name], nn.Conv1d | nn.Conv2d | nn.Conv3d) else -1
+                channels = 1 if hasattr(layers[name], "out_channels") else -1
                 totals[name] += float((grad * moved).float().sum(channels).square().sum()) / 2
             terms += float(count)
             outputs.clear()

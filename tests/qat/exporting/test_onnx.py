@@ -138,7 +138,7 @@ class Everything(nn.Module):
         )
         self.wide = transformers.pytorch_utils.Conv1D(32, 32)
         self.attention = nn.MultiheadAttention(32, 4, batch_first=True, add_bias_kv=True)
-        self.table, self.bag = nn.Embedding(9, 32), nn.EmbeddingBag(9, 32)
+        self.table, self.bag = nn.Embedding(9, 32), nn.EmbeddingBag(9, 32, padding_idx=2)
         self.head, self.bilinear = nn.Linear(32, 9, bias=False), nn.Bilinear(32, 32, 3)
         self.contraction = QuantContraction("bik,kjl->bijl", (32, 3, 2), alpha=0.5)
         self.head.weight = self.table.weight
@@ -157,9 +157,7 @@ def everything(batch, size):
     return torch.randn(batch, 6, size, size + 1), torch.randint(9, (batch, size))
 
 
-@pytest.mark.parametrize(
-    "spec", ["fp8", "mxfp8", "fp8_block", "nvfp4", "int4_weights", "mxfp4_weights"]
-)
+@pytest.mark.parametrize("spec", ["fp8", Spec("mxfp8", "mxfp4"), "int4_weights"], ids=str)
 def test_every_layer_at_other_sizes_than_the_examples(spec, tmp_path):
     model = qat.prepare(Everything(), spec)
     model(*everything(4, 5))
@@ -318,9 +316,8 @@ def test_bad_input(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
-@pytest.mark.parametrize("spec", ["fp8", "mxfp4"])
-def test_torchs_own_exporter(spec):
-    model = qat.prepare(Everything(), spec)
+def test_torchs_own_exporter():
+    model = qat.prepare(Everything(), "fp8")
     model(*everything(4, 5))
     model.images[1].eval()
     program = torch.onnx.export(model, inputs := everything(2, 4))

@@ -44,3 +44,13 @@ def test_a_rotated_weight_has_the_codes_of_its_rotation():
     layer = qat.prepare(nn.Linear(64, 8), Spec.preset("mxfp4", hadamard=16))
     (weight,) = qat.quantized_weights(layer)
     assert torch.equal(weight.pack().unpack(), qat.fake_quant(rotate(layer.weight, 16), "mxfp4"))
+
+
+def test_a_transposed_convolution_is_packed_along_what_it_sums(tmp_path):
+    def build():
+        return torch.nn.ConvTranspose2d(80, 6, 3, 2, groups=2)
+
+    layer, x = qat.prepare(build(), "mxfp4"), torch.randn(2, 80, 3, 3)
+    (weight,) = qat.quantized_weights(layer)
+    assert weight.pack().shape == (6 * 9, 40)
+    assert torch.equal(qat.load(build(), qat.export(layer, tmp_path, "packed"))(x), layer(x))

@@ -46,6 +46,24 @@ def convolution(spec, layer, x):
     return y if x.dim() == y.dim() else y[0]
 
 
+def transposed(spec, layer, x, output_size=None):
+    """As the gradient of a convolution, one group at a time."""
+    batched, groups = x if x.dim() == layer.weight.dim() else x[None], layer.groups
+    shape = layer(x, output_size).shape[2 - layer.weight.dim() :]
+    weights = q(torch.stack(layer.weight.chunk(groups)), spec.weight, 1)
+    gradient = getattr(nn.grad, f"conv{len(shape)}d_input")
+    parts = [
+        gradient(
+            (len(part), weight.shape[1], *shape),
+            *(weight, q(part, spec.input, 1)),
+            *(layer.stride, layer.padding, layer.dilation),
+        )
+        for part, weight in zip(batched.chunk(groups, 1), weights, strict=True)
+    ]
+    y = q(torch.cat(parts, 1) + layer.bias.view(-1, *[1] * len(shape)), spec.output, 1)
+    return y if x.dim() == y.dim() else y[0]
+
+
 def lookup(spec, layer, *inputs):
     return q(
         torch.func.functional_call(layer, {"weight": q(layer.weight, spec.weight)}, inputs),
@@ -88,6 +106,21 @@ CASES = {
         partial(nn.Conv3d, 6, 2, 2, dilation=2, bias=False),
         lambda: [torch.randn(1, 6, 4, 5, 4)],
         convolution,
+    ),
+    "transposed 1d, unbatched, to a size": (
+        partial(nn.ConvTranspose1d, 6, 4, 3, 3, dilation=2),
+        lambda: [torch.randn(6, 5), [19]],
+        transposed,
+    ),
+    "transposed 2d": (
+        partial(nn.ConvTranspose2d, 12, 10, 3, (2, 1), (1, 0), (1, 0), groups=2),
+        lambda: [torch.randn(2, 12, 4, 3)],
+        transposed,
+    ),
+    "transposed 3d": (
+        partial(nn.ConvTranspose3d, 5, 2, 2, 2),
+        lambda: [torch.randn(1, 5, 2, 3, 2)],
+        transposed,
     ),
     "embedding": (
         partial(nn.Embedding, 9, 20, padding_idx=2, scale_grad_by_freq=True),
@@ -172,8 +205,9 @@ def test_a_rotation_applies_to_both_operands(width, gradient):
     assert_close(results(rotated, x), results(Defined(original, definition), x))
 
 
-def test_a_rotation_cancels_in_a_grouped_convolution():
-    original, x = nn.Conv2d(12, 6, 3, groups=2), torch.randn(2, 12, 5, 5)
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_rotation_cancels_in_a_grouped_convolution(kind):
+    original, x = kind(12, 6, 3, groups=2), torch.randn(2, 12, 5, 5)
     fine = Cast(qat.Format(8, 21, specials="ieee"), hadamard=4)
     rotated = qat.prepare(
         copy.deepcopy(original),

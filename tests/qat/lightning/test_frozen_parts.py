@@ -172,6 +172,22 @@ def test_a_run_of_version_1_resumes_with_its_teacher_quantized(tmp_path):
     assert converted(resumed) == converted(load_from_checkpoint(Taught, path)) == STUDENT | TEACHER
 
 
+def test_a_run_from_before_transposed_convolutions_keeps_them_in_float(tmp_path):
+    class Decoding(Taught):
+        def __init__(self):
+            super().__init__()
+            self.up = nn.ConvTranspose1d(4, 4, 2)
+
+    path = tmp_path / "a.ckpt"
+    fit(Decoding(), QATCallback("mxfp8"), save=path)
+    assert converted(load_from_checkpoint(Decoding, path)) == STUDENT | {"up"}
+    stored = torch.load(path)
+    del stored["callbacks"]["QATCallback"]["defaults"]
+    torch.save(stored, path)
+    trainer(QATCallback("mxfp8"), steps=2).fit(resumed := Decoding(), DATA, ckpt_path=path)
+    assert converted(resumed) == converted(load_from_checkpoint(Decoding, path)) == STUDENT
+
+
 @pytest.mark.parametrize("weights_only", [False, True])
 @pytest.mark.parametrize(("spec", "target"), [("mxfp4", None), ("mxfp4", "net"), ("fp8", "net.2")])
 def test_a_float_module_refuses_a_checkpoint_and_names_our_loader(

@@ -230,7 +230,10 @@ def test_a_model_must_be_a_module(function):
 
 
 def test_verify_sees_composite_operators_in_inference_mode():
-    model = qat.prepare(nn.Sequential(nn.Linear(4, 4), nn.ConvTranspose1d(4, 4, 1)), "mxfp4")
+    class Unknown(nn.ConvTranspose1d):
+        pass
+
+    model = qat.prepare(nn.Sequential(nn.Linear(4, 4), Unknown(4, 4, 1)), "mxfp4")
     with torch.inference_mode():
         assert [p.weight for p in qat.verify(model, torch.randn(4, 4)).float_products] == [
             "1.weight"

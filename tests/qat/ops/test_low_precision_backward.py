@@ -99,28 +99,36 @@ def test_a_rotation_over_a_ragged_number_of_tokens_still_cancels():
     assert_close(actual, results(qat.restore(layer), x), atol=0.03, rtol=0.01)
 
 
+def by_group(t, cast, dim):
+    return torch.cat([fake_quant(part, cast, dim) for part in t.chunk(2, dim)], dim)
+
+
+def by_position(t, cast):
+    return torch.stack(
+        [fake_quant(channel.flatten(), cast).view_as(channel) for channel in t.unbind(1)], 1
+    )
+
+
 def test_a_convolutions_gradients_are_cast_along_what_they_sum():
     cast = Cast("e2m1", 4, "e8m0")
     layer = layers.QuantConv2d(6, 10, 3, groups=2, bias=False, spec=Spec(cast, cast, cast))
     x, grad = torch.randn(2, 6, 5, 5, requires_grad=True), torch.randn(2, 10, 3, 3)
     layer(x).backward(grad)
+    summed = by_group(layer.weight, cast, 0), by_group(grad, cast, 1)
+    assert_close(x.grad, nn.grad.conv2d_input(x.shape, *summed, groups=2))
+    summed = by_position(x, cast), layer.weight.shape, by_position(grad, cast)
+    assert_close(layer.weight.grad, nn.grad.conv2d_weight(*summed, groups=2))
 
-    def by_group(t, dim):
-        return torch.cat([fake_quant(part, cast, dim) for part in t.chunk(2, dim)], dim)
 
-    def by_position(t):
-        return torch.stack(
-            [fake_quant(channel.flatten(), cast).view_as(channel) for channel in t.unbind(1)], 1
-        )
-
-    assert_close(
-        x.grad,
-        nn.grad.conv2d_input(x.shape, by_group(layer.weight, 0), by_group(grad, 1), groups=2),
-    )
-    assert_close(
-        layer.weight.grad,
-        nn.grad.conv2d_weight(by_position(x), layer.weight.shape, by_position(grad), groups=2),
-    )
+def test_a_transposed_convolutions_gradients_are_cast_along_what_they_sum():
+    cast = Cast("e2m1", 4, "e8m0")
+    layer = layers.QuantConvTranspose2d(6, 10, 3, 2, groups=2, spec=Spec(cast, cast, cast))
+    x, grad = torch.randn(2, 6, 3, 3, requires_grad=True), torch.randn(2, 10, 7, 7)
+    layer(x).backward(grad)
+    summed = by_group(grad, cast, 1), fake_quant(layer.weight, cast, 1)
+    assert_close(x.grad, nn.functional.conv2d(*summed, stride=2, groups=2))
+    summed = by_position(grad, cast), layer.weight.shape, by_position(x, cast)
+    assert_close(layer.weight.grad, nn.grad.conv2d_weight(*summed, stride=2, groups=2))
 
 
 def test_a_bilinear_layers_gradients_are_cast_along_what_they_sum():
