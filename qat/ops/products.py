@@ -150,6 +150,8 @@ class Convolution(Product):
     def unfold(self, role: str, x: Tensor) -> tuple[Tensor, int]:
         if role in SUMS_BATCH:
             return x.transpose(0, 1).flatten(1), 1
+        if self.groups == 1:
+            return x, int(role != self._sums_first)
         if role in _WEIGHTS:
             return x.unflatten(0, (self.groups, -1)) if role == self._sums_first else x, 1
         return x.unflatten(1, (self.groups, x.shape[1] // self.groups)), 2
@@ -157,6 +159,8 @@ class Convolution(Product):
     def fold(self, role: str, unfolded: Tensor, like: Tensor) -> Tensor:
         if role in SUMS_BATCH:
             return unfolded.unflatten(1, (len(like), *like.shape[2:])).transpose(0, 1)
+        if self.groups == 1:
+            return unfolded
         if role in _WEIGHTS:
             return unfolded.flatten(0, 1) if role == self._sums_first else unfolded
         return unfolded.flatten(1, 2)

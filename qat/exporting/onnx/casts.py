@@ -37,11 +37,15 @@ def fake_quant(
         return blocks.join(op.Mul(_rounded(op, scaled, plan.grid), decode))
     if layout and cast.block != "row":
         decode = op.Squeeze(decode, blocks.axes)
-    if plan.scale == "e8m0" or plan.half_scale:
-        codes = op.QuantizeLinear(x, decode, output_dtype=element, **layout)
-    else:
+    divisor, cut = decode, layout
+    if not (plan.scale == "e8m0" or plan.half_scale):
         # These casts multiply by a reciprocal, which rounds some values unlike a division.
-        codes = op.QuantizeLinear(blocks.join(scaled), 1.0, output_dtype=element)
+        x, divisor, cut = blocks.join(scaled), 1.0, {}
+    if not layout:
+        # If a product feeds a QuantizeLinear, onnxruntime rounds its bias and any float weight to
+        # integers. It would fold a multiplication away first, but not this.
+        x = op.Min(x, FP32_MAX)
+    codes = op.QuantizeLinear(x, divisor, output_dtype=element, **cut)
     return op.DequantizeLinear(codes, decode, **layout)
 
 

@@ -181,10 +181,24 @@ def test_fp8_uses_the_standard_operators_and_a_stored_amax_is_not_measured(tmp_p
     qat.calibrate(model, [x := torch.randn(4, 32)])
     exported(model, tmp_path, x)
     nodes = onnx.load(tmp_path / "model.onnx").graph.node
-    layer = ["Mul", "QuantizeLinear", "DequantizeLinear", "DequantizeLinear", "Gemm"]
+    layer = ["Mul", "Min", "QuantizeLinear", "DequantizeLinear", "DequantizeLinear", "Gemm"]
     assert [node.op_type for node in nodes] == [*layer, "Relu", *layer]
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
     assert "| input | `input` | float32 | `[batch,32]` |" in (tmp_path / "README.md").read_text()
+
+
+def test_onnxruntime_does_not_quantize_what_lies_between_two_casts(tmp_path):
+    def build():
+        convolutions = nn.Conv2d(32, 32, 1), nn.Conv2d(32, 16, 1, groups=2), nn.MaxPool2d(2)
+        return nn.Sequential(*convolutions, nn.Flatten(), mlp(64))
+
+    static = Cast.preset("fp8", amax=3.0), Cast("e4m3fn"), Cast("e4m3fn", "tensor", "e8m0", amax=4)
+    weights = "mxfp4", Cast("int8", "row")
+    model = Each(
+        qat.prepare(build(), Spec(x, weight, output=x)) for x in static for weight in weights
+    )
+    x = torch.randn(2, 32, 4, 4)
+    assert_agree(run(exported(model, tmp_path, x), x), model(x))
 
 
 def test_rotations_output_casts_ties_to_float_and_disabled_layers(tmp_path):
