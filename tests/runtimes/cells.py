@@ -21,6 +21,7 @@ PRESETS = (
     *("fp8_weights", "mxfp4_weights", "nvfp4_weights", "int4_weights"),
 )
 FORMATS = (*PRESETS, "mixed", "head", "kv_cache")
+NOT_IN_VLLM = ("t5", "jamba")  # not even in float
 # The command that a README gives for each runtime that serves its folder.
 _COMMANDS = {"vllm": "vllm serve", "transformers": "from_pretrained("}
 
@@ -144,6 +145,9 @@ def check_cell(subject, format, runtimes=RUNTIMES):
         command = next((line for line in readme.splitlines() if _COMMANDS["vllm"] in line), "")
         options = options_of(command) | {"mxfp4_rule": "rceil" if asked == "vllm" else "even"}
         for runtime in loaders:
+            if runtime == "vllm" and subject.name in NOT_IN_VLLM:
+                outcomes[asked, runtime] = "fails"
+                continue
             seen = runtime, key, command if runtime == "vllm" else "", _contents(folder)
             if seen not in loaded:
                 try:

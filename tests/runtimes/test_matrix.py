@@ -10,8 +10,9 @@ from itertools import cycle
 import pytest
 
 from qat.model import families
-from runtimes.cells import FORMATS, RUNTIMES, Subject, check_cell
+from runtimes.cells import FORMATS, NOT_IN_VLLM, RUNTIMES, Subject, check_cell
 from runtimes.comparison import Trained
+from runtimes.served import LoadError
 from support import architectures
 from support.architectures import ARCHITECTURES
 
@@ -21,7 +22,6 @@ STACKED_EXPERTS = (
     *("qwen3_moe", "qwen2_moe", "mixtral", "deepseek_v3", "olmoe", "glm4_moe", "granite_moe"),
     *("qwen3_next", "jamba", "qwen3_5_moe"),
 )
-NOT_IN_VLLM = ("t5", "jamba")
 
 
 def all_but(*formats):
@@ -105,3 +105,9 @@ def test_vllm_fuses_only_the_siblings_that_we_know_of(name, subjects, vllm):
     assert any(held)
     for fused in (layers for layers in held if len(layers) > 1):
         assert any(fused <= group for group in known), fused
+
+
+@pytest.mark.parametrize("name", NOT_IN_VLLM)
+def test_vllm_fails_loudly_on_what_it_lacks(name, subjects, vllm):
+    with pytest.raises(LoadError):
+        subjects(name).in_float("vllm")
