@@ -36,6 +36,9 @@ UNQUANTIZED_CHILDREN = {
         *("input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
     ),
     r"Inkling2\w*(Projection|PositionBias)": ("linear", "gate_proj"),
+    # Latent attention's weights are decoded, and folded into the products around them.
+    r".*(Attention|MLA)": ("kv_b_proj",),
+    r"(Bert|Roberta|XLMRoberta)Pooler": ("dense",),
     r"DogeCDMoE": ("router_gate",),
 }
 
@@ -43,6 +46,20 @@ UNQUANTIZED_CHILDREN = {
 def float_by_default(model: nn.Module) -> dict[nn.Module, str]:
     """The layers that deployment expects in float, each with what it is."""
     return _by_module([*_served_in_float(model), *_always_in_float(model)])
+
+
+def towers(model: nn.Module) -> list[nn.Module]:
+    """Find the parts of a multimodal language model that text does not reach.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        Its vision and audio towers and their projectors. One may lie within another.
+    """
+    models = list(filter(_is_language_model, families.pretrained_models(model)))
+    heads = [pretrained.get_output_embeddings() for pretrained in models]
+    return [part for pretrained in models for part in _towers(pretrained) if part not in heads]
 
 
 def rules_of_first_release(model: nn.Module, spec: Spec | None, rules: Rules) -> Rules:
@@ -86,7 +103,7 @@ def _served_in_float(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         if _is_language_model(pretrained):
             convolutions = (m for m in pretrained.modules() if isinstance(m, nn.Conv1d))
             yield from ((_UNQUANTIZED, convolution) for convolution in convolutions)
-            yield from ((_TOWER, part) for part in _towers(pretrained))
+    yield from ((_TOWER, part) for part in towers(model))
 
 
 def _is_language_model(pretrained: Any) -> bool:

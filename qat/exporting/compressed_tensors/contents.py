@@ -30,21 +30,23 @@ class Values(NamedTuple):
     Attributes:
         weights: Each cast matrix, with its layer's name and its part of that layer.
         read: Gives the entry of the state dict that has a key.
+        device: Where they all are.
     """
 
     weights: Iterable[tuple[str, WeightPart, Packed]]
     read: Callable[[str], Tensor]
+    device: str
 
     @classmethod
     def of(cls, state: ModelState, weights: Iterable[QuantizedWeight]) -> Self:
         """The values themselves, on the CPU."""
-        return cls(((x.name, x.part, x.pack_finite()) for x in weights), state.copy)
+        return cls(((x.name, x.part, x.pack_finite()) for x in weights), state.copy, "cpu")
 
     @classmethod
     def on_meta(cls, model: Any) -> Self:
         """Stand-ins on the meta device."""
         state = model.state_dict()
-        return cls(_meta_weights(model), lambda key: meta_copy(state[key]))
+        return cls(_meta_weights(model), lambda key: meta_copy(state[key]), "meta")
 
 
 class Contents(NamedTuple):
@@ -98,12 +100,16 @@ def _coded(plan: Plan, values: Values) -> tuple[dict[str, Scheme], Tensors]:
         schemes |= dict.fromkeys(group, scheme)
         recoded |= dict(zip(group, layers, strict=True))
 
-    found, read = {}, cache(values.read)
+    found: Tensors = {}
+    read, input_scales = values.read, {}
     for (name, *key), (part, packed) in packs.items():
         target = plan.targets[name]
         layer = recoded.get(name) or tensors.weight_tensors(packed, target.scheme)
         if (cast := target.layer.spec.input) is not None and cast.amax != "current":
-            layer |= tensors.input_tensors(cast, _input_amax(name, target, part, read))
+            if (name, part.product) not in input_scales:  # which a layer's experts share
+                amax = _input_amax(name, target, part, read)
+                input_scales[name, part.product] = tensors.input_tensors(cast, amax)
+            layer |= {leaf: x.clone() for leaf, x in input_scales[name, part.product].items()}
         names = target.names[tuple(key)]  # type: ignore[index]
         for stored, each in zip(names, tensors.split(layer, len(names)), strict=True):
             found |= {f"{stored}.{leaf}": x for leaf, x in each.items()}
@@ -179,24 +185,33 @@ def _with_floats(
     floats = {key: values.read(key) for key in state if key not in replaced}
     floats = _unstacked(model, checkpoint, floats)
     for key, x in floats.items():
-        floats[key] = narrowed = x.to(checkpoint.dtype_of(key, x.dtype)).contiguous()
+        floats[key] = narrowed = x.to(checkpoint.dtype_of(key, x.dtype))
         if narrowed is not x and not x.is_meta and (narrowed.isinf() & x.isfinite()).any():
             raise ValueError(f"cannot export {key}: it overflows its source's {narrowed.dtype}")
     files = coded | floats
-    inherited = {key: checkpoint.source.read(key) for key in checkpoint.inherited_keys(files)}  # type: ignore[union-attr]
-    return files | inherited, set(inherited)
+    inherited = {
+        key: checkpoint.source.read(key).to(values.device)
+        for key in checkpoint.inherited_keys(files)
+    }  # type: ignore[union-attr]
+    return {key: _compact(x) for key, x in (files | inherited).items()}, set(inherited)
+
+
+def _compact(x: Tensor) -> Tensor:
+    """safetensors takes no part of a larger tensor."""
+    is_whole = x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes
+    return x if is_whole else x.clone(memory_format=torch.contiguous_format)
 
 
 def _unstacked(model: Any, checkpoint: Checkpoint, floats: Tensors) -> Tensors:
     """The tensors as the files hold them, with float experts apart where a runtime needs that."""
-    apart = {}
+    apart: Tensors = {}
     if model.config.get_text_config().model_type in runtimes.UNSTACKED:
         for name in {key.rpartition(".")[0] for key in floats if key.endswith("experts.down_proj")}:
             for (leaf, expert), names in expert_names(
                 name, model.get_submodule(name), checkpoint
             ).items():
                 rows = floats[f"{name}.{leaf}"][expert].T.chunk(len(names))
-                apart |= {f"{n}.weight": x.contiguous() for n, x in zip(names, rows, strict=True)}
+                apart |= {f"{n}.weight": x for n, x in zip(names, rows, strict=True)}
             del floats[f"{name}.gate_up_proj"], floats[f"{name}.down_proj"]
     return checkpoint.convert(floats) | apart
 
