@@ -56,7 +56,9 @@ def _mxfp8(method, part):
 
 def _mxfp4(method, part):
     packed = part("weight_packed" if isinstance(method, mxfp4.PackedMxfp4MoEMethod) else "weight")
-    return scaled(e2m1(packed), part("weight_scale")), Inputs(kind_of(method.activation_key))
+    kind = kind_of(method.activation_key)
+    # Asked for any FP8 input, Blackwell takes the one kernel that has MXFP8's.
+    return scaled(e2m1(packed), part("weight_scale")), Inputs("mxfp8" if "fp8" in kind else kind)
 
 
 def _nvfp4(method, part):

@@ -61,6 +61,12 @@ def _mx(values, key):
     return Kernel(lambda layer: scaled(values(layer.weight), layer.weight_scale), kind)
 
 
+def _mxfp4(activation_quant_key):
+    if activation_quant_key not in (None, quant_utils.kMxfp4Dynamic):
+        raise ValueError("only Humming's kernels may take FP8 inputs")
+    return _mx(e2m1, activation_quant_key)
+
+
 def _nvfp4_weight(layer):
     return scaled(e2m1(layer.weight), layer.weight_scale) * layer.weight_global_scale
 
@@ -81,7 +87,7 @@ _FACTORIES = {
     "init_mxfp8_linear_kernel": lambda activation_quant_key=quant_utils.kMxfp8Dynamic, **_: _mx(
         torch.Tensor.float, activation_quant_key
     ),
-    "init_mxfp4_linear_kernel": lambda activation_quant_key: _mx(e2m1, activation_quant_key),
+    "init_mxfp4_linear_kernel": _mxfp4,
     "init_nvfp4_linear_kernel": lambda use_a16: Kernel(
         _nvfp4_weight, "float" if use_a16 else "nvfp4"
     ),
