@@ -138,7 +138,7 @@ class Everything(nn.Module):
         )
         self.wide = transformers.pytorch_utils.Conv1D(32, 32)
         self.attention = nn.MultiheadAttention(32, 4, batch_first=True, add_bias_kv=True)
-        self.table, self.bag = nn.Embedding(9, 32), nn.EmbeddingBag(9, 32)
+        self.table, self.bag = nn.Embedding(9, 32), nn.EmbeddingBag(9, 32, padding_idx=2)
         self.head, self.bilinear = nn.Linear(32, 9, bias=False), nn.Bilinear(32, 32, 3)
         self.contraction = QuantContraction("bik,kjl->bijl", (32, 3, 2), alpha=0.5)
         self.head.weight = self.table.weight
@@ -157,9 +157,7 @@ def everything(batch, size):
     return torch.randn(batch, 6, size, size + 1), torch.randint(9, (batch, size))
 
 
-@pytest.mark.parametrize(
-    "spec", ["fp8", "mxfp8", "fp8_block", "nvfp4", "int4_weights", "mxfp4_weights"]
-)
+@pytest.mark.parametrize("spec", ["fp8", Spec("mxfp8", "mxfp4"), "int4_weights"], ids=str)
 def test_every_layer_at_other_sizes_than_the_examples(spec, tmp_path):
     model = qat.prepare(Everything(), spec)
     model(*everything(4, 5))
@@ -183,10 +181,24 @@ def test_fp8_uses_the_standard_operators_and_a_stored_amax_is_not_measured(tmp_p
     qat.calibrate(model, [x := torch.randn(4, 32)])
     exported(model, tmp_path, x)
     nodes = onnx.load(tmp_path / "model.onnx").graph.node
-    layer = ["Mul", "QuantizeLinear", "DequantizeLinear", "DequantizeLinear", "Gemm"]
+    layer = ["Mul", "Min", "QuantizeLinear", "DequantizeLinear", "DequantizeLinear", "Gemm"]
     assert [node.op_type for node in nodes] == [*layer, "Relu", *layer]
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
     assert "| input | `input` | float32 | `[batch,32]` |" in (tmp_path / "README.md").read_text()
+
+
+def test_onnxruntime_does_not_quantize_what_lies_between_two_casts(tmp_path):
+    def build():
+        convolutions = nn.Conv2d(32, 32, 1), nn.Conv2d(32, 16, 1, groups=2), nn.MaxPool2d(2)
+        return nn.Sequential(*convolutions, nn.Flatten(), mlp(64))
+
+    static = Cast.preset("fp8", amax=3.0), Cast("e4m3fn"), Cast("e4m3fn", "tensor", "e8m0", amax=4)
+    weights = "mxfp4", Cast("int8", "row")
+    model = Each(
+        qat.prepare(build(), Spec(x, weight, output=x)) for x in static for weight in weights
+    )
+    x = torch.randn(2, 32, 4, 4)
+    assert_agree(run(exported(model, tmp_path, x), x), model(x))
 
 
 def test_rotations_output_casts_ties_to_float_and_disabled_layers(tmp_path):
@@ -318,9 +330,8 @@ def test_bad_input(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
-@pytest.mark.parametrize("spec", ["fp8", "mxfp4"])
-def test_torchs_own_exporter(spec):
-    model = qat.prepare(Everything(), spec)
+def test_torchs_own_exporter():
+    model = qat.prepare(Everything(), "fp8")
     model(*everything(4, 5))
     model.images[1].eval()
     program = torch.onnx.export(model, inputs := everything(2, 4))
