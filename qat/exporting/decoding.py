@@ -140,8 +140,6 @@ def check_method(config: dict[str, Any]) -> None:
         raise ValueError("its weights are rotated (transform_config), which qat cannot undo")
     if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ValueError(f"its weights are stored as {sparse}, which qat cannot decode")
-    if config.get("quantization_status", "compressed") != "compressed":
-        raise ValueError(f"its quantization_status is {config['quantization_status']!r}")
 
 
 def _arguments(bits: int, strategy: str, **more: Any) -> dict[str, Any]:

@@ -56,6 +56,7 @@ def dequantize(
     folder = _fetch(name, "*config.json", MANIFEST, packed.FILE)
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    record: saved.Record | None
     try:
         if manifest.get("format") == "packed":
             model, record = _from_packed(folder, *_class_for(config, model_class))
@@ -64,6 +65,8 @@ def dequantize(
             model, record = _decoded(name, folder, config, model_class, manifest, weights)
     except ValueError as error:
         raise ValueError(f"cannot dequantize {name}: {error}") from None
+    except KeyError as error:
+        raise ValueError(f"cannot dequantize {name}: its config or files lack {error}") from None
     model.requires_grad_(not frozen)
     saved.forget(model)
     if record is not None:

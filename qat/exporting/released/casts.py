@@ -90,7 +90,7 @@ def _spec(decoder: Decoder, name: str) -> Spec:
         return Spec.preset("mxfp4_weights")
     scales: Any = decoder.part(name, "weight_scale", "weight_scale_inv")
     weight, inputs = _cast(group["weights"]), group.get("input_activations")
-    if weight.format.name.startswith("int") and isinstance(weight.block, int):
+    if group["weights"]["type"] == "int" and isinstance(weight.block, int):
         weight = weight.replace(scale=_SCALE_NAMES.get(scales.dtype, "fp32"))
     if decoder.part(name, "weight_g_idx") is not None:
         raise ValueError("its groups are reordered (weight_g_idx)")

@@ -182,6 +182,9 @@ def _trained(
         settings.prepare(module.model)
     else:
         earlier.convert(module)
+        # It also converted some layers whose weight their parent reads, so that no cast ran.
+        known = module.state_dict().keys()
+        state = {k: x for k, x in state.items() if k in known or not k.endswith("_amax") or x.any()}
     try:
         module.load_state_dict(state)
     except RuntimeError as error:

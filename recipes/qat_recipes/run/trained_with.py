@@ -46,8 +46,14 @@ def kept_task(settings: Settings, run: Path, is_on_hub: bool) -> Task:
 
 def _has_architecture(name: str, architecture: Any) -> bool:
     try:
-        configs = load_architecture(name), architecture
+        return _shape(load_architecture(name).to_dict()) == _shape(architecture.to_dict())
     except ValueError:
         return False
-    now, then = (x.to_diff_dict() | {"transformers_version": None} for x in configs)
-    return now == then
+
+
+def _shape(config: Any) -> Any:
+    """A config, less what building a model from it and saving it change."""
+    if not isinstance(config, dict):
+        return config
+    incidental = "dtype", "transformers_version", "_name_or_path"
+    return {key: _shape(value) for key, value in config.items() if key not in incidental}

@@ -12,6 +12,7 @@ from qat_recipes.ablation import Study
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 from qat_recipes.run.identity import identity_of
+from qat_recipes.run.trained_with import kept_task
 from qat_recipes.tasks.language.task import LanguageTask
 from support import architectures
 
@@ -119,6 +120,33 @@ def test_pretraining_inherits_no_tensor(command, tmp_path):
     command("train", recipe="pretrain", control=False, **paths, **QUICK)
     export(tmp_path / "run", tmp_path / "out")
     assert not [key for key in load_file(tmp_path / "out/model.safetensors") if "visual" in key]
+
+
+def test_what_a_run_kept_leads_back_to_a_source_that_still_fits(command, tmp_path):
+    paths = checkpoint("qwen3_5", tmp_path / "model")
+    settings = resolve(command("train", **paths, **QUICK)["config"])
+    model = kept_task(settings, tmp_path / "run", is_on_hub=True).build_model()
+    assert model.name_or_path == str(paths["model"])
+    checkpoint("qwen3_5_moe", tmp_path / "model")
+    assert kept_task(settings, tmp_path / "run", is_on_hub=True).weights is None
+
+
+@pytest.mark.parametrize("name", ["gemma3", "llama4_text"])
+def test_a_run_from_before_todays_defaults_exports_what_it_trained(name, command, tmp_path):
+    rules = {"gemma3": {"*.vision_tower.encoder": "fp8"}, "llama4_text": {"*.experts": None}}[name]
+    paths = checkpoint(name, tmp_path / "model")
+    command("train", spec="fp8", rules=json.dumps(rules), **paths, **QUICK)
+    # That release converted these layers with no rule.
+    stored = json.loads((tmp_path / "run/run.json").read_text())
+    stored["config"]["rules"] = {}
+    (tmp_path / "run/run.json").write_text(json.dumps(stored))
+    saved = torch.load(path := tmp_path / "run/checkpoints/step-1.ckpt", weights_only=True)
+    del saved["callbacks"]["QATCallback"]["defaults"]
+    saved["callbacks"]["QATCallback"]["rules"] = {}
+    torch.save(saved, path)
+    cast = export(tmp_path / "run", tmp_path / "out")["specs"]
+    assert len(cast) == 14
+    assert not [layer for layer in cast if "vision" in layer or layer.endswith(".experts")]
 
 
 def test_search_counts_the_scales_of_weight_only_formats(flags, tmp_path):
