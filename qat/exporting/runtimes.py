@@ -43,6 +43,7 @@ class Behaviour(NamedTuple):
 
 _FP8, _BLOCKS = "fp8_tensor fp8_row", "fp8_block fp8_block_e8m0"
 _RUNS, _MXFP4 = "fp8_128 fp8_128_e8m0", "mxfp4_even mxfp4_rceil"
+_NO_PLACE = "has no place for the stored scale of those inputs"
 _IN_FLOAT = "leaves inputs in float on every GPU"
 _FROM_ADA = "casts inputs as trained on Ada, Hopper and Blackwell, and not at all on Ampere"
 _ON_BLACKWELL = "casts inputs as trained on Blackwell, and not at all on earlier GPUs"
@@ -62,6 +63,8 @@ BEHAVIOURS = {
                   "takes one amax over the inputs of all experts"),
         Behaviour("experts", _FP8, "*", "fails",
                   "takes FP8 experts only with inputs that are scaled as their weights are"),
+        Behaviour("*", f"{_FP8} {_BLOCKS} mxfp8 mxfp4", "nvfp4", "fails", _NO_PLACE),
+        Behaviour("*", "mxfp8 mxfp4", "fp8_static", "fails", _NO_PLACE),
         Behaviour("*", f"{_FP8} {_BLOCKS} mxfp4 nvfp4 int4 int8", "float", "served", _IN_FLOAT),
         Behaviour("*", _FP8, "fp8_static fp8_row", "served", _FROM_ADA),
         Behaviour("*", _FP8, "*", "changed", "casts those inputs to FP8, token by token"),
@@ -71,7 +74,7 @@ BEHAVIOURS = {
         Behaviour("*", "fp8_block_e8m0", _RUNS, "served",
                   "gives inputs power-of-two scales under DeepGEMM (Hopper, Blackwell) and fp32 "
                   "scales without it, and does not cast them on Ampere"),
-        Behaviour("*", _BLOCKS, "fp8_static", "fails", "has no static inputs for 128×128 blocks"),
+        Behaviour("linear", _BLOCKS, "fp8_static", "fails", _NO_PLACE),
         Behaviour("*", _BLOCKS, "*", "changed", "casts those inputs to FP8 in runs of 128"),
         Behaviour("linear", "mxfp8", "float", "served", _MX_DEFAULT,
                   flag="""--quantization-config '{"linear": {"activation": null}}'"""),
@@ -82,7 +85,8 @@ BEHAVIOURS = {
         Behaviour("*", "mxfp4", "mxfp4_even", "served",
                   "casts inputs with the `rceil` rule, not `even`, on Blackwell; as trained under "
                   "Quark's emulation; and not at all on earlier GPUs"),
-        Behaviour("*", "mxfp4", "*", "changed", "casts those inputs to MXFP4 on most GPUs"),
+        Behaviour("experts", "mxfp4", "mxfp8", "served", _ON_BLACKWELL),
+        Behaviour("*", "mxfp4", "*", "changed", "casts those inputs to MXFP4 or MXFP8"),
         Behaviour("*", "nvfp4", "nvfp4", "served", _ON_BLACKWELL),
         Behaviour("*", "*", "*", "fails", "has no method for that pair"),
     ),
@@ -113,10 +117,22 @@ VLLM_LAYERS = {
 }
 # The families whose layers vLLM does not find by name, so that all must have one scheme.
 VLLM_OWN_NAMES = ("bert", "roberta", "xlm-roberta", "whisper")
+# The families that vLLM has dropped or never had, beside encoder-decoders other than Whisper.
+VLLM_LACKS = ("dbrx", "falcon_mamba", "jamba", "mamba")
+# The families whose attention it builds with no place for the scales of a cache.
+VLLM_FLOAT_CACHES = ("bailing_moe", "lfm2", "lfm2_moe", "plamo3", "step3_text", "zamba2")
+# The families in which it has been seen to load a cast head. Some others take the embedding for
+# it, or overwrite the embedding with its codes, and raise nothing.
+VLLM_CAST_HEADS = (
+    *("deepseek_v3", "falcon", "gemma3_text", "glm4", "glm4_moe", "gpt_neox", "granite"),
+    *("granitemoe", "llama", "llama4_text", "mistral", "mixtral", "nemotron_h", "olmo2", "olmoe"),
+    *("phi", "phi3", "qwen2", "qwen2_5_vl_text", "qwen2_moe", "qwen3", "qwen3_5_moe_text"),
+    *("qwen3_5_text", "qwen3_moe", "qwen3_vl_text", "starcoder2"),
+)
 # What each does with the scales of an FP8 cache.
 KV_CACHES = {
-    "vllm": "keeps its KV cache in FP8, with the trained scales",
-    "transformers": "casts keys and values to FP8 with the trained scales, and keeps them in float",
+    "vllm": "stores keys and values so, with the trained scales",
+    "transformers": "casts keys and values with the trained scales, and stores them in float",
 }
 # The families whose experts transformers loads as linear layers, whether or not they are in float.
 UNSTACKED = ("llama4_text",)

@@ -11,9 +11,10 @@ from qat.exporting.compressed_tensors import gpt_oss, tensors
 from qat.exporting.compressed_tensors.checkpoint import Checkpoint
 from qat.exporting.compressed_tensors.config import quantization_config
 from qat.exporting.compressed_tensors.floats import with_floats
-from qat.exporting.compressed_tensors.plan import Plan, Target, plan_export
+from qat.exporting.compressed_tensors.plan import Plan, plan_export
 from qat.exporting.compressed_tensors.schemes import Scheme
 from qat.exporting.compressed_tensors.serving import serving
+from qat.exporting.compressed_tensors.targets import Target
 from qat.exporting.compressed_tensors.values import Values
 from qat.exporting.exporter import Request
 from qat.layers.base import WeightPart
@@ -149,10 +150,10 @@ def _served_dtype(plan: Plan) -> torch.dtype:
 
 
 def _warning(plan: Plan) -> str:
-    for name, row in plan.behaviours["vllm"].items() if plan.runtime is None else ():
+    for name, what, row in plan.verdicts["vllm"] if plan.runtime is None else ():
         if row.outcome == "fails":
             return (
-                f"only transformers can load this export: {name} has {plan.targets[name].scheme}, "
+                f"only transformers can load this export: {name} has {what}, "
                 f"and {runtimes.VERSIONS['vllm']} {row.does}"
             )
     return ""

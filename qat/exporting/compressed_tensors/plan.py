@@ -1,41 +1,18 @@
 """Each layer's scheme and names, and what each runtime will do with it. No weight is read."""
 
-import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from qat.exporting import runtimes
 from qat.exporting.compressed_tensors.checkpoint import Checkpoint
-from qat.exporting.compressed_tensors.schemes import Scheme, input_widths, scheme_of
-from qat.exporting.runtimes import Behaviour
-from qat.exporting.state import meta_copy
+from qat.exporting.compressed_tensors.schemes import input_widths, scheme_of
+from qat.exporting.compressed_tensors.targets import BLOCK_ROWS, Target, refusal
+from qat.exporting.compressed_tensors.verdicts import Verdict, check_verdicts, verdicts_on
 from qat.layers.base import quantized_layers
 from qat.layers.huggingface.conv1d import TransposedLinearLayer
 from qat.layers.huggingface.experts import ExpertsLayer
 from qat.layers.huggingface.kv_cache import KV_CACHE_SPECS, QuantKVCache
 from qat.layers.linear import LinearLayer
 from qat.model import families
-
-_BLOCK_ROWS = 128
-
-
-class Target(NamedTuple):
-    """One quantized layer.
-
-    Attributes:
-        layer: The layer.
-        scheme: Its casts.
-        names: For each parameter and expert, the linear layers that the files divide it into.
-    """
-
-    layer: Any
-    scheme: Scheme
-    names: dict[tuple[str, int], list[str]]
-
-    @property
-    def kind(self) -> str:
-        """As in the table of runtimes."""
-        return "experts" if isinstance(self.layer, ExpertsLayer) else "linear"
 
 
 @dataclass(frozen=True)
@@ -49,7 +26,7 @@ class Plan:
         targets: Its quantized layers, by name.
         cached: The names of the attention layers that cast their keys and values.
         fused: The names of the layers in each group that vLLM fuses, if it may serve the export.
-        behaviours: For each runtime and layer, what becomes of it.
+        verdicts: For each runtime, what becomes of each layer.
     """
 
     model: Any
@@ -58,7 +35,7 @@ class Plan:
     targets: dict[str, Target]
     cached: list[str]
     fused: list[list[str]]
-    behaviours: dict[str, dict[str, Behaviour]]
+    verdicts: dict[str, list[Verdict]]
 
 
 def plan_export(model: Any, runtime: str | None) -> Plan:
@@ -82,19 +59,10 @@ def plan_export(model: Any, runtime: str | None) -> Plan:
         except ValueError as error:
             raise refusal(name, str(error)) from None
     fused = [] if runtime == "transformers" else _fused(model, targets)
-    behaviours = {
-        "vllm": _in_vllm(model, targets, fused),
-        "transformers": _in_transformers(model, targets),
-    }
-    _check_behaviours(behaviours, targets, runtime)
-    return Plan(model, runtime, checkpoint, targets, _cached(model), fused, behaviours)
-
-
-def refusal(name: str, reason: str) -> ValueError:
-    """The error for a layer that cannot be exported."""
-    return ValueError(
-        f"cannot export {name} as compressed-tensors: {reason}, or use format='packed'"
-    )
+    cached = _cached(model)
+    verdicts = verdicts_on(model, targets, cached, fused)
+    check_verdicts(verdicts, runtime)
+    return Plan(model, runtime, checkpoint, targets, cached, fused, verdicts)
 
 
 def expert_names(name: str, layer: Any, checkpoint: Checkpoint) -> dict[tuple[str, int], list[str]]:
@@ -129,21 +97,12 @@ def _target(name: str, layer: Any, checkpoint: Checkpoint) -> Target:
             "them in float with a rule"
         )
     target = Target(layer, scheme, expert_names(name, layer, checkpoint))
-    if _has_tiles(target) and layer.has_gate and (rows := _rows(target) // 2) % _BLOCK_ROWS:
+    if layer.has_gate and target.cuts_a_block(rows := target.rows // 2):
         raise ValueError(
             f"the files hold gate and up apart, and their {rows} rows would cut a block of "
-            f"{_BLOCK_ROWS}; give it fp8_row with a rule"
+            f"{BLOCK_ROWS}; give it fp8_row with a rule"
         )
     return target
-
-
-def _has_tiles(target: Target) -> bool:
-    return target.scheme.weight.startswith("fp8_block")
-
-
-def _rows(target: Target) -> int:
-    part = target.layer.weight_parts()[0]
-    return len(part.matrix(meta_copy(getattr(target.layer, part.name))))
 
 
 def _cached(model: Any) -> list[str]:
@@ -171,64 +130,3 @@ def _fused(model: Any, targets: dict[str, Target]) -> list[list[str]]:
                 f"runtimes fuse {group[0]} with its siblings; give their inputs one amax"
             )
     return [group for group in groups if group[0] in targets]
-
-
-def _in_vllm(
-    model: Any, targets: dict[str, Target], fused: list[list[str]]
-) -> dict[str, Behaviour]:
-    found = {name: runtimes.behaviour("vllm", x.kind, *x.scheme) for name, x in targets.items()}
-    for pattern, row in runtimes.VLLM_LAYERS.items():
-        for name, target in targets.items():
-            is_named = re.fullmatch(pattern, f"{model.config.model_type}:{name}")
-            if is_named and row.covers(target.kind, *target.scheme):
-                found[name] = _unless_worse(found[name], row.outcome, row.does)
-    for name in (name for group in fused for name in group[:-1]):
-        if _has_tiles(targets[name]) and (rows := _rows(targets[name])) % _BLOCK_ROWS:
-            does = f"fuses this layer with the next, and its {rows} outputs would cut a block"
-            found[name] = _unless_worse(found[name], "fails", does)
-    return found
-
-
-def _in_transformers(model: Any, targets: dict[str, Target]) -> dict[str, Behaviour]:
-    kind = (
-        "linear" if model.config.get_text_config().model_type in runtimes.UNSTACKED else "experts"
-    )
-    found = {
-        name: runtimes.behaviour("transformers", x.kind if x.kind == "linear" else kind, *x.scheme)
-        for name, x in targets.items()
-    }
-    experts = {name: x.scheme.weight for name, x in targets.items() if x.kind == kind == "experts"}
-    if len(set(experts.values())) > 1:
-        does = "decodes all experts by one scheme, and this model's differ"
-        found |= {name: _unless_worse(found[name], "changed", does) for name in experts}
-    return found
-
-
-def _unless_worse(row: Behaviour, outcome: runtimes.Outcome, does: str) -> Behaviour:
-    return row if row.outcome == "changed" else row._replace(outcome=outcome, does=does)
-
-
-def _check_behaviours(
-    behaviours: dict[str, dict[str, Behaviour]], targets: dict[str, Target], runtime: str | None
-) -> None:
-    serving = [
-        name
-        for name, rows in behaviours.items()
-        if all(x.outcome == "served" for x in rows.values())
-    ]
-    barred: dict[str, tuple[str, ...]]
-    if runtime is not None:
-        barred = {runtime: ("float_inputs", "changed", "fails")}
-    else:
-        # vLLM may fail, which its README then says; the model's own class may not.
-        unserved = () if serving else ("fails",)
-        barred = {"vllm": ("changed", *unserved), "transformers": ("changed", "fails")}
-    for which, outcomes in barred.items():
-        for name, row in behaviours[which].items():
-            if row.outcome in outcomes:
-                other = f"pass runtime={serving[0]!r}, or " if serving else ""
-                raise refusal(
-                    name,
-                    f"it has {targets[name].scheme}, and {runtimes.VERSIONS[which]} {row.does}; "
-                    f"{other}give it another spec or None with a rule",
-                )

@@ -2,7 +2,7 @@
 
 from qat.exporting.compressed_tensors.plan import Plan
 from qat.exporting.compressed_tensors.schemes import Scheme
-from qat.exporting.runtimes import KV_CACHES, VERSIONS
+from qat.exporting.runtimes import VERSIONS
 
 _LOADING = """\
 ```python
@@ -26,9 +26,8 @@ def serving(plan: Plan, stored: dict[str, Scheme]) -> str:
 
 def _section(plan: Plan, runtime: str) -> str:
     title = f"### {VERSIONS[runtime]}\n\n"
-    rows = {(plan.targets[name].scheme, row) for name, row in plan.behaviours[runtime].items()}
-    facts = "".join(sorted(f"- For {scheme}, it {row.does}.\n" for scheme, row in rows))
-    facts += f"- It {KV_CACHES[runtime]}.\n" if plan.cached else ""
+    rows = {(what, row) for _, what, row in plan.verdicts[runtime]}
+    facts = "".join(sorted(f"- For {what}, it {row.does}.\n" for what, row in rows))
     outcomes = {row.outcome for _, row in rows}
     if "changed" in outcomes:
         return f"{title}**Do not use it: it loads this folder as another model.**\n\n{facts}"

@@ -43,6 +43,8 @@ def written(folder, name, spec, rules=None, **options):
         ("qwen3_moe", Spec("fp8_row", "fp8"), [], "does not cast the inputs|scaled as their"),
         ("granite_moe", "mxfp4_weights", ["vllm"], "at random values"),
         ("falcon", "mxfp4", ["vllm"], "FalconForCausalLM could not load"),
+        ("falcon", "fp8_block", [None, "transformers"], "64 outputs would cut a block"),
+        ("t5", "fp8_pretrain", [None, "transformers"], "does not have this architecture"),
         ("gpt_oss", "mxfp4", [], "all its experts in mxfp4_weights"),
     ],
     ids=str,
