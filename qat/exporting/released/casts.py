@@ -46,10 +46,11 @@ def record_of(
             raise ValueError(f"the experts in {name} have different schemes")
         specs[name] = spec = trained.get(name) or trained.get(stored[0]) or each.pop()
         found |= set(stored)
-        if spec.input is not None and spec.input.stores_amax:
+        for role in (role for role, cast in spec.casts.items() if cast.stores_amax):
             for product, names in products.items():
-                largest = torch.stack([_input_amax(decoder, layer) for layer in names]).max()
-                amax[f"{name}.{product}input_amax"] = largest
+                # The files hold no amax but the input's.
+                known = [_input_amax(decoder, layer) for layer in names if role == "input"]
+                amax[f"{name}.{product}{role}_amax"] = max(known, default=torch.zeros(()))
     blocks = {block[0] for name in found if (block := _BLOCK.match(name))}
     if lost := [name for name in decoder.groups.keys() - found if name.startswith(tuple(blocks))]:
         raise ValueError(f"transformers splits or merges {min(lost)} as it loads it")

@@ -13,8 +13,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import qat
 from qat.exporting import RUNTIMES, check_destination, format_for
-from qat.lightning import QATCallback
-from qat_recipes.run import precision, trained_with
+from qat_recipes.run import earlier_defaults, precision, trained_with
 from qat_recipes.run.checkpoints import newest_checkpoint
 from qat_recipes.run.config import MAPPINGS, idle_without_training, recipe_of, resolve
 from qat_recipes.run.exportable import check_runtime
@@ -55,7 +54,7 @@ def export_run(
         is_loaded = format is None or format_for(format, None) == RUNTIMES[settings.runtime]
         runtime = settings.runtime if is_loaded else None
     if identity["command"] == "eval":
-        runner, module = _evaluated(run, settings, identity)
+        runner, module = _evaluated(run, settings, identity, "default_rules" in result)
     else:
         runner, module = _trained(run, settings, identity, result["loss"])
     _export(runner, module, out, format_for(format, runtime), runtime)
@@ -130,7 +129,7 @@ def _precision(trainer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _evaluated(
-    run: Path, settings: Settings, identity: dict[str, Any]
+    run: Path, settings: Settings, identity: dict[str, Any], has_todays_defaults: bool
 ) -> tuple[Runner, TaskModule]:
     runner = Runner(task_for(settings))
     now = fingerprint_of(runner.task)
@@ -144,6 +143,8 @@ def _evaluated(
             "as it is read now",
             file=sys.stderr,
         )
+    if not has_todays_defaults:
+        runner = runner.with_settings(earlier_defaults.settings_of(runner.task))
     return runner, _direct_cast(runner, run)
 
 
@@ -178,7 +179,7 @@ def _trained(
     task = trained_with.kept_task(settings, run, same_files) if use_kept else task_for(settings)
     runner = Runner(task)
     module, state = runner.in_precision(runner.build()), _read_state(checkpoint)
-    if (earlier := _callback_of_first_release(checkpoint)) is None:
+    if (earlier := earlier_defaults.callback_in(checkpoint)) is None:
         settings.prepare(module.model)
     else:
         earlier.convert(module)
@@ -199,14 +200,6 @@ def _trained(
     elif not (same_files or use_kept):
         _check_score(runner, module, losses["qat"], f"the model {settings.model}", run)
     return runner, module
-
-
-def _callback_of_first_release(checkpoint: Path) -> QATCallback | None:
-    """The run's callback, if it converted layers by the default rules that are now replaced."""
-    path = checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint
-    states = torch.load(path, "cpu", weights_only=True, mmap=True).get("callbacks", {})
-    state = next((x for key, x in states.items() if "QATCallback" in key), None)
-    return None if state is None or "defaults" in state else QATCallback.from_state(state)
 
 
 def _check_ties(module: TaskModule, state: dict[str, Any], checkpoint: Path) -> None:

@@ -38,7 +38,8 @@ from qat_recipes.tasks.registry import task_for
 
 # The other keys of result.json, which a metric's name must not take.
 _RESULT_KEYS = (
-    *("config", "versions", "seed", "metric", "loss", "seconds", "continued_from", "as_served"),
+    *("config", "versions", "seed", "metric", "loss", "seconds", "continued_from"),
+    *("default_rules", "as_served"),
     *("recovery", "recovery_interval", "recovery_withheld"),
 )
 
@@ -82,6 +83,7 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
             "config": config | {"out": str(folder)},
             "versions": versions(),
             "seed": settings.seed,
+            "default_rules": 2,  # their edition
             **served,
             **summarise(scores.done, task.is_own_control),
             "seconds": round(time.monotonic() - started, 1),

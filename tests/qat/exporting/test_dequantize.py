@@ -61,7 +61,9 @@ def test_an_export_comes_back_as_the_model_that_was_trained(name, spec, more, tm
 
 def test_the_manifest_says_what_the_config_cannot(tmp_path):
     spec = qat.exporting.spec_for_runtime("mxfp4", "vllm")
-    trained = qat.prepare(llama(), spec, {"*.mlp": "mxfp4_weights"})
+    with_gradients = Spec.preset("fp8").replace(grad_output=Cast("e5m2", "tensor", amax="delayed"))
+    trained = qat.prepare(llama(), spec, {"*.mlp": "mxfp4_weights", "*.o_proj": with_gradients})
+    qat.calibrate(trained, [tokens()])
     folder = qat.export(trained, tmp_path / "out", runtime="vllm")
     assert specs(qat.prepare(dequantize(folder))) == specs(trained)
 

@@ -141,12 +141,20 @@ def test_a_run_from_before_todays_defaults_exports_what_it_trained(name, command
     stored["config"]["rules"] = {}
     (tmp_path / "run/run.json").write_text(json.dumps(stored))
     saved = torch.load(path := tmp_path / "run/checkpoints/step-1.ckpt", weights_only=True)
-    del saved["callbacks"]["QATCallback"]["defaults"]
-    saved["callbacks"]["QATCallback"]["rules"] = {}
+    del saved["callbacks"]["QATCallback[model]"]["defaults"]
+    saved["callbacks"]["QATCallback[model]"]["rules"] = {}
     torch.save(saved, path)
     cast = export(tmp_path / "run", tmp_path / "out")["specs"]
     assert len(cast) == 14
     assert not [layer for layer in cast if "vision" in layer or layer.endswith(".experts")]
+
+
+def test_an_evaluation_from_before_todays_defaults_exports_what_it_scored(command, tmp_path):
+    result = command("eval", **checkpoint("gpt_oss", tmp_path / "model"), **QUICK)
+    assert len(export(tmp_path / "run", tmp_path / "out", "--format", "packed")["specs"]) == 2
+    del result["default_rules"]
+    (tmp_path / "run/result.json").write_text(json.dumps(result))
+    assert len(export(tmp_path / "run", tmp_path / "out", "--format", "packed")["specs"]) == 10
 
 
 def test_search_counts_the_scales_of_weight_only_formats(flags, tmp_path):
