@@ -61,8 +61,8 @@ def test_gathered_rows_are_rows_of_the_cast_table(backend):
     draws, device = random.Random(0), device_of(backend)
     for _ in range(12 if backend == "triton" else 200):
         cast = draw_cast(draws, block=draws.choice([None, "tensor", "row", 7, 32]))
-        if (cast.block, cast.scale_rounding) == ("tensor", "mse"):
-            continue
+        if cast.block == "tensor" and (cast.scale_rounding == "mse" or cast.scale == "e4m3fn"):
+            continue  # the scale follows the whole table, so an embedding casts all of it
         table = torch.randn(50, draws.choice([5, 64, 1100])).to(
             draws.choice([torch.float32, torch.bfloat16])
         )

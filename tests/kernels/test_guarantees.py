@@ -12,7 +12,7 @@ import qat
 from qat import Cast, fake_quant
 from qat_kernels.formats import FORMATS
 from qat_kernels.functional import rotate
-from support import assert_same_bits, assert_same_values, cast_on
+from support import assert_same_bits, assert_same_values, cast_on, device_of
 from support.cases import draw_cast, draw_tensor
 
 randoms = st.integers(0, 2**32).map(random.Random)
@@ -56,7 +56,11 @@ def test_strides_and_the_position_of_dim_do_not_matter(draws):
     )
 
 
-@given(randoms, st.sampled_from([math.nan, math.inf, -math.inf]), st.sampled_from(["fp32", "e8m0"]))
+@given(
+    randoms,
+    st.sampled_from([math.nan, math.inf, -math.inf]),
+    st.sampled_from(["fp32", "e8m0", "e5m7"]),
+)
 def test_a_non_finite_value_takes_its_block_and_no_other(draws, value, scale):
     x, cast = torch.randn(6, 50), draw_cast(draws, block=16, scale=scale)
     expected = fake_quant(x, cast, seed=0)
@@ -264,3 +268,12 @@ def test_the_rotation_is_orthogonal_and_spreads_each_element_evenly(size):
 def test_casting_twice_changes_nothing(element):
     once = fake_quant(torch.randn(16, 64) * 3, Cast(element, 32, "e8m0"))
     assert_same_values(qat.fake_quant(once, Cast(element, 32, "e8m0")), once)
+
+
+def test_a_16_bit_scale_clips_only_past_its_own_largest_value(backend):
+    x = torch.rand(4, 32) * torch.tensor([[1e-7], [0.3], [4e5], [1e6]])
+    x = x.to(device_of(backend)).requires_grad_()
+    cast = Cast("int4", 32, "e5m7", gradient="clipped")
+    (grad,) = torch.autograd.grad(qat.fake_quant(x, cast, backend=backend).sum(), x)
+    assert torch.equal(grad == 0, x > 7 * 65280)
+    assert not grad[3].all()

@@ -14,7 +14,9 @@ BLOCKS = [None, "tensor", "row", 1, 4, 7, 16, 32, 48, 1500, (16, 16), (3, 5), (1
 def draw_cast(random, **fixed):
     element = fixed.pop("format", None) or random.choice([*FORMATS.values(), *CUSTOM])
     block = fixed["block"] if "block" in fixed else random.choice(BLOCKS)
-    scale = fixed.get("scale") or ("fp32" if block is None else random.choice(options.SCALES))
+    # The 16-bit scales share their code, so together they come up as often as each other one.
+    scales = ["fp32", "e8m0", "e4m3fn", random.choice(["fp16", "bf16", "e5m7"])]
+    scale = fixed.get("scale") or ("fp32" if block is None else random.choice(scales))
     rules = {"e4m3fn": [None, "mse"], "e8m0": [None, 1.3, *options.SCALE_RULES]}
     shared = block == "tensor" or scale == "e4m3fn"
     fields = {
