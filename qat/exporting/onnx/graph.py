@@ -1,7 +1,9 @@
 """Tracing a call into an ONNX graph."""
 
+import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -43,9 +45,9 @@ class Trace(NamedTuple):
 
 
 def trace(
-    call: Call, inputs: dict[str, Tensor], weights: Mapping[str, Packed], fixed: Collection[Axis]
+    call: Call, inputs: dict[str, Tensor], weights: Mapping[str, Packed], dynamic: Collection[Axis]
 ) -> Trace:
-    """Trace a call in which each axis is dynamic, unless it is `fixed` or the model fixes it."""
+    """Trace a call in which the `dynamic` axes may have any size, unless the model fixes them."""
     op, operands = Operators(opset21), {}
     readers = {name: WeightReader(op, name, packed) for name, packed in weights.items()}
 
@@ -59,8 +61,8 @@ def trace(
         operands[result] = operand
         return result
 
-    dynamic = [
-        {dim: torch.export.Dim.AUTO for dim in range(x.dim()) if (name, dim) not in fixed}
+    shapes = [
+        {dim: torch.export.Dim.AUTO for dim in range(x.dim()) if (name, dim) in dynamic}
         for name, x in inputs.items()
     ]
     output_names = list(call.outputs(*inputs.values()))
@@ -71,7 +73,7 @@ def trace(
             input_names=list(inputs),
             output_names=output_names,
             opset_version=opset21.version,
-            dynamic_shapes=(tuple(dynamic),),
+            dynamic_shapes=(tuple(shapes),),
             custom_translation_table={stored_weight: read, fake_quant: convert},
             # Its rewrites take a constant that is near one for one, and fold a weight's decoding.
             optimize=False,
@@ -138,6 +140,17 @@ def _name_dimensions(model: ir.Model) -> None:
             value.shape = ir.Shape([renamed(size) for size in value.shape])
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The passes log a warning for each node that they leave as it is."""
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, ("onnxscript", "onnx_ir")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+@_quietly()
 def _tidied(model: ir.Model) -> ir.Model:
     """Only passes that change no bit. Runtimes fuse the rest when they load the file."""
 

@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -38,14 +37,20 @@ class _Uncast(SeesEveryCast):
 def verified_graph(call: Call, weights: Mapping[str, Packed]) -> ir.Model:
     """The graph of a call, with those axes dynamic along which it follows the model."""
     _expected(call, call.examples)  # an example that does not fit raises the model's own error
-    # Code that broadcasts takes a batch of one for a constant.
-    if (batch := _batch_of_one(call.examples)) and _accepts(
-        call, doubled := _resized(call.examples, batch, 2)
-    ):
-        traced = _verified(call, doubled, weights)
-        if traced.ranges.keys() >= set(batch):
+    groups = list(_resizable(call, call.examples))
+    # Code that broadcasts takes a size of one for a constant, so trace with two.
+    ones = [(n, dim) for axes in groups for n, dim in axes if call.examples[n].shape[dim] == 1]
+    while True:
+        inputs = _resized(call.examples, ones, 2)
+        traced = trace(call, inputs, weights, {axis for axes in groups for axis in axes})
+        with tempfile.TemporaryDirectory() as folder:
+            session = _matching_session(save(traced.uncast, Path(folder)), call, inputs)
+            safe = [axes for axes in groups if _follows(session, call, inputs, axes, traced)]
+        # An axis that is fixed must have the example's size.
+        dynamic = [axis for axis in ones if axis in traced.ranges and any(axis in x for x in safe)]
+        if (safe, dynamic) == (groups, ones):
             return traced.model
-    return _verified(call, call.examples, weights).model
+        groups, ones = safe, dynamic
 
 
 def check_file(path: Path, inputs: dict[str, Tensor]) -> None:
@@ -57,16 +62,20 @@ def check_file(path: Path, inputs: dict[str, Tensor]) -> None:
         raise ValueError(f"onnxruntime cannot run the exported graph: {error}") from error
 
 
-def _verified(call: Call, inputs: dict[str, Tensor], weights: Mapping[str, Packed]) -> Trace:
-    fixed: set[Axis] = set()
-    while True:
-        traced = trace(call, inputs, weights, fixed)
-        with tempfile.TemporaryDirectory() as folder:
-            session = _matching_session(save(traced.uncast, Path(folder)), call, inputs)
-            unsafe = set(_unsafe_axes(session, call, inputs, traced.ranges))
-        if not unsafe:
-            return traced
-        fixed |= unsafe
+def _resizable(call: Call, inputs: dict[str, Tensor]) -> Iterator[list[Axis]]:
+    """The groups of axes that the model takes at some other size, if they change together."""
+    sizes = {(name, dim): size for name, x in inputs.items() for dim, size in enumerate(x.shape)}
+    left = [axis for axis, size in sizes.items() if size]
+    while left:
+        first = left[0]
+        equal = [axis for axis in left if sizes[axis] == sizes[first]]
+        aligned = [axis for axis in equal if axis[1] == first[1]]
+        choices = aligned, equal, [first]
+        for axes in (axes for i, axes in enumerate(choices) if axes not in choices[:i]):
+            if any(_accepts(call, probe) for probe in _probes(inputs, axes)):
+                yield axes
+                break
+        left = [axis for axis in left if axis not in axes]
 
 
 def _matching_session(path: Path, call: Call, inputs: dict[str, Tensor]) -> Any:
@@ -82,25 +91,27 @@ def _matching_session(path: Path, call: Call, inputs: dict[str, Tensor]) -> Any:
     return session
 
 
-def _unsafe_axes(
-    session: Any, call: Call, inputs: dict[str, Tensor], ranges: dict[Axis, tuple[float, float]]
-) -> Iterator[Axis]:
+def _follows(
+    session: Any, call: Call, inputs: dict[str, Tensor], axes: list[Axis], traced: Trace
+) -> bool:
     """A trace keeps one side of each branch on a size, so try sizes that may take the other."""
-    by_place, by_size = defaultdict(list), defaultdict(list)
-    for name, dim in ranges:
-        by_place[dim, inputs[name].shape[dim]].append((name, dim))
-        by_size[inputs[name].shape[dim]].append((name, dim))
-    for (_, size), alike in by_place.items():
-        edges = [edge for axis in alike for edge in (ranges[axis][0] - 1, ranges[axis][1] + 1)]
-        sizes = {1, size + 1, 2 * size, *(int(x) for x in edges if 1 <= x <= _LARGEST_PROBE + 1)}
-        for axes in (alike, by_size[size]):  # a model may tie an axis to one in another place
-            probes = (_resized(inputs, axes, other) for other in sorted(sizes - {size}))
-            outcomes = {_outcome(session, call, probe) for probe in probes} - {"model fails"}
-            # An error at some sizes misleads nobody, so long as others work.
-            if "differs" in outcomes or outcomes == {"graph fails"}:
-                yield from axes
-            if outcomes or axes == by_size[size]:
-                break
+    ranges = [traced.ranges[axis] for axis in axes if axis in traced.ranges]
+    if not ranges:
+        return True  # torch has fixed them already
+    edges = [edge for least, greatest in ranges for edge in (least - 1, greatest + 1)]
+    sizes = [int(edge) for edge in edges if 1 <= edge <= _LARGEST_PROBE + 1]
+    outcomes = {_outcome(session, call, probe) for probe in _probes(inputs, axes, sizes)}
+    # An error at some sizes misleads nobody, so long as others work.
+    return "agrees" in outcomes and "differs" not in outcomes
+
+
+def _probes(
+    inputs: dict[str, Tensor], axes: list[Axis], more: Collection[int] = ()
+) -> Iterator[dict[str, Tensor]]:
+    name, dim = axes[0]
+    size = inputs[name].shape[dim]
+    for other in sorted({1, size + 1, 2 * size, *more} - {size}):
+        yield _resized(inputs, axes, other)
 
 
 def _outcome(session: Any, call: Call, inputs: dict[str, Tensor]) -> str:
@@ -137,11 +148,6 @@ def _wrong_output(results: list[Any], expected: dict[str, Tensor]) -> str | None
         if not (found - wanted)[~same].norm() <= _TOLERANCE * norm:
             return name
     return None
-
-
-def _batch_of_one(inputs: dict[str, Tensor]) -> list[Axis]:
-    axes = [(name, 0) for name, x in inputs.items() if x.shape[:1] == (1,)]
-    return axes if (next(iter(inputs)), 0) in axes else []
 
 
 def _resized(inputs: dict[str, Tensor], axes: Collection[Axis], size: int) -> dict[str, Tensor]:
