@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from qat._utils.imports import require
 from qat.exporting.exporter import Draft, Exporter, Request
-from qat.exporting.gguf.blocks import float_bytes
+from qat.exporting.gguf.blocks import NVFP4, BlockType, float_bytes
 from qat.exporting.gguf.families import family_of
 from qat.exporting.gguf.layout import Slot, layout
 from qat.exporting.gguf.metadata import Metadata, model_metadata, rope_divisors
@@ -19,7 +19,7 @@ from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight
 
 FILE = "model.gguf"
-_SERVING = f"""\
+_LLAMA_CPP = f"""\
 With llama.cpp:
 
 ```sh
@@ -27,6 +27,13 @@ llama-cli -m FOLDER/{FILE}     # chat
 llama-server -m FOLDER/{FILE}  # an OpenAI-compatible server
 ```
 
+The file holds the trained codes and scales, so do not quantize it again. Training left activations
+in float. llama.cpp's CPU kernels round the inputs of a quantized matrix to 8 bits, in blocks of 32;
+with BLAS, large batches stay in float outside experts. Its CUDA kernels, which were not run, round
+them to 8 bits too, or on Blackwell to 4 bits in MXFP4 and NVFP4 prompts. It keeps keys and values
+in fp16.
+"""
+_OLLAMA = f"""\
 With Ollama:
 
 ```sh
@@ -34,11 +41,9 @@ echo "FROM FOLDER/{FILE}" > Modelfile
 ollama create my-model && ollama run my-model
 ```
 
-The file holds the trained codes and scales, so do not quantize it again, with `llama-quantize` or
-`ollama create --quantize`. Training left activations in float. llama.cpp's CPU kernels round the
-inputs of a quantized matrix to 8 bits, in blocks of 32; with BLAS, large batches stay in float
-outside experts. By its source, which was not run, its CUDA kernels round them to 8 bits too, or on
-Blackwell to 4 bits for MXFP4 and NVFP4 prompts. It keeps keys and values in fp16.
+Ollama replaces the chat template with the nearest of its own, which may lack a default system
+prompt; `TEMPLATE` and `SYSTEM` in the Modelfile set them. It computes YaRN and Gemma's sliding
+window in its own way.
 """
 
 
@@ -48,6 +53,7 @@ class _Plan(NamedTuple):
     architecture: str
     metadata: Metadata
     slots: dict[str, list[Slot]]
+    types: Counter[BlockType]
     vocabulary: Vocabulary
 
 
@@ -57,9 +63,10 @@ def _plan(request: Request) -> _Plan:
     family = family_of(model)
     metadata = model_metadata(model.get_decoder(), family)
     slots = layout(model, family)
-    if not any(slot.type for found in slots.values() for slot in found):
+    types = Counter(slot.type for found in slots.values() for slot in found if slot.type)
+    if not types:
         raise ValueError("the text model casts no weight; use a spec such as mxfp4_weights")
-    return _Plan(family.architecture, metadata, slots, vocabulary(request.tokenizer, model))
+    return _Plan(family.architecture, metadata, slots, types, vocabulary(request.tokenizer, model))
 
 
 def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:
@@ -80,12 +87,11 @@ EXPORTER = Exporter(("llama.cpp",), _plan, _draft)
 
 def _write(path: Path, name: str, plan: _Plan, tensors: list[Stored]) -> None:
     gguf = require("gguf", "gguf")
-    types = Counter(slot.type for found in plan.slots.values() for slot in found if slot.type)
     metadata = {f"{plan.architecture}.{key}": value for key, value in plan.metadata.items()}
     metadata |= {f"tokenizer.ggml.{key}": value for key, value in plan.vocabulary.metadata.items()}
     with closing(gguf.GGUFWriter(path, plan.architecture)) as writer:
         writer.add_name(name)
-        writer.add_file_type(gguf.LlamaFileType[types.most_common(1)[0][0].file_type])
+        writer.add_file_type(gguf.LlamaFileType[plan.types.most_common(1)[0][0].file_type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in metadata.items():
             if type(value) is int:  # llama.cpp insists on unsigned, which is not the default
@@ -112,4 +118,5 @@ def _serving(plan: _Plan, config: Any, is_part: bool) -> str:
             f"llama.cpp has no sliding window for this model, so the file's context length is the "
             f"window's, {length} tokens. Do not raise it."
         )
-    return "\n".join([_SERVING, *(f"- {note}" for note in notes)]).rstrip() + "\n"
+    ollama = "Ollama 0.24 cannot load NVFP4.\n" if NVFP4 in plan.types else _OLLAMA
+    return "\n".join([_LLAMA_CPP, *(f"{note}\n" for note in notes), ollama])

@@ -10,6 +10,7 @@ from qat.exporting.gguf.families import Family
 
 Metadata = dict[str, Any]
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_OLLAMA_YARN = ("mscale", "mscale_all_dim")  # its Mistral 3 works the magnitude out from these
 
 
 def model_metadata(decoder: Any, family: Family) -> Metadata:
@@ -141,7 +142,8 @@ def _rope(config: Any, family: Family, head: int) -> Metadata:
     if _FULL in rope:
         rope, local = rope[_FULL], rope[_SLIDING]
         _expect(family, f"{_SLIDING}'s rope_type", local["rope_type"], "default")
-        metadata["rope.freq_base_swa"] = float(local["rope_theta"])
+        for key in ("rope.freq_base_swa", "rope.local.freq_base"):  # llama.cpp's, and Ollama's
+            metadata[key] = float(local["rope_theta"])
     kind, share = rope["rope_type"], rope.get("partial_rotary_factor", 1.0)
     _expect(family, "rope_type", kind, *family.rope_types)
     if not (family.is_hybrid or kind == "proportional"):
@@ -152,7 +154,8 @@ def _rope(config: Any, family: Family, head: int) -> Metadata:
         # These share the frequencies among an image's axes. Text has one position on all three.
         metadata["rope.dimension_sections"] = [11, 11, 10, 0]
     if family.architecture == "mistral3":
-        metadata["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
+        for key in ("attention.temperature_scale", "rope.scaling_beta"):  # the second is Ollama's
+            metadata[key] = float(rope["llama_4_scaling_beta"])
     # "dynamic" changes nothing within the context length.
     if kind == "linear":
         metadata |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
@@ -174,6 +177,7 @@ def _yarn(config: Any, family: Family, rope: dict[str, Any]) -> Metadata:
     _, magnitude = ROPE_INIT_FUNCTIONS["yarn"](config)
     return {
         "rope.scaling.type": "yarn",
+        **{f"rope.scaling.{x}": float(rope[x]) for x in _OLLAMA_YARN if rope.get(x)},
         "rope.scaling.factor": float(factor),
         # llama.cpp applies the paper's magnitude by itself, and this on top.
         "rope.scaling.attn_factor": magnitude / (1 + 0.1 * math.log(max(factor, 1))),

@@ -1,6 +1,5 @@
 """A model's weights as the tensors of a GGUF file."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -8,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qat.exporting.gguf.blocks import NVFP4, block_bytes, float_bytes, tensor_multiplier
+from qat._utils.imports import require
+from qat.exporting.gguf.blocks import NVFP4, BlockType, block_bytes, float_bytes, tensor_multiplier
 from qat.exporting.gguf.layout import Slot
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight, whole
@@ -33,6 +33,14 @@ def stored_tensors(
     source_dtype: torch.dtype | None,
 ) -> Iterator[Stored]:
     """Fill each slot, from one parameter at a time."""
+    # Allocated in between the temporaries of packing, these would fragment the heap to twice
+    # their size.
+    blocks = {
+        slot.name: _room(slot, slot.type, state.tensors[key].shape)
+        for key in slots
+        for slot in slots[key]
+        if slot.type is not None
+    }
     for key in (key for key in slots if slots[key][0].type is None):
         values = whole(state.tensors[key])  # not a copy: an embedding may be most of a file
         if not _is_finite(values):
@@ -40,15 +48,21 @@ def stored_tensors(
         yield from (_float(slot, values, source_dtype) for slot in slots[key])
     for key, parts in groupby(weights, lambda weight: f"{weight.name}.{weight.part.name}"):
         if key in slots:
-            yield from _quantized(slots[key], parts, is_stack=state.tensors[key].dim() == 3)
+            yield from _quantized(slots[key], parts, blocks)
+
+
+def _room(slot: Slot, kind: BlockType, shape: torch.Size) -> Tensor:
+    gguf, (*experts, rows, width) = require("gguf", "gguf"), shape
+    own = *experts, rows if slot.rows is None else len(slot.rows), width
+    size = gguf.quant_shape_to_byte_shape(own, gguf.GGMLQuantizationType[kind.name])
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 def _quantized(
-    slots: list[Slot], parts: Iterable[QuantizedWeight], is_stack: bool
+    slots: list[Slot], parts: Iterable[QuantizedWeight], blocks: dict[str, Tensor]
 ) -> Iterator[Stored]:
-    kind = slots[0].type
+    kind, multipliers = slots[0].type, []
     assert kind is not None
-    matrices, multipliers = defaultdict(list), []
     for weight in parts:
         packed = weight.pack()
         # We saturate a code times its scale, where llama.cpp would overflow.
@@ -57,14 +71,15 @@ def _quantized(
         packed = packed.to("cpu")
         data = block_bytes(packed, kind, slots[0].columns)
         for slot in slots:
-            matrices[slot.name].append(data if slot.rows is None else data[slot.rows])
+            rows = data if slot.rows is None else data[slot.rows]
+            blocks[slot.name].view(-1, *rows.shape)[weight.part.expert] = rows
         if kind is NVFP4:
             multipliers.append(tensor_multiplier(packed))
-    for name, found in matrices.items():
-        yield Stored(name, kind.name, torch.stack(found) if is_stack else found[0])
+    for slot in slots:
+        yield Stored(slot.name, kind.name, blocks[slot.name])
         if multipliers:
-            scale = name.removesuffix("weight") + "scale"
-            yield Stored(scale, *float_bytes(torch.cat(multipliers)))
+            name = slot.name.removesuffix("weight") + "scale"
+            yield Stored(name, *float_bytes(torch.cat(multipliers)))
 
 
 def _float(slot: Slot, x: Tensor, source_dtype: torch.dtype | None) -> Stored:

@@ -72,6 +72,8 @@ def vocabulary(tokenizer: Any, model: Any) -> Vocabulary:
         raise ValueError(
             f"the GGUF exporter covers byte-level and SentencePiece BPE, not this {bpe['type']}"
         )
+    if not bpe["merges"]:
+        raise ValueError("the tokenizer has no merges, which llama.cpp needs; pass the model's own")
     steps = (*_steps(source["normalizer"]), *_steps(source["pre_tokenizer"]))
     caveats = []
     if steps[:1] == ("NFC",):
@@ -79,11 +81,14 @@ def vocabulary(tokenizer: Any, model: Any) -> Vocabulary:
         caveats.append("llama.cpp does not normalize Unicode, so give it text in NFC.")
     is_sentencepiece = steps in _ADDS_SPACE and bpe["byte_fallback"] and not bpe["ignore_merges"]
     tokens, types = _tokens(source, model.config.get_text_config().vocab_size, is_sentencepiece)
+    merges = [" ".join(pair) for pair in bpe["merges"]]
     if is_sentencepiece:
         # llama.cpp has no "first". Chats start with a special token, so for them it is "never".
         where = _ADDS_SPACE[steps]
         adds = where == "always" or (where == "first" and not tokenizer.chat_template)
         keys = {"model": "llama", "scores": _scores(source, tokens), "add_space_prefix": adds}
+        if model.config.get_text_config().model_type == "gemma4_text":
+            keys["merges"] = merges  # Ollama reads these for it, and not the scores
         if adds:
             caveats.append(
                 "llama.cpp adds a space at the start of a text and after each special token, "
@@ -92,7 +97,7 @@ def vocabulary(tokenizer: Any, model: Any) -> Vocabulary:
         elif where == "first":
             caveats.append("Outside a chat, start a prompt with a space, as this tokenizer would.")
     elif pre := _PRE_TOKENIZERS.get((steps, bpe["ignore_merges"])):
-        keys = {"model": "gpt2", "pre": pre, "merges": [" ".join(x) for x in bpe["merges"]]}
+        keys = {"model": "gpt2", "pre": pre, "merges": merges}
         if pre == "tekken":
             caveats.append(
                 "llama.cpp splits words at combining marks, as in Devanagari, and this tokenizer "

@@ -239,6 +239,19 @@ def test_qwen2_in_nvfp4_is_written_as_a_llama(tmp_path):
     for spec, architecture in (("mxfp4_weights", "qwen2"), ("nvfp4_weights", "llama")):
         file = File(qat.prepare(tiny("qwen2"), spec), tmp_path)
         assert file.keys["general.architecture"] == architecture
+        assert ("ollama create" in file.readme) == (spec != "nvfp4_weights")
+
+
+def test_the_keys_that_only_ollama_reads(tmp_path):
+    def keys(model_type):
+        model = qat.prepare(tiny(model_type), "mxfp4_weights")
+        return File(model, tmp_path, sentencepiece(transformers.GemmaTokenizer)).keys
+
+    assert keys("gemma3_text")["gemma3.rope.local.freq_base"] == 100
+    assert keys("gemma4_text")["tokenizer.ggml.merges"]
+    mistral = keys("ministral3")
+    assert mistral["mistral3.rope.scaling_beta"] == pytest.approx(0.3)
+    assert mistral["mistral3.rope.scaling.mscale_all_dim"] == 1
 
 
 @pytest.mark.parametrize(
@@ -430,6 +443,7 @@ def test_tokenizers_that_llama_cpp_lacks_are_refused():
         (sentencepiece(transformers.LlamaTokenizer, every_split=False), "does not merge"),
         (transformers.PreTrainedTokenizerFast(tokenizer_object=words), "WordLevel"),
         (transformers.ByT5Tokenizer(), "cannot read a ByT5Tokenizer"),
+        (transformers.Qwen2Tokenizer(), "no merges"),
         (None, "pass tokenizer="),
     ):
         with pytest.raises(ValueError, match=message):
