@@ -192,6 +192,7 @@ def test_modules():
     layer(torch.ones(2).half())
 
     assert compat.explicit_padding(nn.Conv2d(1, 1, (2, 3), padding="same")) == [1, 1, 0, 1]
+    assert compat.output_padding(nn.ConvTranspose1d(1, 1, 3, 2), torch.ones(1, 4), [10]) == (1,)
     assert compat.compiled_original(torch.compile(layer)) is layer
     assert type(nn.MultiheadAttention(4, 1).out_proj) is compat.OutProjection
     assert own_class(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))) is nn.Linear
@@ -289,7 +290,7 @@ def test_tensors_take_the_names_of_a_models_own_checkpoint(tmp_path):
     assert list(compat.as_in_checkpoint(built, stack, only_rename=True)) == [
         "model.layers.0.block_sparse_moe.experts.down_proj"
     ]
-    assert compat.as_in_checkpoint(loaded, stack).keys() == stack.keys()
+    assert compat.as_in_checkpoint(built, stack, loaded).keys() == stack.keys()
 
 
 def test_class_paths():

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from qat.layers.conv import TransposedConvLayer
 from qat.layers.huggingface.other_experts import DenseExpertsLayer, ParallelExpertsLayer
 from qat.model import families
 from qat.model.registry import replacement_for
@@ -36,6 +37,9 @@ UNQUANTIZED_CHILDREN = {
         *("input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
     ),
     r"Inkling2\w*(Projection|PositionBias)": ("linear", "gate_proj"),
+    # Latent attention's weights are decoded, and folded into the products around them.
+    r".*(Attention|MLA)": ("kv_b_proj",),
+    r"(Bert|Roberta|XLMRoberta)Pooler": ("dense",),
     r"DogeCDMoE": ("router_gate",),
 }
 
@@ -45,11 +49,25 @@ def float_by_default(model: nn.Module) -> dict[nn.Module, str]:
     return _by_module([*_served_in_float(model), *_always_in_float(model)])
 
 
+def towers(model: nn.Module) -> list[nn.Module]:
+    """Find the parts of a multimodal language model that text does not reach.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        Its vision and audio towers and their projectors. One may lie within another.
+    """
+    models = list(filter(_is_language_model, families.pretrained_models(model)))
+    heads = [pretrained.get_output_embeddings() for pretrained in models]
+    return [part for pretrained in models for part in _towers(pretrained) if part not in heads]
+
+
 def rules_of_first_release(model: nn.Module, spec: Spec | None, rules: Rules) -> Rules:
     """`rules`, with those that convert what they did before the defaults followed the runtimes."""
     names = {module: glob.escape(name) for name, module in model.named_modules()}
     converts_to = {module: replacement_for(module) for module in names}
-    new_layers = DenseExpertsLayer, ParallelExpertsLayer
+    new_layers = DenseExpertsLayer, ParallelExpertsLayer, TransposedConvLayer
     missed = [module for module, cls in converts_to.items() if cls and issubclass(cls, new_layers)]
     always = _by_module(_always_in_float(model))
     added = [x for x in _by_module(_served_in_float(model)) if converts_to[x] and x not in always]
@@ -86,7 +104,7 @@ def _served_in_float(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         if _is_language_model(pretrained):
             convolutions = (m for m in pretrained.modules() if isinstance(m, nn.Conv1d))
             yield from ((_UNQUANTIZED, convolution) for convolution in convolutions)
-            yield from ((_TOWER, part) for part in _towers(pretrained))
+    yield from ((_TOWER, part) for part in towers(model))
 
 
 def _is_language_model(pretrained: Any) -> bool:

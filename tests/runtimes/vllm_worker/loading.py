@@ -5,14 +5,17 @@ import tempfile
 
 import torch
 from vllm import distributed
-from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+from vllm.config import CompilationConfig, KernelConfig, VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models import registry
@@ -36,6 +39,7 @@ def serve(folder, tokens, arguments):
     engine = EngineArgs(model=folder, skip_tokenizer_init=True, enforce_eager=True, **arguments)
     config = VllmConfig(
         model_config=engine.create_model_config(),
+        kernel_config=KernelConfig(moe_backend=engine.moe_backend),
         compilation_config=CompilationConfig(mode=0, custom_ops=["none"]),
     )
     with set_current_vllm_config(config), _one_rank(), torch.no_grad():
@@ -84,18 +88,18 @@ def _bytes(values):
 
 
 def _from_the_file(model):
-    """The parameters that a checkpoint must fill. vLLM makes a few more, which it never reads."""
+    """The parameters that a checkpoint must fill."""
     for name, values in model.named_parameters():
         path, _, leaf = name.rpartition(".")
-        layer = model.get_submodule(path)
-        if isinstance(layer, Attention | MLAAttention) and leaf.endswith(("_scale", "_point")):
-            if leaf not in ("k_scale", "v_scale") or not layer.kv_cache_dtype.startswith("fp8"):
-                continue
-        elif isinstance(layer, RoutedExperts) and leaf.endswith("input_global_scale"):
-            if layer.quant_method.use_a16:
-                continue
-        if values.numel():
+        if values.numel() and not _is_optional(model.get_submodule(path), leaf):
             yield name, values
+
+
+def _is_optional(layer, name):
+    if isinstance(layer, Attention | MLAAttention) and name.endswith(("_scale", "_point")):
+        return not (name in ("k_scale", "v_scale") and layer.kv_cache_dtype.startswith("fp8"))
+    is_input_scale = isinstance(layer, RoutedExperts) and name.endswith("input_global_scale")
+    return is_input_scale and layer.quant_method.use_a16
 
 
 def _describe(model):
@@ -113,8 +117,11 @@ def _describe(model):
                 caches[name] = attention.cache_casts(layer)
             continue
         decoded.add(name)
+        looks_up = isinstance(layer, VocabParallelEmbedding) and not isinstance(
+            layer, ParallelLMHead
+        )
         for key, (weight, inputs) in held.items():
-            layers[key], tensors[key] = {"method": method, "inputs": inputs}, weight
+            layers[key], tensors[key] = (method, inputs, looks_up), weight
     for name, values in model.named_parameters():
         path, _, leaf = name.rpartition(".")
         is_cache_scale = path in caches and leaf.endswith(("_scale", "_point"))
