@@ -10,7 +10,7 @@ from qat._utils.imports import require
 from qat.exporting.exporter import Draft, Exporter, Request
 from qat.exporting.gguf.blocks import NVFP4, BlockType, float_bytes
 from qat.exporting.gguf.families import family_of
-from qat.exporting.gguf.layout import Slot, layout
+from qat.exporting.gguf.layout import Layout, layout
 from qat.exporting.gguf.metadata import Metadata, model_metadata, rope_divisors
 from qat.exporting.gguf.tensors import Stored, stored_tensors
 from qat.exporting.gguf.vocabulary import Vocabulary, vocabulary
@@ -52,7 +52,7 @@ class _Plan(NamedTuple):
 
     architecture: str
     metadata: Metadata
-    slots: dict[str, list[Slot]]
+    slots: Layout
     types: Counter[BlockType]
     vocabulary: Vocabulary
 

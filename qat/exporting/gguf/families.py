@@ -178,7 +178,7 @@ def family_of(model: Any) -> Family:
             f"the GGUF exporter does not cover model_type={name!r}; it covers "
             f"{', '.join(sorted({*FAMILIES, *MULTIMODAL}))}. Use another format"
         )
-    if not float_class(model.get_decoder()).__module__.startswith("transformers.models."):
+    if any(cls.__module__.startswith("transformers_modules.") for cls in type(model).__mro__):
         raise ValueError(
             f"llama.cpp computes transformers' own {text}, and this model has code of its own; "
             "load it without trust_remote_code"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -52,8 +52,19 @@ class Slot:
         return self.name.split(".")[2 if self.name.startswith("blk.") else 0]
 
 
-def layout(model: Any, family: Family) -> dict[str, list[Slot]]:
-    """The slots that each key of the state dict fills. Raises ValueError if one has none."""
+class Origin(NamedTuple):
+    """A tensor of the model. Wrappers may give it another path than its key in the state dict."""
+
+    key: str
+    owner: nn.Module
+    attribute: str
+
+
+Layout = dict[Origin, list[Slot]]
+
+
+def layout(model: Any, family: Family) -> Layout:
+    """The slots that each tensor of the text model fills. Raises ValueError if one has none."""
     gguf, config = require("gguf", "gguf"), model.config.get_text_config()
     architecture = {name: x for x, name in gguf.MODEL_ARCH_NAMES.items()}[family.architecture]
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
@@ -73,7 +84,7 @@ def layout(model: Any, family: Family) -> dict[str, list[Slot]]:
             )
         parts["lm_head"] = head
 
-    slots: dict[str, list[Slot]] = {}
+    slots: Layout = {}
     for prefix, part in parts.items():
         for key, values in part.state_dict(keep_vars=True).items():
             path, _, attribute = key.rpartition(".")
@@ -89,11 +100,10 @@ def layout(model: Any, family: Family) -> dict[str, list[Slot]]:
                         "remove what was added to the model, or make a parametrization permanent"
                     )
                 kind = _type_of(owner, attribute, values)
-                slots[f"{paths[part]}.{key}"] = [
+                slots[Origin(f"{paths[part]}.{key}", owner, attribute)] = [
                     _checked(_arranged(Slot(name, kind), config, family, values), family, owner)
                     for name in found
                 ]
-
     return slots
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qat._utils.imports import require
 from qat.exporting.gguf.blocks import NVFP4, BlockType, block_bytes, float_bytes, tensor_multiplier
-from qat.exporting.gguf.layout import Slot
+from qat.exporting.gguf.layout import Layout, Slot
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight, whole
 
@@ -27,7 +27,7 @@ class Stored(NamedTuple):
 
 
 def stored_tensors(
-    slots: dict[str, list[Slot]],
+    slots: Layout,
     state: ModelState,
     weights: Iterable[QuantizedWeight],
     source_dtype: torch.dtype | None,
@@ -36,19 +36,23 @@ def stored_tensors(
     # Allocated in between the temporaries of packing, these would fragment the heap to twice
     # their size.
     blocks = {
-        slot.name: _room(slot, slot.type, state.tensors[key].shape)
-        for key in slots
-        for slot in slots[key]
+        slot.name: _room(slot, slot.type, state.tensors[origin.key].shape)
+        for origin, found in slots.items()
+        for slot in found
         if slot.type is not None
     }
-    for key in (key for key in slots if slots[key][0].type is None):
+    cast = {}
+    for (key, owner, attribute), found in slots.items():
+        if found[0].type is not None:
+            cast[owner, attribute] = found
+            continue
         values = whole(state.tensors[key])  # not a copy: an embedding may be most of a file
         if not _is_finite(values):
             raise ValueError(f"cannot export {key}: it holds NaN or Inf")
-        yield from (_float(slot, values, source_dtype) for slot in slots[key])
-    for key, parts in groupby(weights, lambda weight: f"{weight.name}.{weight.part.name}"):
-        if key in slots:
-            yield from _quantized(slots[key], parts, blocks)
+        yield from (_float(slot, values, source_dtype) for slot in found)
+    for parameter, parts in groupby(weights, lambda weight: (weight.layer, weight.part.name)):
+        if parameter in cast:
+            yield from _quantized(cast[parameter], parts, blocks)
 
 
 def _room(slot: Slot, kind: BlockType, shape: torch.Size) -> Tensor:

@@ -1,12 +1,17 @@
 """GGUF exports, read back by the gguf package and by transformers. tests/runtimes runs them."""
 
 import sys
+from contextlib import ExitStack
 
 import gguf
 import pytest
 import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, models, normalizers
+from torch import distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parametrizations
 
 import qat
@@ -222,6 +227,28 @@ def test_float_matrices_keep_their_16_bits(dtype, type, tmp_path):
         names = "token_embd", "output_norm", "blk.0.ffn_gate_inp"
         assert [file.types[f"{name}.weight"] for name in names] == [type, "F32", "F32"]
         file.assert_holds("token_embd.weight", model.model.embed_tokens.weight.to(dtype).float())
+
+
+@pytest.mark.parametrize("wrapping", ["checkpointed", "sharded", "merged"])
+def test_how_a_model_was_trained_does_not_change_its_file(wrapping, tmp_path, monkeypatch):
+    model = qat.prepare(tiny("qwen3_moe"), "nvfp4_weights")
+    plain = exported(model, tmp_path / "plain").read_bytes()
+    with ExitStack() as stack:
+        if wrapping == "checkpointed":
+            model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+        elif wrapping == "sharded":
+            monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            stack.callback(dist.destroy_process_group)
+            mesh = init_device_mesh("cpu", (1,))
+            for module in (*model.model.layers, model.model, model):
+                fully_shard(module, mesh=mesh)
+        else:
+            peft = pytest.importorskip("peft")
+            lora = peft.LoraConfig(target_modules=["q_proj"])
+            adapted = peft.get_peft_model(qat.restore(model), lora)
+            model = qat.prepare(adapted, "nvfp4_weights").merge_and_unload()
+        assert exported(model, tmp_path / "wrapped").read_bytes() == plain
 
 
 def test_a_norms_offset_is_added_in_fp32(tmp_path):
