@@ -1,12 +1,17 @@
 """GGUF exports, read back by the gguf package and by transformers. tests/runtimes runs them."""
 
 import sys
+from contextlib import ExitStack
 
 import gguf
 import pytest
 import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, models, normalizers
+from torch import distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parametrizations
 
 import qat
@@ -224,6 +229,28 @@ def test_float_matrices_keep_their_16_bits(dtype, type, tmp_path):
         file.assert_holds("token_embd.weight", model.model.embed_tokens.weight.to(dtype).float())
 
 
+@pytest.mark.parametrize("wrapping", ["checkpointed", "sharded", "merged"])
+def test_how_a_model_was_trained_does_not_change_its_file(wrapping, tmp_path, monkeypatch):
+    model = qat.prepare(tiny("qwen3_moe"), "nvfp4_weights")
+    plain = exported(model, tmp_path / "plain").read_bytes()
+    with ExitStack() as stack:
+        if wrapping == "checkpointed":
+            model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+        elif wrapping == "sharded":
+            monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            stack.callback(dist.destroy_process_group)
+            mesh = init_device_mesh("cpu", (1,))
+            for module in (*model.model.layers, model.model, model):
+                fully_shard(module, mesh=mesh)
+        else:
+            peft = pytest.importorskip("peft")
+            lora = peft.LoraConfig(target_modules=["q_proj"])
+            adapted = peft.get_peft_model(qat.restore(model), lora)
+            model = qat.prepare(adapted, "nvfp4_weights").merge_and_unload()
+        assert exported(model, tmp_path / "wrapped").read_bytes() == plain
+
+
 def test_a_norms_offset_is_added_in_fp32(tmp_path):
     model = qat.prepare(tiny("gemma").bfloat16(), "mxfp4_weights")
     File(model, tmp_path).assert_holds("output_norm.weight", model.model.norm.weight.float() + 1)
@@ -239,6 +266,19 @@ def test_qwen2_in_nvfp4_is_written_as_a_llama(tmp_path):
     for spec, architecture in (("mxfp4_weights", "qwen2"), ("nvfp4_weights", "llama")):
         file = File(qat.prepare(tiny("qwen2"), spec), tmp_path)
         assert file.keys["general.architecture"] == architecture
+        assert ("ollama create" in file.readme) == (spec != "nvfp4_weights")
+
+
+def test_the_keys_that_only_ollama_reads(tmp_path):
+    def keys(model_type):
+        model = qat.prepare(tiny(model_type), "mxfp4_weights")
+        return File(model, tmp_path, sentencepiece(transformers.GemmaTokenizer)).keys
+
+    assert keys("gemma3_text")["gemma3.rope.local.freq_base"] == 100
+    assert keys("gemma4_text")["tokenizer.ggml.merges"]
+    mistral = keys("ministral3")
+    assert mistral["mistral3.rope.scaling_beta"] == pytest.approx(0.3)
+    assert mistral["mistral3.rope.scaling.mscale_all_dim"] == 1
 
 
 @pytest.mark.parametrize(
@@ -430,6 +470,7 @@ def test_tokenizers_that_llama_cpp_lacks_are_refused():
         (sentencepiece(transformers.LlamaTokenizer, every_split=False), "does not merge"),
         (transformers.PreTrainedTokenizerFast(tokenizer_object=words), "WordLevel"),
         (transformers.ByT5Tokenizer(), "cannot read a ByT5Tokenizer"),
+        (transformers.Qwen2Tokenizer(), "no merges"),
         (None, "pass tokenizer="),
     ):
         with pytest.raises(ValueError, match=message):
