@@ -79,10 +79,13 @@ def compare(model: nn.Module, batches: Batches, spec: str) -> None:
         rows["prepared, other kernels"] = timed(lambda batch: model(**batch), singles)
     with qat.disabled(model):
         rows["float"] = timed(lambda batch: model(**batch), held_out)
-    print("| against the prepared model | same class | largest logit gap | mean gap | seconds |")
+    print("| against prepared | same class | widest margin | largest gap | mean gap | seconds |")
     for label, (logits, seconds) in rows.items():
-        same, gaps = int((logits.argmax(1) == ours.argmax(1)).sum()), (logits - ours).abs()
-        print(f"| {label} | {same} | {gaps.max():.2g} | {gaps.mean():.2g} | {seconds:.1f} |")
+        choices, gaps = logits.argmax(1, keepdim=True), (logits - ours).abs()
+        # How far below its own best logit the prepared model puts the other's choice.
+        margins = ours.amax(1) - ours.gather(1, choices)[:, 0]
+        figures = margins.max(), gaps.max(), gaps.mean(), seconds
+        print(f"| {label} | {int((margins == 0).sum())} |", *(f"{x:.2g} |" for x in figures))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def require(name: str, extra: str) -> Any:
         ) from None
 
 
-def after_import(name: str, action: Callable[[Any], None]) -> None:
+def after_import(name: str, action: Callable[[Any], object]) -> None:
     """Call `action` with the module `name`: now if it has been imported, or else when it is."""
     if name in sys.modules:
         action(sys.modules[name])
@@ -31,7 +31,7 @@ def after_import(name: str, action: Callable[[Any], None]) -> None:
 class _Finder:
     """Lets the other finders find one module, and adds a step to its loader."""
 
-    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+    def __init__(self, name: str, action: Callable[[Any], object]) -> None:
         self.name, self.action = name, action
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:

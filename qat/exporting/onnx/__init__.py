@@ -6,13 +6,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from qat._utils.imports import after_import, require
 from qat.exporting.exporter import Draft, Exporter, Request
 from qat.exporting.onnx.call import Call
 from qat.exporting.onnx.refusals import check_model
-from qat.exporting.onnx.stand_ins import standing_in
+from qat.exporting.onnx.stand_ins import cpu_copy, standing_in
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight
 from qat.model import families
@@ -31,7 +32,8 @@ outputs = session.run(None, {{{feeds}}})  # NumPy arrays
 {rows}
 
 Weights are decoded from their trained codes, and the graph casts activations as training did. The
-products are in fp32. This file was run in onnxruntime's CPU provider, and in no other.
+products are in fp32. This file was run in onnxruntime's CPU provider, and in no other. To decode
+the weights once and not at each call, set the session's entry `session.disable_quant_qdq` to "1".
 """
 
 
@@ -55,9 +57,15 @@ def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeigh
     for key, x in state.tensors.items():
         if isinstance(x, nn.Parameter) or key.endswith("amax"):
             state.copy(key)  # which refuses NaN and Inf
+    # The model is tried at sizes that it may not take, and an index error would end a GPU's use.
+    if not all(x.is_cpu for x in model.parameters()):
+        model = cpu_copy(model)
     call = Call(model, request.example_inputs)
-    with evaluating(model), standing_in(model, weights) as codes:
-        exported = verify.verified_graph(call, codes)
+    with evaluating(model), torch.autocast("cpu", enabled=False):
+        # An example that does not fit raises the model's own error, and hooks make their weights.
+        call(*(x.clone() for x in call.examples.values()))
+        with standing_in(model, weights) as codes:
+            exported = verify.verified_graph(call, codes)
     inputs = exported.graph.inputs
     if all(isinstance(size, int) for x in inputs for size in (x.shape or ())[:1]):
         shapes = ", ".join(f"{x.name} as {x.shape}" for x in inputs)

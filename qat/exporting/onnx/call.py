@@ -30,7 +30,7 @@ class Call(nn.Module):
                 "example_inputs must hold tensors, in nothing but tuples, lists and dicts; got "
                 f"{type(example_inputs).__name__} with {len(leaves)} such tensors"
             )
-        self.examples = {names[id(x)]: x.contiguous() for x in leaves}
+        self.examples = {names[id(x)]: x.cpu().contiguous() for x in leaves}
         self._template = compat.tree_map_only(Tensor, lambda _: _Slot(), arguments)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:

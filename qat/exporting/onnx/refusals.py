@@ -5,6 +5,7 @@ from torch import nn
 
 from qat.layers.base import QuantLayer, quantized_layers
 from qat.layers.huggingface.experts import ExpertsLayer
+from qat.layers.huggingface.other_experts import ParallelExpertsLayer
 from qat.wire import Codec
 from qat_kernels import Cast
 
@@ -42,7 +43,7 @@ def fault_of_cast(cast: Cast) -> str | None:
 
 def _fault_of_layer(layer: QuantLayer) -> str | None:
     spec, is_coded = layer.spec, bool(layer.weight_parts())
-    if isinstance(layer, ExpertsLayer):
+    if isinstance(layer, ExpertsLayer | ParallelExpertsLayer):
         return "experts are not supported; use format='compressed-tensors'"
     if layer.quantizers.weights_are_precast:
         return "it holds cast values and no codes, as after qat.load; export the trained model"

@@ -3,6 +3,7 @@
 Each layer's own forward pass runs, so the graph has whatever it does around its casts.
 """
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -55,9 +56,9 @@ class StoredWeight(Quantizer):
         # Some formats have no code for NaN, and some overflow to it.
         if not (weight.matrix.isfinite().all() and packed.unpack().isfinite().all()):
             raise ValueError(f"cannot export {self.name}: it or its cast holds NaN or Inf")
-        self._data, self.measures = packed.to_bytes(), False
-        self.packed = Packed.from_bytes(self._data.cpu(), packed.cast, packed.shape, packed.dtype)
-        self._unchecked: Tensor | None = weight.matrix
+        self._data, self.measures = packed.to_bytes().cpu(), False
+        self.packed = Packed.from_bytes(self._data, packed.cast, packed.shape, packed.dtype)
+        self._unchecked: Tensor | None = weight.matrix.cpu()
 
     def state(self, *_: Any, **__: Any) -> CastState:
         return CastState()
@@ -85,12 +86,23 @@ class StoredWeight(Quantizer):
             )
 
 
+def cpu_copy(model: nn.Module) -> nn.Module:
+    """A copy in CPU memory, whose layers are on or off as the model's are now."""
+    moved: dict[int, Any] = {id(x): x.cpu() for x in model.buffers()}
+    moved |= {id(x): nn.Parameter(x.detach().cpu(), x.requires_grad) for x in model.parameters()}
+    result = copy.deepcopy(model, moved)
+    for name, layer in quantized_layers(result).items():
+        layer.enabled = model.get_submodule(name).enabled  # type: ignore[assignment]
+    return result
+
+
 @contextmanager
 def standing_in(
     model: nn.Module, weights: Iterable[QuantizedWeight]
 ) -> Iterator[dict[str, Packed]]:
     """Give the model these quantizers within the block. Yields each weight's codes, by name."""
     coded = [(weight, StoredWeight(weight)) for weight in weights if weight.layer.quantizing]
+    layers = quantized_layers(model)
     with ExitStack() as undo:
 
         def put(product: object, role: str, quantizer: object) -> None:
@@ -98,9 +110,9 @@ def standing_in(
             setattr(product, role, quantizer)
 
         for weight, stored in coded:
-            products = weight.layer.quantizers.products
+            products = layers[weight.name].quantizers.products
             put(products[weight.part.product, weight.part.expert], "weight", stored)
-        for layer in quantized_layers(model).values():
+        for layer in layers.values():
             for product in layer.quantizers.products.values():
                 put(product, "input", tuple(_fixed(each, layer) for each in product.input))
                 put(product, "output", _fixed(product.output, layer))

@@ -36,7 +36,6 @@ class _Uncast(SeesEveryCast):
 
 def verified_graph(call: Call, weights: Mapping[str, Packed]) -> ir.Model:
     """The graph of a call, with those axes dynamic along which it follows the model."""
-    _expected(call, call.examples)  # an example that does not fit raises the model's own error
     groups = list(_resizable(call, call.examples))
     # Code that broadcasts takes a size of one for a constant, so trace with two.
     ones = [(n, dim) for axes in groups for n, dim in axes if call.examples[n].shape[dim] == 1]
@@ -139,7 +138,7 @@ def _expected(call: Call, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _wrong_output(results: list[Any], expected: dict[str, Tensor]) -> str | None:
     for result, (name, wanted) in zip(results, expected.items(), strict=True):
-        found, wanted = torch.as_tensor(result).double(), wanted.cpu().double()
+        found, wanted = torch.as_tensor(result).double(), wanted.double()
         if found.shape != wanted.shape:
             return name
         same = (found == wanted) | (found.isnan() & wanted.isnan())
@@ -155,7 +154,7 @@ def _resized(inputs: dict[str, Tensor], axes: Collection[Axis], size: int) -> di
     inputs = dict(inputs)
     for name, dim in axes:
         x = inputs[name]
-        places = torch.arange(size, device=x.device).clamp(max=x.shape[dim] - 1)
+        places = torch.arange(size).clamp(max=x.shape[dim] - 1)
         inputs[name] = x.index_select(dim, places)
     return inputs
 
@@ -168,4 +167,4 @@ def _session(path: Path) -> Any:
 
 
 def _run(session: Any, inputs: dict[str, Tensor]) -> list[Any]:
-    return session.run(None, {name: x.cpu().numpy() for name, x in inputs.items()})
+    return session.run(None, {name: x.numpy() for name, x in inputs.items()})

@@ -17,6 +17,7 @@ import qat
 from qat import Cast, Spec
 from qat.exporting import check_exportable
 from qat.exporting.onnx import graph
+from qat.exporting.onnx.stand_ins import cpu_copy
 from qat.layers import QuantContraction, QuantLayer, WeightPart
 from support import assert_same_bits, run_python
 from support.models import SIZES, VOCABULARY, Defined, family, llama, mlp
@@ -269,6 +270,14 @@ def test_a_graph_that_differs_from_its_model_is_not_published(tmp_path):
     with pytest.raises(ValueError, match=r"torch cannot export this Defined.*data-dependent"):
         exported(model, tmp_path / "out", torch.randn(2, 8))
     assert not (tmp_path / "out").exists()
+
+
+def test_the_copy_that_stands_for_a_model_on_another_device():
+    model, x = qat.prepare(mlp(), "fp8"), torch.randn(2, 32)
+    qat.calibrate(model.eval(), [x / 2])
+    with qat.disabled(model[0]):
+        copied, expected = cpu_copy(model), model(x)
+    assert torch.equal(copied(x), expected)
 
 
 def test_a_large_model_has_its_tensors_in_a_second_file(tmp_path, monkeypatch):
