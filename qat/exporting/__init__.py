@@ -67,11 +67,13 @@ def export(
         model: A prepared model, with any LoRA adapters merged.
         folder: A new or empty folder, or an earlier export to replace.
         format: "compressed-tensors", which vLLM and transformers load, for a Hugging Face model;
-            or "packed", which `qat.load` restores, for any model. By default, the one that
-            `runtime` loads, or else the first.
-        runtime: Holds the export to this runtime alone. With None, no runtime that knows the
-            format may load the folder and silently give another model.
-        example_inputs: The arguments of one call of the model, for a format that stores a graph.
+            "gguf", for a language model in llama.cpp; "onnx", for any model in onnxruntime; or
+            "packed", which `qat.load` restores. By default, the one that `runtime` loads, or else
+            the first.
+        runtime: "vllm", "transformers", "llama.cpp" or "onnxruntime" holds the export to that
+            runtime alone. With None, no runtime may load it and silently give a broken model.
+        example_inputs: For "onnx", the arguments of one call of the model: a tensor, a tuple, or
+            a mapping of keywords.
         tokenizer: Saved with the model. By default, the one beside the weights that it came from.
         dtype: The dtype in which training cast the weights, if that is not their own. By default,
             the `param_dtype` of FSDP2's mixed precision.
@@ -81,6 +83,7 @@ def export(
 
     Raises:
         ValueError: The format cannot hold the model, or the folder holds something else.
+        ModuleNotFoundError: The format needs an extra that is not installed.
         OSError: The folder could not be written. Any earlier export is still whole.
 
     Example:

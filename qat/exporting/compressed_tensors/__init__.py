@@ -19,8 +19,9 @@ def _check(request: Request) -> None:
     contents = contents_of(request, Values.on_meta(request.model))
     if request.runtime != "vllm":
         check_loads(contents, contents.tensors)
-    if contents.warning:
-        warnings.warn(contents.warning, stacklevel=4)
+    if request.runtime is None and contents.vllm_failure:
+        message = f"only transformers can load this export: {contents.vllm_failure}"
+        warnings.warn(message, stacklevel=4)
 
 
 def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:

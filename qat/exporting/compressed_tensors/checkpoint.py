@@ -38,6 +38,10 @@ class Checkpoint:
         own.architectures = [cls.__name__]
         if unties_head:
             own.tie_word_embeddings = own.get_text_config().tie_word_embeddings = False
+            if type(own).from_dict(own.to_dict()).tie_word_embeddings:
+                raise ValueError(
+                    f"{cls.__name__} always ties its head to its embedding; leave the head in float"
+                )
         with torch.device("meta"):
             self._skeleton: Any = cls(copy.deepcopy(own))
         self.config, self.classes = own, {cls: own}

@@ -33,7 +33,7 @@ class Contents(NamedTuple):
         quantization: Its `quantization_config`.
         dtype: The dtype to serve it in.
         serving: Markdown for its README.
-        warning: Which runtime will fail to load it and why, if one will.
+        vllm_failure: Why vLLM will fail to load it, if it will.
     """
 
     checkpoint: Checkpoint
@@ -42,7 +42,7 @@ class Contents(NamedTuple):
     quantization: dict[str, Any]
     dtype: torch.dtype
     serving: str
-    warning: str = ""
+    vllm_failure: str = ""
 
 
 def contents_of(request: Request, values: Values) -> Contents:
@@ -61,7 +61,9 @@ def contents_of(request: Request, values: Values) -> Contents:
     files, inherited = with_floats(model, plan.checkpoint, coded, values)
     quantization = quantization_config(plan, schemes, files)
     dtype, page = _served_dtype(plan), serving(plan, schemes)
-    return Contents(plan.checkpoint, files, inherited, quantization, dtype, page, _warning(plan))
+    return Contents(
+        plan.checkpoint, files, inherited, quantization, dtype, page, _vllm_failure(plan)
+    )
 
 
 def _coded(plan: Plan, values: Values) -> tuple[dict[str, Scheme], Tensors]:
@@ -149,11 +151,8 @@ def _served_dtype(plan: Plan) -> torch.dtype:
     return own if own.itemsize == 2 else plan.checkpoint.dtype_of("", own)
 
 
-def _warning(plan: Plan) -> str:
-    for name, what, row in plan.verdicts["vllm"] if plan.runtime is None else ():
+def _vllm_failure(plan: Plan) -> str:
+    for name, what, row in plan.verdicts["vllm"]:
         if row.outcome == "fails":
-            return (
-                f"only transformers can load this export: {name} has {what}, "
-                f"and {runtimes.VERSIONS['vllm']} {row.does}"
-            )
+            return f"{name} has {what}, and {runtimes.VERSIONS['vllm']} {row.does}"
     return ""

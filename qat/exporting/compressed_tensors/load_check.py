@@ -43,9 +43,10 @@ def check_loads(contents: Contents, tensors: dict[str, Tensor]) -> None:
         config = copy.deepcopy(config)
         config.quantization_config, config.dtype = copy.deepcopy(quantization), contents.dtype
         if problem := _problem(cls, config, state, contents.inherited):
+            vllm = "" if contents.vllm_failure else "runtime='vllm', or "
             raise ValueError(
                 f"transformers' {cls.__name__} could not load this export: {problem}; try another "
-                "spec, such as fp8, or runtime='vllm', or format='packed'"
+                f"spec, such as fp8, or {vllm}format='packed'"
             )
         # A later class is only the language model.
         state = {key: x for key, x in state.items() if key not in contents.inherited}

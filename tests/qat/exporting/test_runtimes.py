@@ -62,6 +62,8 @@ def test_each_runtime_takes_what_it_serves_before_there_are_weights(name, spec, 
 def test_a_model_that_its_own_class_cannot_load_is_not_published(tmp_path):
     with pytest.raises(ValueError, match="T5ForConditionalGeneration could not load"):
         written(tmp_path / "out", "t5", "mxfp4")
+    with pytest.raises(ValueError, match="always ties its head"):
+        written(tmp_path / "out", "t5", "fp8", {"lm_head": "fp8"})
     model = qat.prepare(architectures.build("llama"), "mxfp4")
     model.model.extra = nn.LayerNorm(4)
     with pytest.raises(ValueError, match=r"would drop model\.extra"):
