@@ -59,7 +59,9 @@ def towers(model: nn.Module) -> list[nn.Module]:
     Returns:
         Its vision and audio towers and their projectors. One may lie within another.
     """
-    models = list(filter(_is_language_model, families.pretrained_models(model)))
+    models = [
+        x for x in families.pretrained_models(model) if x.can_generate() or _is_language_model(x)
+    ]
     heads = [pretrained.get_output_embeddings() for pretrained in models]
     return [part for pretrained in models for part in _towers(pretrained) if part not in heads]
 
@@ -117,9 +119,12 @@ def _is_language_model(pretrained: Any) -> bool:
 def _towers(pretrained: Any) -> Iterator[nn.Module]:
     for module in families.pretrained_models(pretrained):
         yield from _children(module, _TOWER_NAMES)
+    if not _is_language_model(pretrained):
+        return
     text = type(pretrained.config.get_text_config(decoder=True))
     inner = [x for x in families.pretrained_models(pretrained) if type(x.config) is text]
-    if inner and pretrained not in inner:
+    # In a model that speaks, the text's part may be only an encoder.
+    if inner and pretrained not in inner and not type(inner[0]).__name__.endswith("Encoder"):
         yield from _beside(pretrained, set(inner))
 
 
