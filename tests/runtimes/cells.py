@@ -21,7 +21,6 @@ PRESETS = (
     *("fp8_weights", "mxfp4_weights", "nvfp4_weights", "int4_weights"),
 )
 FORMATS = (*PRESETS, "mixed", "head", "kv_cache")
-NOT_IN_VLLM = ("t5", "jamba")  # not even in float
 # The command that a README gives for each runtime that serves its folder.
 _COMMANDS = {"vllm": "vllm serve", "transformers": "from_pretrained("}
 
@@ -53,10 +52,10 @@ class Setup(NamedTuple):
 class Subject:
     """An architecture's source checkpoint, and what each runtime makes of it in float."""
 
-    def __init__(self, name, folder, vllm):
+    def __init__(self, name, folder, vllm, model=None):
         self.name, self.folder, self.vllm = name, Path(folder), vllm
         self.batch, self._in_float = architectures.batch(name), {}
-        model = architectures.build(name)
+        model = model or architectures.build(name)
         architectures.save(model, self.folder / "float")
         self.trained_state = {key: values.clone() for key, values in model.state_dict().items()}
         with torch.no_grad():  # so that a tensor taken from the source is not the trained one
@@ -145,9 +144,6 @@ def check_cell(subject, format, runtimes=RUNTIMES):
         command = next((line for line in readme.splitlines() if _COMMANDS["vllm"] in line), "")
         options = options_of(command) | {"mxfp4_rule": "rceil" if asked == "vllm" else "even"}
         for runtime in loaders:
-            if runtime == "vllm" and subject.name in NOT_IN_VLLM:
-                outcomes[asked, runtime] = "fails"
-                continue
             seen = runtime, key, command if runtime == "vllm" else "", _contents(folder)
             if seen not in loaded:
                 try:

@@ -5,12 +5,14 @@ Without QAT_VLLM, each architecture goes through transformers in one format.
 
 import os
 import shutil
+from copy import deepcopy
 from itertools import cycle
 
 import pytest
 
+from qat.exporting.runtimes import VLLM_CAST_HEADS
 from qat.model import families
-from runtimes.cells import FORMATS, NOT_IN_VLLM, RUNTIMES, Subject, check_cell
+from runtimes.cells import FORMATS, RUNTIMES, Subject, check_cell
 from runtimes.comparison import Trained
 from runtimes.served import LoadError
 from support import architectures
@@ -22,6 +24,8 @@ STACKED_EXPERTS = (
     *("qwen3_moe", "qwen2_moe", "mixtral", "deepseek_v3", "olmoe", "glm4_moe", "granite_moe"),
     *("qwen3_next", "jamba", "qwen3_5_moe"),
 )
+NOT_IN_VLLM = ("t5", "jamba")
+FOUR_BITS = ("mxfp4", "nvfp4", "mxfp4_weights", "nvfp4_weights", "int4_weights", "mixed")
 
 
 def all_but(*formats):
@@ -35,13 +39,20 @@ EXCUSED = [
     (RUNTIMES, ["deepseek_v3", "bert", "t5", "whisper"], ["kv_cache"]),
     (["vllm"], NOT_IN_VLLM, FORMATS),
     (["vllm"], [*STACKED_EXPERTS, "llama4_text", "llama4"], ["fp8_weights"]),
-    (["vllm"], ["llama_tied", "llama4_text", "llama4"], ["fp8_block"]),
+    (["vllm"], ["llama_tied", "falcon", "nemotron_h", "llama4_text", "llama4"], ["fp8_block"]),
     (["vllm"], ["qwen3_5_text", "qwen3_5", "qwen3_5_moe"], ["fp8_block"]),
+    (["vllm"], ["gemma2", "cohere", "opt", "qwen3_next", "lfm2", "bert", "whisper"], ["head"]),
+    (["vllm"], ["bert", "whisper"], ["mixed"]),
+    (["vllm"], ["lfm2"], ["kv_cache"]),
     (
         ["transformers"],
         STACKED_EXPERTS,
         all_but("fp8_weights", "mxfp4_weights", "int4_weights", "mixed"),
     ),
+    (["transformers"], ["granite_moe"], all_but("mixed")),
+    (["transformers"], ["falcon", "t5"], FOUR_BITS),
+    (["transformers"], ["t5"], ["head"]),
+    (["transformers"], ["gpt_neox", "opt", "falcon", "llama4"], ["kv_cache"]),
 ]
 
 
@@ -111,3 +122,10 @@ def test_vllm_fuses_only_the_siblings_that_we_know_of(name, subjects, vllm):
 def test_vllm_fails_loudly_on_what_it_lacks(name, subjects, vllm):
     with pytest.raises(LoadError):
         subjects(name).in_float("vllm")
+
+
+def test_a_cast_head_is_allowed_only_where_the_matrix_loads_one():
+    loaded = [name for name in ARCHITECTURES if is_required(name, "head", "vllm")]
+    classes = {name: architectures.model_class(name).config_class for name in loaded}
+    configs = [cls(**deepcopy(ARCHITECTURES[name].config)) for name, cls in classes.items()]
+    assert {config.get_text_config().model_type for config in configs} == set(VLLM_CAST_HEADS)
