@@ -112,8 +112,8 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     inner, path = unwrapped(model), Path(folder).expanduser() / FILE
     if (format := read_manifest(path.parent)["format"]) != "packed":
         raise ValueError(
-            f"{path.parent} is a {format} export, whose README says how to serve it; qat.load reads "
-            "format='packed'"
+            f"{path.parent} is a {format} export, whose README says how to serve it; qat.load "
+            "reads format='packed'"
         )
     index, tensors = _read(path)
     try:
