@@ -73,7 +73,9 @@ def hard_inputs(width):
     ties = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)])
     ties = nn.functional.pad(ties, (0, -len(ties) % width)).view(-1, width)
     shuffled = ties.flatten()[torch.randperm(ties.numel())].view_as(ties)
-    scaled = torch.randn(274, width) * torch.exp2(torch.arange(-150.0, 124))[:, None]
+    scaled = (
+        torch.randn(276, width).clamp(-3.99, 3.99) * torch.exp2(torch.arange(-150.0, 126))[:, None]
+    )
     under_448 = ties.clamp(-448, 448).index_fill(1, torch.arange(0, width, 16), 448)
     normal = torch.randn(500, width)
     return ties, shuffled, under_448, scaled, normal, normal[:1], normal * 1e-41, normal * 0
@@ -359,7 +361,10 @@ assert torch.equal(torch.onnx.export(table, (ids,))(ids)[0], table(ids))
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_torchs_older_exporter_says_what_to_use(tmp_path):
+def test_what_torchs_exporters_cannot_do_names_ours(tmp_path):
+    experts = qat.prepare(family("mixtral")[0].model.layers[0].mlp, "mxfp8")
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"quantized experts; qat\.export"):
+        torch.onnx.export(experts, (torch.randn(1, 2, 32),))
     model = qat.prepare(mlp(), "fp8")
     with pytest.raises(RuntimeError, match=r"dynamo=True.*qat\.export"):
         torch.onnx.export(model, (torch.randn(2, 32),), tmp_path / "model.onnx", dynamo=False)
