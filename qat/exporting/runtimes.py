@@ -113,10 +113,16 @@ VLLM_LAYERS = {
         "*", "*", "fp8_static nvfp4", "changed", "folds this layer's input cast into its weight"
     ),
     r"(xlm-)?(bert|roberta):(.*\.)?(pooler\.dense|classifier.*)": _READ_AS_FLOAT,
+    r"modernbert:head\.dense": _READ_AS_FLOAT,
+    r"bloom:.*query_key_value": Behaviour(
+        "*", f"fp8_tensor {_BLOCKS} mxfp4 nvfp4 int4 int8", "*", "fails", "reorders it row by row"
+    ),
     r"llama4:(vision_model|multi_modal_projector)\..*": _READ_AS_FLOAT,
 }
 # The families whose layers vLLM does not find by name, so that all must have one scheme.
-VLLM_OWN_NAMES = ("bert", "roberta", "xlm-roberta", "whisper")
+VLLM_OWN_NAMES = ("bert", "modernbert", "nomic_bert", "roberta", "xlm-roberta", "whisper")
+# Parts of names that it spells otherwise in some families, and does not translate.
+VLLM_SPELLINGS = {".mamba.": ".mixer."}
 # The families that vLLM has dropped or never had, beside encoder-decoders other than Whisper.
 VLLM_LACKS = ("dbrx", "falcon_mamba", "jamba", "mamba")
 # The families whose attention it builds with no place for the scales of a cache.

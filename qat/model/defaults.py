@@ -39,7 +39,7 @@ UNQUANTIZED_CHILDREN = {
     r"Inkling2\w*(Projection|PositionBias)": ("linear", "gate_proj"),
     # Latent attention's weights are decoded, and folded into the products around them.
     r".*(Attention|MLA)": ("kv_b_proj",),
-    r"(Bert|Roberta|XLMRoberta)Pooler": ("dense",),
+    r"(Bert|Roberta|XLMRoberta)Pooler|ModernBertPredictionHead": ("dense",),
     r"WhisperEncoder": ("conv1", "conv2"),
     r"DogeCDMoE": ("router_gate",),
 }

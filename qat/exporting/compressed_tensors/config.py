@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qat.exporting.compressed_tensors.plan import Plan
 from qat.exporting.compressed_tensors.schemes import Scheme
-from qat.exporting.runtimes import VLLM_OWN_NAMES
+from qat.exporting.runtimes import VLLM_OWN_NAMES, VLLM_SPELLINGS
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 # transformers decodes experts by some group even if they are in float, which only FP8's leaves as
@@ -61,6 +61,7 @@ def _targets(plan: Plan, names: list[str]) -> list[str]:
     for name in names:
         target = plan.targets[name]
         stored = next(iter(target.names.values()))[0]
+        varying += [stored.replace(*pair) for pair in VLLM_SPELLINGS.items() if pair[0] in stored]
         if target.kind == "experts":
             stacks += [stored.rsplit(".", 2)[0], name]
         elif "." not in name and plan.checkpoint.config.sub_configs:

@@ -90,8 +90,8 @@ def _coded(plan: Plan, values: Values) -> tuple[dict[str, Scheme], Tensors]:
         for stored, each in zip(names, tensors.split(layer, len(names)), strict=True):
             found |= {f"{stored}.{leaf}": x for leaf, x in each.items()}
     for name in plan.cached:
-        amax = [_stored_amax(f"{name}.{KV_CACHE}", f"{x}_input_amax", read) for x in "kv"]
-        scales = tensors.cache_tensors(amax).items()
+        pair = [_stored_amax(f"{name}.{KV_CACHE}", f"{x}_input_amax", read) for x in "kv"]
+        scales = tensors.cache_tensors(pair).items()
         found |= {plan.checkpoint.key_of(f"{name}.{leaf}"): x for leaf, x in scales}
     _check_fused_scales(plan, found)
     return schemes, found
