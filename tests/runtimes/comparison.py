@@ -129,11 +129,11 @@ def _inputs(layer, product, expert):
     (quantizer,) = layer.quantizers.products[product, expert].input
     if quantizer is None:
         return Inputs()
-    cast, stored = quantizer.cast, quantizer.stored
-    kind = _KINDS[cast.format.name, cast.block]
-    if stored is None:
+    kind = _KINDS[quantizer.cast.format.name, quantizer.cast.block]
+    if quantizer.stored is None:
         return Inputs(kind)
-    amax = float(getattr(layer, stored.buffer).view(-1)[stored.row])
+    # The amax that the layer reads in eval mode, which a block's experts share.
+    amax = float(quantizer.state(torch.ones(1, 16), layer, "eval", "reference").amax)
     return Inputs("fp8 static" if kind == "fp8 tensor" else kind, amax)
 
 
