@@ -105,6 +105,8 @@ class Checkpoint:
         ours = {*written, *self.convert(self._meta_state)}
         owners = {_owner(key) for key in ours}
         others = [key for key in self.source.dtypes if _owner(key) not in owners]
+        # A source that was saved while it was prepared holds each stored amax.
+        others = [key for key in others if not key.endswith("_amax")]
         return {key: self.source.read(key).to(device) for key in others}
 
     def dtype_of(self, key: str, own: torch.dtype) -> torch.dtype:

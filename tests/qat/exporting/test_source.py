@@ -125,3 +125,13 @@ def test_a_source_that_is_gone_is_reported(tmp_path):
     shutil.rmtree(tmp_path / "source")
     with pytest.warns(UserWarning, match="none of its other tensors and files"):
         exported(model, tmp_path / "out", tokenizer=transformers.ByT5Tokenizer())
+
+
+def test_a_source_that_was_saved_while_prepared_passes_on_no_amax(tmp_path):
+    model = qat.prepare(llama(), "fp8", kv_cache="fp8")
+    qat.calibrate(model, [torch.arange(8)[None]])
+    direct = load_file(qat.export(model, tmp_path / "direct") / "model.safetensors")
+    model.save_pretrained(tmp_path / "source")
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "source")
+    folder = qat.export(qat.prepare(load(tmp_path / "source")), tmp_path / "out")
+    assert load_file(folder / "model.safetensors").keys() == direct.keys()
