@@ -36,12 +36,14 @@ class Checkpoint:
         self._model, self.source = model, Source.of(model)
         own, cls = copy.deepcopy(model.config), float_class(model)
         own.architectures = [cls.__name__]
+        # vLLM goes by the config, and would take the embedding for a head that was trained apart.
+        unties_head = unties_head or (_has_own_head(model) and _can_untie(own))
         if unties_head:
-            own.tie_word_embeddings = own.get_text_config().tie_word_embeddings = False
-            if type(own).from_dict(own.to_dict()).tie_word_embeddings:
+            if not _can_untie(own):
                 raise ValueError(
                     f"{cls.__name__} always ties its head to its embedding; leave the head in float"
                 )
+            own.tie_word_embeddings = own.get_text_config().tie_word_embeddings = False
         with torch.device("meta"):
             self._skeleton: Any = cls(copy.deepcopy(own))
         self.config, self.classes = own, {cls: own}
@@ -162,6 +164,20 @@ class Checkpoint:
         """Layers that were dropped on purpose must not come back."""
         configs = self._model.config, self.source.config  # type: ignore[union-attr]
         return len({getattr(c.get_text_config(), "num_hidden_layers", 0) for c in configs}) == 1
+
+
+def _has_own_head(model: Any) -> bool:
+    """Whether a head that the config ties to the embedding has been given a weight of its own."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    if head is None or not getattr(model.config, "tie_word_embeddings", False):
+        return False
+    return sum(x is head for _, x in model.named_parameters(remove_duplicate=False)) == 1
+
+
+def _can_untie(config: Any) -> bool:
+    config = copy.deepcopy(config)
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return not type(config).from_dict(config.to_dict()).tie_word_embeddings
 
 
 def _owner(key: str) -> str:

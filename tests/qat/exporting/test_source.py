@@ -135,3 +135,14 @@ def test_a_source_that_was_saved_while_prepared_passes_on_no_amax(tmp_path):
     transformers.ByT5Tokenizer().save_pretrained(tmp_path / "source")
     folder = qat.export(qat.prepare(load(tmp_path / "source")), tmp_path / "out")
     assert load_file(folder / "model.safetensors").keys() == direct.keys()
+
+
+@pytest.mark.parametrize("name", ["llama_tied", "gemma3"])
+def test_the_config_unties_a_head_that_was_given_its_own_weight(tmp_path, name):
+    saved(architectures.build(name), tmp_path / "source")
+    model = qat.prepare(load(tmp_path / "source"), "fp8_weights")
+    for is_tied in (True, False):
+        config = transformers.AutoConfig.from_pretrained(qat.export(model, tmp_path / "out"))
+        assert config.tie_word_embeddings == config.get_text_config().tie_word_embeddings == is_tied
+        assert torch.equal(load(tmp_path / "out").lm_head.weight, model.lm_head.weight)
+        model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight.detach())
