@@ -6,6 +6,7 @@ in the files.
 
 import copy
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
@@ -136,16 +137,21 @@ class Checkpoint:
     @cached_property
     def _prefixed(self) -> Callable[[str], str]:
         """transformers also adds or drops the base model's prefix, and keeps no record of that."""
+        return self._closest_naming[0] if self.inherits else lambda key: key
+
+    @cached_property
+    def _closest_naming(self) -> tuple[Callable[[str], str], float]:
+        """The naming under which the source has most of the model's tensors, and their share."""
         prefix = f"{self._model.base_model_prefix}."
         ways: list[Callable[[str], str]] = [
             lambda key: key,
             lambda key: prefix + key,
             lambda key: key.removeprefix(prefix),
         ]
-        if self.source is None or not self.inherits:
-            return ways[0]
-        keys, stored = self._reverted(self._meta_state, True), self.source.dtypes
-        return max(ways, key=lambda way: sum(way(key) in stored for key in keys))
+        keys = self._reverted(self._meta_state, True)
+        stored = self.source.dtypes if self.source is not None else {}
+        shares = [(way, sum(way(key) in stored for key in keys) / len(keys)) for way in ways]
+        return max(shares, key=lambda pair: pair[1])
 
     def _is_the_source(self, cls: type) -> bool:
         source = self.source.config if self.source is not None else None
@@ -157,6 +163,14 @@ class Checkpoint:
 
         is_part = type(getattr(source, "text_config", None)) is type(self._model.config)
         if not (is_part and self._model.can_generate() and self._is_as_deep()):
+            return None
+        # The weights may be pickled, or have come from a subfolder or a variant.
+        if self._closest_naming[1] < 0.5:
+            warnings.warn(
+                f"{self._model.name_or_path} does not hold this model in model.safetensors or its "
+                "shards, so the export has only the language model",
+                stacklevel=2,
+            )
             return None
         return getattr(transformers, (source.architectures or [""])[0], None)
 

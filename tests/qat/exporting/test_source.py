@@ -146,3 +146,13 @@ def test_the_config_unties_a_head_that_was_given_its_own_weight(tmp_path, name):
         assert config.tie_word_embeddings == config.get_text_config().tie_word_embeddings == is_tied
         assert torch.equal(load(tmp_path / "out").lm_head.weight, model.lm_head.weight)
         model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight.detach())
+
+
+def test_a_text_model_is_exported_alone_if_its_towers_cannot_be_read(tmp_path):
+    torch.save(saved(architectures.build("qwen3_5"), tmp_path), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.warns(UserWarning, match="only the language model"):
+        exported(load(tmp_path), tmp_path / "out", runtime="vllm")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config["architectures"] == ["Qwen3_5ForCausalLM"]
+    assert not load(tmp_path / "out", output_loading_info=True)[1]["missing_keys"]
