@@ -29,8 +29,9 @@ _STALE = (
 _SUBFOLDERS = ("additional_chat_templates", "[0-9]_*")
 _TOKENIZER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "spiece.model", "sentencepiece*", "tekken.json"),
-    *("special_tokens_map.json", "added_tokens.json", "*chat_template*"),
+    *("special_tokens_map.json", "added_tokens.json"),
 )
+_CHAT_TEMPLATES = "*chat_template*"
 _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -99,7 +100,7 @@ class Source:
     def copy_files(self, destination: Path, tokenizer: Any) -> None:
         """Copy all but the weights. The tokenizer's files are left if `tokenizer` is another."""
         self._download_files()
-        left = _STALE if self._has(tokenizer) else (*_STALE, *_TOKENIZER_FILES)
+        left = (*_STALE, *self._replaced_by(tokenizer))
         for entry in self.folder.iterdir():
             if any(fnmatch(entry.name, pattern) for pattern in left):
                 continue
@@ -135,20 +136,22 @@ class Source:
             for patterns in ({"ignore_patterns": [*_STALE, "*/*"]}, {"allow_patterns": steps}):
                 snapshot_download(self.name, revision=self.folder.name, **patterns)  # type: ignore[call-overload]
 
-    def _has(self, tokenizer: Any) -> bool:
+    def _replaced_by(self, tokenizer: Any) -> tuple[str, ...]:
+        """The patterns of those files that would override what `tokenizer` saves."""
         from transformers import AutoTokenizer
 
         if tokenizer is None:
-            return True
+            return ()
         try:
             own: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         except (OSError, ValueError):
-            return False
-        ours, theirs = (
-            (x.get_vocab(), x.special_tokens_map, x.chat_template)
-            for x in (getattr(tokenizer, "tokenizer", tokenizer), own)  # a processor holds one
-        )
-        return ours == theirs
+            return (*_TOKENIZER_FILES, _CHAT_TEMPLATES)
+        given = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+        ours, theirs = ((x.get_vocab(), x.special_tokens_map) for x in (given, own))
+        files = () if ours == theirs else _TOKENIZER_FILES
+        # A processor has a template of its own, which a tokenizer does not save.
+        keeps_template = given is tokenizer and given.chat_template == own.chat_template
+        return files if keeps_template else (*files, _CHAT_TEMPLATES)
 
 
 def _read_config(folder: Path, pretrained: Any) -> Any:

@@ -156,3 +156,19 @@ def test_a_text_model_is_exported_alone_if_its_towers_cannot_be_read(tmp_path):
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config["architectures"] == ["Qwen3_5ForCausalLM"]
     assert not load(tmp_path / "out", output_loading_info=True)[1]["missing_keys"]
+
+
+def test_a_processors_chat_template_is_replaced_only_by_another(tmp_path):
+    pytest.importorskip("PIL")
+    saved(architectures.build("llava"), tmp_path)
+    tokenizer = transformers.ByT5Tokenizer()
+    processor = transformers.LlavaProcessor(transformers.CLIPImageProcessor(), tokenizer)
+    processor.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "released"}')
+    model = load(tmp_path, transformers.AutoModelForImageTextToText)
+    tokenizer.pad_token, processor.chat_template = tokenizer.eos_token, "new"
+    qat.export(qat.prepare(model, "fp8_weights"), tmp_path / "out", tokenizer=tokenizer)
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").chat_template == "released"
+    processor.tokenizer = transformers.ByT5Tokenizer()
+    qat.export(model, tmp_path / "out", tokenizer=processor)
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").chat_template == "new"
