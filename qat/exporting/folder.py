@@ -1,5 +1,6 @@
 """An export's folder. It appears whole, and only an earlier export is ever replaced."""
 
+import filecmp
 import hashlib
 import json
 import shutil
@@ -104,6 +105,11 @@ def _write(folder: Path, format: str, draft: Draft, specs: dict[str, Spec]) -> N
             raise OSError(f"cannot write {folder}: {error}") from None
         page = new / (_SECOND_README if folder / README in kept else README)
         page.write_text(readme(folder, format, specs, draft.serving), encoding="utf-8")
+        # The model's source, which may be this folder, can have the same file. It stays the user's.
+        for entry in kept:
+            copy = new / entry.name
+            if entry.is_file() and copy.is_file() and filecmp.cmp(entry, copy, shallow=False):
+                copy.unlink()
         files = sorted(entry.name for entry in new.iterdir())
         manifest = {
             "format_version": FORMAT_VERSION,

@@ -102,10 +102,10 @@ class Source:
         self._download_files()
         left = (*_STALE, *self._replaced_by(tokenizer))
         for entry in self.folder.iterdir():
-            if any(fnmatch(entry.name, pattern) for pattern in left):
+            if any(fnmatch(entry.name, pattern) for pattern in left) or _is_export(entry):
                 continue
             if entry.name == README:
-                if not (self.folder / MANIFEST).exists():
+                if not _is_export(self.folder):
                     shutil.copyfile(entry, destination / "README.source.md")
             elif entry.is_file():
                 shutil.copyfile(entry, destination / entry.name)
@@ -152,6 +152,10 @@ class Source:
         # A processor has a template of its own, which a tokenizer does not save.
         keeps_template = given is tokenizer and given.chat_template == own.chat_template
         return files if keeps_template else (*files, _CHAT_TEMPLATES)
+
+
+def _is_export(path: Path) -> bool:
+    return (path / MANIFEST).exists()
 
 
 def _read_config(folder: Path, pretrained: Any) -> Any:

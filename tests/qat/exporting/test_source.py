@@ -172,3 +172,15 @@ def test_a_processors_chat_template_is_replaced_only_by_another(tmp_path):
     processor.tokenizer = transformers.ByT5Tokenizer()
     qat.export(model, tmp_path / "out", tokenizer=processor)
     assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").chat_template == "new"
+
+
+def test_an_export_can_replace_its_own_source_or_lie_within_it(tmp_path):
+    saved(llama(), tmp_path)
+    for _ in range(2):
+        exported(load(tmp_path), out := tmp_path / "8_bit")
+    assert not (out / "8_bit").exists()
+
+    (out / "notes.txt").write_text("mine")
+    qat.export(qat.prepare(qat.exporting.dequantize(out)), out)
+    exported(load(tmp_path), out)
+    assert (out / "notes.txt").read_text() == "mine"
