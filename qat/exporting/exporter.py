@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -43,12 +44,14 @@ class Request:
             return None
         from transformers import AutoTokenizer
 
-        try:
-            return AutoTokenizer.from_pretrained(pretrained.name_or_path, trust_remote_code=False)
-        except (OSError, ValueError):
-            message = f"{pretrained.name_or_path} has no tokenizer to export; pass tokenizer="
-            warnings.warn(message, stacklevel=2)
-            return None
+        name = pretrained.name_or_path
+        with suppress(OSError, ValueError):
+            found: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            # With no files, transformers makes one of special tokens, and perhaps a space.
+            if len(found.get_vocab().keys() - found.get_added_vocab().keys()) > 1:
+                return found
+        warnings.warn(f"{name} has no tokenizer to export; pass tokenizer=", stacklevel=2)
+        return None
 
     def save_tokenizer(self, folder: Path) -> None:
         """Write the tokenizer's files, if there is one."""

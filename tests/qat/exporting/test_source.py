@@ -184,3 +184,10 @@ def test_an_export_can_replace_its_own_source_or_lie_within_it(tmp_path):
     qat.export(qat.prepare(qat.exporting.dequantize(out)), out)
     exported(load(tmp_path), out)
     assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_a_source_with_no_tokenizer_gives_the_export_no_empty_one(tmp_path):
+    architectures.save(architectures.build("qwen3"), tmp_path)
+    with pytest.warns(UserWarning, match="has no tokenizer to export"):
+        exported(load(tmp_path), tmp_path / "out")
+    assert not list((tmp_path / "out").glob("tokenizer*"))
