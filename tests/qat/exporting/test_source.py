@@ -159,17 +159,16 @@ def test_a_text_model_is_exported_alone_if_its_towers_cannot_be_read(tmp_path):
 
 
 def test_a_processors_chat_template_is_replaced_only_by_another(tmp_path):
-    pytest.importorskip("PIL")
-    saved(architectures.build("llava"), tmp_path)
-    tokenizer = transformers.ByT5Tokenizer()
+    architectures.save(architectures.build("llava"), tmp_path)
+    tokenizer = transformers.Qwen2Tokenizer({"a": 0, "b": 1}, [])
     processor = transformers.LlavaProcessor(transformers.CLIPImageProcessor(), tokenizer)
     processor.save_pretrained(tmp_path)
     (tmp_path / "chat_template.json").write_text('{"chat_template": "released"}')
     model = load(tmp_path, transformers.AutoModelForImageTextToText)
-    tokenizer.pad_token, processor.chat_template = tokenizer.eos_token, "new"
+    tokenizer.pad_token, processor.chat_template = "a", "new"
     qat.export(qat.prepare(model, "fp8_weights"), tmp_path / "out", tokenizer=tokenizer)
     assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").chat_template == "released"
-    processor.tokenizer = transformers.ByT5Tokenizer()
+    processor.tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     qat.export(model, tmp_path / "out", tokenizer=processor)
     assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").chat_template == "new"
 
