@@ -37,7 +37,8 @@ class ModelState:
         x = whole(self.tensors[key]).to("cpu", copy=True, memory_format=torch.contiguous_format)
         # Other buffers may be masks, which hold infinities on purpose.
         is_learned = isinstance(self.tensors[key], nn.Parameter) or key.endswith("amax")
-        if x.is_floating_point() and (x.isnan().any() or (is_learned and _has_inf(x))):
+        ends = extremes(x)
+        if ends.isnan().any() or (is_learned and ends.isinf().any()):
             raise ValueError(f"cannot export {key}: it holds NaN or Inf")
         return x
 
@@ -47,5 +48,8 @@ def meta_copy(x: Tensor) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
-def _has_inf(x: Tensor) -> bool:
-    return bool((x.float() if x.itemsize == 1 else x).isinf().any())  # fp8 has no isinf
+def extremes(x: Tensor) -> Tensor:
+    """The least and greatest of any floats, which show NaN and Inf with no temporary like `x`."""
+    if x.is_meta or not (x.is_floating_point() and x.numel()):
+        return torch.empty(0, device="cpu")
+    return torch.stack((x.float() if x.itemsize == 1 else x).aminmax())  # fp8 has no aminmax

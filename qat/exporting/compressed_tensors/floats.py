@@ -9,6 +9,7 @@ from qat.exporting import runtimes
 from qat.exporting.compressed_tensors.checkpoint import Checkpoint
 from qat.exporting.compressed_tensors.plan import expert_names
 from qat.exporting.compressed_tensors.values import Values
+from qat.exporting.state import extremes
 from qat.layers.base import quantized_layers
 
 
@@ -20,7 +21,7 @@ def with_floats(
     floats = _as_stored(model, checkpoint, floats)
     for key, x in floats.items():
         floats[key] = stored = x.to(checkpoint.dtype_of(key, x.dtype))
-        if stored is not x and not x.is_meta and (stored.isinf() & x.isfinite()).any():
+        if extremes(stored).isinf().any() and (stored.isinf() & x.isfinite()).any():
             raise ValueError(f"cannot export {key}: it overflows its source's {stored.dtype}")
     files = coded | floats
     inherited = checkpoint.inherited(files, values.device)

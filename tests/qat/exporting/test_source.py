@@ -190,3 +190,17 @@ def test_a_source_with_no_tokenizer_gives_the_export_no_empty_one(tmp_path):
     with pytest.warns(UserWarning, match="has no tokenizer to export"):
         exported(load(tmp_path), tmp_path / "out")
     assert not list((tmp_path / "out").glob("tokenizer*"))
+
+
+def test_an_embedding_is_checked_for_nan_with_no_temporary_of_its_size(tmp_path):
+    saved(llama(vocab_size=2**15, tie_word_embeddings=True).bfloat16(), tmp_path)
+    model = qat.prepare(load(tmp_path, dtype=torch.float32), "fp8_weights")
+    with torch.profiler.profile(profile_memory=True) as profile:
+        qat.export(model, tmp_path / "out", runtime="vllm")
+    sizes = [event.self_cpu_memory_usage for event in profile.events()]
+    large = sum(size for size in sizes if size >= model.lm_head.weight.numel())
+    assert large == 1.5 * model.lm_head.weight.nbytes  # its copy, and that in bf16
+
+    model.lm_head.weight.data[5, 5] = torch.nan
+    with pytest.raises(ValueError, match="NaN or Inf"):
+        qat.export(model, tmp_path / "out", runtime="vllm")
