@@ -129,6 +129,20 @@ def test_zero_points_are_decoded_and_need_a_spec(tmp_path):
         qat.prepare(model)
 
 
+def test_reordered_groups_are_decoded_and_need_a_spec(tmp_path):
+    expected = compressed_by_the_library(tmp_path, INT4)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    # The same weight with its columns shuffled, each still under the scale of its own group.
+    order = torch.randperm(expected.shape[1], generator=torch.Generator().manual_seed(0))
+    shifts = 4 * torch.arange(8)
+    codes = ((tensors[f"{UP}.weight_packed"][..., None] >> shifts) & 15).flatten(1)[:, order]
+    tensors[f"{UP}.weight_packed"] = (codes.unflatten(1, (-1, 8)) << shifts).sum(2).int()
+    save_file(tensors | {f"{UP}.weight_g_idx": (order // 16).int()}, path)
+    with pytest.warns(UserWarning, match="reordered"):
+        model = dequantize(tmp_path)
+    assert torch.equal(model.get_submodule(UP).weight, expected[:, order])
+
+
 @pytest.fixture
 def in_fp8_blocks(tmp_path):
     """DeepSeek's layout, with a last block that is cut short, and a quantized draft head."""
