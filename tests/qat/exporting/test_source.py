@@ -197,7 +197,7 @@ def test_an_embedding_is_checked_for_nan_with_no_temporary_of_its_size(tmp_path)
     model = qat.prepare(load(tmp_path, dtype=torch.float32), "fp8_weights")
     with torch.profiler.profile(profile_memory=True) as profile:
         qat.export(model, tmp_path / "out", runtime="vllm")
-    sizes = [event.self_cpu_memory_usage for event in profile.events()]
+    sizes = [x.self_cpu_memory_usage for x in profile.events() if x.name.startswith("aten::")]
     large = sum(size for size in sizes if size >= model.lm_head.weight.numel())
     assert large == 1.5 * model.lm_head.weight.nbytes  # its copy, and that in bf16
 
