@@ -135,6 +135,8 @@ VLLM_CAST_HEADS = (
     *("phi", "phi3", "qwen2", "qwen2_5_vl_text", "qwen2_moe", "qwen3", "qwen3_5_moe_text"),
     *("qwen3_5_text", "qwen3_moe", "qwen3_vl_text", "starcoder2"),
 )
+# The families in which it has one weight for the embedding and the head, whatever the config says.
+VLLM_TIED_HEADS = ("cohere", "cohere2", "cohere2_moe", "gemma2", "gemma3n_text", "lfm2", "lfm2_moe")
 # What each does with the scales of an FP8 cache.
 KV_CACHES = {
     "vllm": "stores keys and values so, with the trained scales",

@@ -121,6 +121,22 @@ def test_what_a_family_is_refused_would_go_wrong(name, setup, outcome, tmp_path,
     assert outcome_of(subject, "vllm", folder, Trained(model, subject.batch)) == outcome
 
 
+@pytest.mark.parametrize("name", ["llama_tied", "gemma3_text", "cohere", "gemma2", "lfm2"])
+def test_a_float_head_that_was_trained_apart_from_its_embedding(name, tmp_path, vllm, monkeypatch):
+    stop_refusing(monkeypatch)
+    subject = Subject(name, tmp_path, vllm)
+    model = subject.train(Setup("fp8_row", {}))
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().flip(1))
+    folder = qat.export(model, tmp_path / "export", runtime="vllm")
+    try:
+        held = [layer.weight.float() for layer in subject.serve("vllm", folder).layers.values()]
+    except LoadError:
+        held = []
+    pair = model.lm_head.weight.float(), model.get_input_embeddings().weight.float()
+    holds_both = all(any(torch.equal(x, each) for x in held) for each in pair)
+    assert holds_both == (model.config.model_type not in runtimes.VLLM_TIED_HEADS)
+
+
 def test_mxfp4_weights_whose_scales_are_too_far_apart_for_nvfp4(tmp_path, vllm):
     model = architectures.build("llama")
     with torch.no_grad():

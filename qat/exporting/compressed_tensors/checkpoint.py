@@ -38,7 +38,8 @@ class Checkpoint:
         own, cls = copy.deepcopy(model.config), float_class(model)
         own.architectures = [cls.__name__]
         # vLLM goes by the config, and would take the embedding for a head that was trained apart.
-        unties_head = unties_head or (_has_own_head(model) and _can_untie(own))
+        if getattr(own, "tie_word_embeddings", False) and has_own_head(model):
+            unties_head = unties_head or _can_untie(own)
         if unties_head:
             if not _can_untie(own):
                 raise ValueError(
@@ -180,11 +181,9 @@ class Checkpoint:
         return len({getattr(c.get_text_config(), "num_hidden_layers", 0) for c in configs}) == 1
 
 
-def _has_own_head(model: Any) -> bool:
-    """Whether a head that the config ties to the embedding has been given a weight of its own."""
+def has_own_head(model: Any) -> bool:
+    """Whether the model has a head whose weight is not the embedding's, despite any config."""
     head = getattr(model.get_output_embeddings(), "weight", None)
-    if head is None or not getattr(model.config, "tie_word_embeddings", False):
-        return False
     return sum(x is head for _, x in model.named_parameters(remove_duplicate=False)) == 1
 
 

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from qat.exporting import runtimes
+from qat.exporting.compressed_tensors.checkpoint import has_own_head
 from qat.exporting.compressed_tensors.targets import Target, refusal
 from qat.exporting.runtimes import Behaviour, Outcome
 
 _LACKING = Behaviour("*", "*", "*", "fails", "does not have this architecture")
+_TIED = Behaviour("*", "*", "*", "changed", "takes the embedding for it in this family")
 
 
 class Verdict(NamedTuple):
@@ -59,6 +61,8 @@ def verdicts_on(
             *(Verdict(name, str(targets[name].scheme), row) for name, row in rows.items()),
             *(Verdict(name, "an FP8 KV cache", cache) for name in cached),
         ]
+    if family in runtimes.VLLM_TIED_HEADS and has_own_head(model):
+        verdicts["vllm"].append(Verdict("the head", "a weight apart from the embedding", _TIED))
     return verdicts
 
 

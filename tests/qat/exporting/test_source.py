@@ -204,3 +204,12 @@ def test_an_embedding_is_checked_for_nan_with_no_temporary_of_its_size(tmp_path)
     model.lm_head.weight.data[5, 5] = torch.nan
     with pytest.raises(ValueError, match="NaN or Inf"):
         qat.export(model, tmp_path / "out", runtime="vllm")
+
+
+def test_a_head_of_its_own_is_refused_where_vllm_would_take_the_embedding():
+    model = qat.prepare(architectures.build("gemma2"), "fp8_weights")
+    qat.exporting.check_exportable(model)
+    model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight.detach())
+    with pytest.raises(ValueError, match=r"takes the embedding.*runtime='transformers'"):
+        qat.exporting.check_exportable(model)
+    qat.exporting.check_exportable(model, runtime="transformers")
