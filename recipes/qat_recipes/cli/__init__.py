@@ -21,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (ValueError, TypeError, OSError) as error:
         sys.exit(f"qat: error: {_one_line(error)}")
     except ModuleNotFoundError as error:
+        if "pip install" in str(error):  # qat has named the extra
+            sys.exit(f"qat: error: {error}")
         advice = f". {_INSTALL}" if error.name in _LOADED_LATER else ", which is not installed"
         sys.exit(f"qat: error: this needs {error.name}{advice}")
     except KeyboardInterrupt:

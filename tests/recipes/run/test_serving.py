@@ -1,6 +1,7 @@
 """Runs that name a runtime, that start from a quantized checkpoint, or that score an export."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -76,6 +77,16 @@ def test_a_model_that_the_runtime_cannot_serve_is_refused_first(flags, monkeypat
 def test_with_no_runtime_a_note_says_what_would_take_the_model(command, capsys):
     command("eval", spec="mxfp6", **QUICK)
     assert "can write it with" in "".join(capsys.readouterr())
+
+
+def test_a_missing_library_is_a_note_in_a_run_and_names_its_extra_in_an_export(
+    command, capsys, monkeypatch, tmp_path
+):
+    monkeypatch.setitem(sys.modules, "compressed_tensors", None)
+    command("eval", spec="mxfp4", **QUICK)
+    assert "can write it with --runtime vllm" in "".join(capsys.readouterr())
+    with pytest.raises(SystemExit, match=r"compressed_tensors.*pip install '\.\[recipes\]'"):
+        export(tmp_path / "run", tmp_path / "out")
 
 
 def test_an_export_is_scored_as_served_and_can_be_trained(command, tmp_path):
