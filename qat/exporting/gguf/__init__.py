@@ -66,7 +66,21 @@ def _plan(request: Request) -> _Plan:
     types = Counter(slot.type for found in slots.values() for slot in found if slot.type)
     if not types:
         raise ValueError("the text model casts no weight; use a spec such as mxfp4_weights")
+    if request.given_tokenizer is None and request.tokenizer is not None:
+        _check_not_grown(model)
     return _Plan(family.architecture, metadata, slots, types, vocabulary(request.tokenizer, model))
+
+
+def _check_not_grown(model: Any) -> None:
+    """The source's tokenizer knows nothing of tokens that were added since."""
+    if (source := Source.of(model)) is None:
+        return
+    before, now = (x.get_text_config().vocab_size for x in (source.config, model.config))
+    if now > before:
+        raise ValueError(
+            f"the vocabulary has grown from {before} to {now} tokens, so the tokenizer of "
+            f"{source.name} may lack some; pass the one that training used as tokenizer="
+        )
 
 
 def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:

@@ -417,6 +417,19 @@ def test_tokens_have_their_ids_and_types_and_fill_the_embedding(tmp_path):
     assert (found["model"], found["add_space_prefix"], found["add_bos_token"]) == ("llama", 0, 1)
 
 
+def test_a_vocabulary_that_has_grown_does_not_take_its_sources_tokenizer(tmp_path):
+    tokenizer = byte_level()
+    for part in (tiny("qwen3", vocab_size=len(tokenizer)), tokenizer):
+        part.save_pretrained(tmp_path / "source")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source")
+    qat.exporting.check_exportable(qat.prepare(model, "int4_weights"), "gguf")
+    tokenizer.add_tokens(["<new>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    with pytest.raises(ValueError, match="has grown.*tokenizer="):
+        qat.exporting.check_exportable(model, "gguf")
+    assert File(model, tmp_path / "out", tokenizer).keys["tokenizer.ggml.tokens"][-1] == "<new>"
+
+
 def test_added_tokens_beyond_the_embedding_are_left_out(tmp_path):
     tokenizer = byte_level()
     tokenizer.add_tokens([f"<image{number}>" for number in range(VOCABULARY)])
