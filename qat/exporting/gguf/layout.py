@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from qat._utils.compat import WRAPPED_CHILDREN
 from qat._utils.imports import require
 from qat.exporting.gguf.blocks import NVFP4, BlockType, block_type
 from qat.exporting.gguf.families import Family
@@ -91,7 +92,8 @@ def layout(model: Any, family: Family) -> Layout:
             owner = part.get_submodule(path)
             if isinstance(owner, QuantLayer) and attribute in owner.amax_buffers:
                 continue
-            aliases = _aliases(f"{prefix}.{key}", family)
+            name = ".".join(x for x in (prefix, *key.split(".")) if x not in WRAPPED_CHILDREN)
+            aliases = _aliases(name, family)
             with _about(paths[owner]):
                 found = [names.get_name(x, _SUFFIXES) for x in aliases]
                 if None in found:
@@ -101,8 +103,8 @@ def layout(model: Any, family: Family) -> Layout:
                     )
                 kind = _type_of(owner, attribute, values)
                 slots[Origin(f"{paths[part]}.{key}", owner, attribute)] = [
-                    _checked(_arranged(Slot(name, kind), config, family, values), family, owner)
-                    for name in found
+                    _checked(_arranged(Slot(x, kind), config, family, values), family, owner)
+                    for x in found
                 ]
     return slots
 

@@ -229,13 +229,15 @@ def test_float_matrices_keep_their_16_bits(dtype, type, tmp_path):
         file.assert_holds("token_embd.weight", model.model.embed_tokens.weight.to(dtype).float())
 
 
-@pytest.mark.parametrize("wrapping", ["checkpointed", "sharded", "merged"])
+@pytest.mark.parametrize("wrapping", ["checkpointed", "compiled", "sharded", "merged"])
 def test_how_a_model_was_trained_does_not_change_its_file(wrapping, tmp_path, monkeypatch):
     model = qat.prepare(tiny("qwen3_moe"), "nvfp4_weights")
     plain = exported(model, tmp_path / "plain").read_bytes()
     with ExitStack() as stack:
         if wrapping == "checkpointed":
             model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+        elif wrapping == "compiled":
+            model.model.layers[0] = torch.compile(model.model.layers[0])
         elif wrapping == "sharded":
             monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
