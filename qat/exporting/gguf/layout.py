@@ -12,6 +12,7 @@ from qat._utils.compat import WRAPPED_CHILDREN
 from qat._utils.imports import require
 from qat.exporting.gguf.blocks import NVFP4, BlockType, block_type
 from qat.exporting.gguf.families import Family
+from qat.exporting.gguf.metadata import check_shapes
 from qat.layers.base import QuantLayer
 from qat_kernels import Cast
 
@@ -86,6 +87,7 @@ def layout(model: Any, family: Family) -> Layout:
         parts["lm_head"] = head
 
     slots: Layout = {}
+    shapes = {}
     for prefix, part in parts.items():
         for key, values in part.state_dict(keep_vars=True).items():
             path, _, attribute = key.rpartition(".")
@@ -93,7 +95,7 @@ def layout(model: Any, family: Family) -> Layout:
             if isinstance(owner, QuantLayer) and attribute in owner.amax_buffers:
                 continue
             name = ".".join(x for x in (prefix, *key.split(".")) if x not in WRAPPED_CHILDREN)
-            aliases = _aliases(name, family)
+            aliases, shapes[name] = _aliases(name, family), tuple(values.shape)
             with _about(paths[owner]):
                 found = [names.get_name(x, _SUFFIXES) for x in aliases]
                 if None in found:
@@ -106,6 +108,7 @@ def layout(model: Any, family: Family) -> Layout:
                     _checked(_arranged(Slot(x, kind), config, family, values), family, owner)
                     for x in found
                 ]
+    check_shapes(config, shapes)
     return slots
 
 

@@ -1,5 +1,6 @@
 """A model's config as GGUF metadata. What llama.cpp would not follow is refused."""
 
+import copy
 import math
 from typing import Any
 
@@ -52,6 +53,24 @@ def model_metadata(decoder: Any, family: Family) -> Metadata:
         metadata[key] = float(value) if key.endswith("softcapping") else value
     kinds = _gemma4_layers(decoder, family) if is_gemma4 else _layer_kinds(config, family)
     return metadata | kinds | _rope(config, family, head)
+
+
+def check_shapes(config: Any, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Raise ValueError unless a text model has the tensors that its config describes."""
+    from transformers import AutoModel
+
+    with torch.device("meta"):
+        decoder = AutoModel.from_config(copy.deepcopy(config), attn_implementation="eager")
+    expected = {f"model.{key}": tuple(x.shape) for key, x in decoder.state_dict().items()}
+    if "lm_head.weight" in shapes:
+        expected["lm_head.weight"] = config.vocab_size, config.hidden_size
+    for name in expected | shapes:
+        found, wanted = (x.get(name, "absent") for x in (shapes, expected))
+        if found != wanted:
+            raise ValueError(
+                f"llama.cpp builds a model from its config, in which {name} is {wanted}, and here "
+                f"it is {found}; make the config describe the model"
+            )
 
 
 def rope_divisors(decoder: Any) -> Tensor | None:

@@ -391,6 +391,20 @@ def test_other_models_are_refused(tmp_path):
         check(qat.load(tiny("qwen3"), packed))
 
 
+def test_a_model_that_its_config_does_not_describe_is_refused():
+    shallow, narrow, biased = (on_meta("qwen3", "int4_weights") for _ in range(3))
+    del shallow.model.layers[1]
+    narrow.model.layers[1].mlp.up_proj = torch.nn.Linear(128, 64, bias=False)
+    biased.lm_head = torch.nn.Linear(128, VOCABULARY)
+    for model, message in (
+        (shallow, r"layers\.1\..*here it is absent"),
+        (narrow, r"up_proj.weight is \(192, 128\), and here it is \(64, 128\)"),
+        (biased, "lm_head.bias is absent"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            check(model)
+
+
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(ModuleNotFoundError, match=r"\[gguf\]"):
@@ -427,7 +441,7 @@ def test_a_vocabulary_that_has_grown_does_not_take_its_sources_tokenizer(tmp_pat
     qat.exporting.check_exportable(qat.prepare(model, "int4_weights"), "gguf")
     tokenizer.add_tokens(["<new>"])
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    with pytest.raises(ValueError, match="has grown.*tokenizer="):
+    with pytest.raises(ValueError, match=r"has grown.*tokenizer="):
         qat.exporting.check_exportable(model, "gguf")
     assert File(model, tmp_path / "out", tokenizer).keys["tokenizer.ggml.tokens"][-1] == "<new>"
 
