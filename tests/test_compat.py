@@ -293,6 +293,16 @@ def test_tensors_take_the_names_of_a_models_own_checkpoint(tmp_path):
     assert compat.as_in_checkpoint(built, stack, loaded).keys() == stack.keys()
 
 
+def test_the_onnx_exporters_flag():
+    class Asking(nn.Module):
+        def forward(self, x):
+            return x + compat.is_exporting_onnx()
+
+    x = torch.zeros(())
+    assert torch.export.export(Asking(), (x,)).module()(x) == 0
+    assert torch.onnx.export(Asking().eval(), (x,))(x)[0] == 1
+
+
 def test_class_paths():
     import pkgutil
 

@@ -108,6 +108,15 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def is_exporting_onnx() -> bool:
+    """When that exporter falls back on the compiler, `torch.onnx.is_in_onnx_export()` is false."""
+    if not is_exporting():
+        return False
+    from torch.onnx._internal.exporter import _flags
+
+    return _flags._is_onnx_exporting
+
+
 def innermost_function_mode() -> Any:
     """The `TorchFunctionMode` that this thread entered last, or None."""
     return torch.overrides._get_current_function_mode()

@@ -348,7 +348,7 @@ def phase_of(layer: Any) -> Phase:
     """What a call of `layer` does with its stored amax."""
     if layer is None or not (layer.training or layer.calibrating):
         return "eval"
-    if compat.is_exporting() and torch.onnx.is_in_onnx_export():
+    if compat.is_exporting_onnx():
         return "eval"  # an ONNX graph has nowhere to store one
     return "calibrate" if layer.calibrating else "train"
 

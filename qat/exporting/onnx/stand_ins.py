@@ -58,7 +58,7 @@ class StoredWeight(Quantizer):
             raise ValueError(f"cannot export {self.name}: it or its cast holds NaN or Inf")
         self._data, self.measures = packed.to_bytes().cpu(), False
         self.packed = Packed.from_bytes(self._data, packed.cast, packed.shape, packed.dtype)
-        self._unchecked: Tensor | None = weight.matrix.cpu()
+        self._matrix = weight.matrix.cpu()
 
     def state(self, *_: Any, **__: Any) -> CastState:
         return CastState()
@@ -72,18 +72,15 @@ class StoredWeight(Quantizer):
         rows: Tensor | None = None,
         after: Tensor | None = None,
     ) -> Tensor:
-        if self._unchecked is not None and not torch.compiler.is_compiling():
-            self._check(x.movedim(dim, -1), self.operand(self._unchecked, -1))
+        if not torch.compiler.is_compiling():
+            given = x.movedim(dim, -1).reshape(-1, x.shape[dim]).to(self._matrix.dtype)
+            if not torch.equal(given, self.operand(self._matrix, -1)):
+                raise ValueError(
+                    f"cannot export {self.name} to ONNX: its layer casts another tensor than "
+                    "weight_parts describes"
+                )
         key = self.packed.cast.key
         return stored_weight(self._data, rows, self.name, key, list(x.shape), dim % x.dim())
-
-    def _check(self, x: Tensor, matrix: Tensor) -> None:
-        self._unchecked = None
-        if not torch.equal(x.reshape(-1, x.shape[-1]).to(matrix.dtype), matrix):
-            raise ValueError(
-                f"cannot export {self.name} to ONNX: its layer casts another tensor than "
-                "weight_parts describes"
-            )
 
 
 def cpu_copy(model: nn.Module) -> nn.Module:

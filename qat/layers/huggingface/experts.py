@@ -70,7 +70,7 @@ class ExpertsLayer(QuantLayer):
         return self.lora_links[name].merged(stored) if name in self.lora_links else stored
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if compat.is_exporting() and torch.onnx.is_in_onnx_export() and self.quantizing:
+        if compat.is_exporting_onnx() and self.quantizing:
             raise ValueError("ONNX cannot hold quantized experts; qat.export has formats that can")
         return (self._routed if self.quantizing else super().forward)(*args, **kwargs)
 

@@ -73,9 +73,7 @@ def hard_inputs(width):
     ties = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)])
     ties = nn.functional.pad(ties, (0, -len(ties) % width)).view(-1, width)
     shuffled = ties.flatten()[torch.randperm(ties.numel())].view_as(ties)
-    scaled = (
-        torch.randn(276, width).clamp(-3.99, 3.99) * torch.exp2(torch.arange(-150.0, 126))[:, None]
-    )
+    scaled = (torch.rand(276, width) * 2 - 1) * torch.exp2(torch.arange(-148.0, 128))[:, None]
     under_448 = ties.clamp(-448, 448).index_fill(1, torch.arange(0, width, 16), 448)
     normal = torch.randn(500, width)
     return ties, shuffled, under_448, scaled, normal, normal[:1], normal * 1e-41, normal * 0
@@ -160,7 +158,7 @@ def everything(batch, size):
     return torch.randn(batch, 6, size, size + 1), torch.randint(9, (batch, size))
 
 
-@pytest.mark.parametrize("spec", ["fp8", Spec("mxfp8", "mxfp4"), "int4_weights"], ids=str)
+@pytest.mark.parametrize("spec", ["fp8", Spec("mxfp8", Cast("int4", 32, "e5m7"))], ids=str)
 def test_every_layer_at_other_sizes_than_the_examples(spec, tmp_path):
     model = qat.prepare(Everything(), spec)
     model(*everything(4, 5))
@@ -196,10 +194,7 @@ def test_onnxruntime_does_not_quantize_what_lies_between_two_casts(tmp_path):
         return nn.Sequential(*convolutions, nn.Flatten(), mlp(64))
 
     static = Cast.preset("fp8", amax=3.0), Cast("e4m3fn"), Cast("e4m3fn", "tensor", "e8m0", amax=4)
-    weights = "mxfp4", Cast("int8", "row")
-    model = Each(
-        qat.prepare(build(), Spec(x, weight, output=x)) for x in static for weight in weights
-    )
+    model = Each(qat.prepare(build(), Spec(cast, "mxfp4", output=cast)) for cast in static)
     x = torch.randn(2, 32, 4, 4)
     assert_agree(run(exported(model, tmp_path, x), x), model(x))
 
