@@ -1,5 +1,6 @@
 """Running a graph in onnxruntime beside its model, before it is published."""
 
+import functools
 import math
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -71,7 +72,8 @@ def _resizable(call: Call, inputs: dict[str, Tensor]) -> Iterator[list[Axis]]:
         aligned = [axis for axis in equal if axis[1] == first[1]]
         choices = aligned, equal, [first]
         for axes in (axes for i, axes in enumerate(choices) if axes not in choices[:i]):
-            if any(_accepts(call, probe) for probe in _probes(inputs, axes)):
+            others = _other_sizes(sizes[first])
+            if any(_accepts(call, _resized(inputs, axes, other)) for other in others):
                 yield axes
                 break
         left = [axis for axis in left if axis not in axes]
@@ -99,18 +101,29 @@ def _follows(
         return True  # torch has fixed them already
     edges = [edge for least, greatest in ranges for edge in (least - 1, greatest + 1)]
     sizes = [int(edge) for edge in edges if 1 <= edge <= _LARGEST_PROBE + 1]
-    outcomes = {_outcome(session, call, probe) for probe in _probes(inputs, axes, sizes)}
-    # An error at some sizes misleads nobody, so long as others work.
-    return "agrees" in outcomes and "differs" not in outcomes
-
-
-def _probes(
-    inputs: dict[str, Tensor], axes: list[Axis], more: Collection[int] = ()
-) -> Iterator[dict[str, Tensor]]:
     name, dim = axes[0]
     size = inputs[name].shape[dim]
-    for other in sorted({1, size + 1, 2 * size, *more} - {size}):
-        yield _resized(inputs, axes, other)
+
+    @functools.cache
+    def outcome(other: int) -> str:
+        return _outcome(session, call, _resized(inputs, axes, other))
+
+    outcomes = {other: outcome(other) for other in _other_sizes(size, sizes)}
+    if "agrees" not in outcomes.values() or "differs" in outcomes.values():
+        return False
+    # An error at some sizes misleads nobody. But a graph may be wrong before it fails, as when an
+    # adaptive pool has kept the example's window, so find where the failures start.
+    for bad in (other for other, found in outcomes.items() if found == "graph fails"):
+        good = size
+        while abs(bad - good) > 1:
+            if (found := outcome(middle := (good + bad) // 2)) == "differs":
+                return False
+            good, bad = (middle, bad) if found == "agrees" else (good, middle)
+    return True
+
+
+def _other_sizes(size: int, more: Collection[int] = ()) -> list[int]:
+    return sorted({1, size + 1, 2 * size, *more} - {size})
 
 
 def _outcome(session: Any, call: Call, inputs: dict[str, Tensor]) -> str:

@@ -244,6 +244,14 @@ def test_an_axis_on_which_the_model_branches_is_fixed(tmp_path):
         assert exported(model, tmp_path, torch.randn(1, 8)).get_inputs()[0].shape == [1, 8]
 
 
+def test_an_axis_under_an_adaptive_pool_is_fixed(tmp_path):
+    # The traced window of two also gives four values at 18 and 19, but not the right ones.
+    pools = nn.MaxPool2d((1, 2)), nn.AdaptiveAvgPool2d((1, 4))
+    model = qat.prepare(nn.Sequential(*pools, nn.Flatten(), nn.Linear(4, 2)), "fp8_row")
+    session = exported(model, tmp_path, torch.randn(2, 1, 1, 16))
+    assert session.get_inputs()[0].shape[::3] == ["batch", 16]
+
+
 def test_a_users_layer(tmp_path):
     class Halved(QuantLayer, nn.Linear):
         def forward(self, x):
