@@ -42,9 +42,17 @@ def verified_graph(call: Call, weights: Mapping[str, Packed]) -> ir.Model:
     ones = [(n, dim) for axes in groups for n, dim in axes if call.examples[n].shape[dim] == 1]
     while True:
         inputs = _resized(call.examples, ones, 2)
-        traced = trace(call, inputs, weights, {axis for axes in groups for axis in axes})
         with tempfile.TemporaryDirectory() as folder:
-            session = _matching_session(save(traced.uncast, Path(folder)), call, inputs)
+            try:
+                traced = trace(call, inputs, weights, {axis for axes in groups for axis in axes})
+                session = _matching_session(save(traced.uncast, Path(folder)), call, inputs)
+            except ValueError:
+                if not groups:
+                    raise
+                # Torch translates some operators only at fixed sizes. The batch's goes last.
+                groups = groups[:1] if len(groups) > 1 else []
+                ones = [axis for axis in ones if any(axis in axes for axes in groups)]
+                continue
             safe = [axes for axes in groups if _follows(session, call, inputs, axes, traced)]
         # An axis that is fixed must have the example's size.
         dynamic = [axis for axis in ones if axis in traced.ranges and any(axis in x for x in safe)]

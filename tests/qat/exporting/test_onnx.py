@@ -252,6 +252,16 @@ def test_an_axis_under_an_adaptive_pool_is_fixed(tmp_path):
     assert session.get_inputs()[0].shape[::3] == ["batch", 16]
 
 
+def test_sizes_that_torch_cannot_translate_as_dynamic_are_fixed(tmp_path):
+    def to_twice_the_length(layer, x):
+        return layer(x[..., ::2], output_size=x.shape[-1:])
+
+    model = qat.prepare(Defined(nn.ConvTranspose1d(4, 4, 3, 2, 1), to_twice_the_length), "fp8_row")
+    session, x = exported(model, tmp_path, torch.randn(1, 4, 8)), torch.randn(3, 4, 8)
+    assert session.get_inputs()[0].shape == ["batch", 4, 8]
+    assert_agree(run(session, x)[0], model(x))
+
+
 def test_a_users_layer(tmp_path):
     class Halved(QuantLayer, nn.Linear):
         def forward(self, x):
