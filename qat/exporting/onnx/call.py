@@ -34,7 +34,8 @@ class Call(nn.Module):
         self._template = compat.tree_map_only(Tensor, lambda _: _Slot(), arguments)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.outputs(*tensors).values())
+        # A value of a graph has one name, so what is returned twice, or is an input, needs a copy.
+        return tuple(x.clone() for x in self.outputs(*tensors).values())
 
     def outputs(self, *tensors: Tensor) -> dict[str, Tensor]:
         """The tensors in the model's result, by name. Objects such as a cache are left out."""

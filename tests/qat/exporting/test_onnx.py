@@ -262,6 +262,16 @@ def test_sizes_that_torch_cannot_translate_as_dynamic_are_fixed(tmp_path):
     assert_agree(run(session, x)[0], model(x))
 
 
+def test_an_output_that_is_an_input_or_another_output_has_its_own_name(tmp_path):
+    def with_features(layer, x):
+        return {"pooled": (y := layer(x)), "embedding": y, "features": x}
+
+    model, x = qat.prepare(Defined(nn.Linear(8, 8), with_features), "fp8_row"), torch.randn(2, 8)
+    session = exported(model, tmp_path, x)
+    names = [y.name for y in session.get_outputs()]
+    assert_agree(dict(zip(names, run(session, x), strict=True)), model(x))
+
+
 def test_a_users_layer(tmp_path):
     class Halved(QuantLayer, nn.Linear):
         def forward(self, x):
