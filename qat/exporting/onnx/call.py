@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from qat._utils import compat
@@ -21,6 +22,11 @@ class Call(nn.Module):
         super().__init__()
         self.model, self.training = model, False
         args, kwargs = _arguments(example_inputs)
+        if any(isinstance(x, np.ndarray) for x in compat.tree_leaves((args, kwargs))):
+            raise TypeError(
+                "example_inputs holds a NumPy array, which would be a constant of the graph; "
+                "make it a tensor"
+            )
         # A tensor that is passed twice is two inputs.
         arguments = compat.tree_map_only(Tensor, Tensor.detach, (args, kwargs))
         names = {id(x): name for name, x in _named_tensors(_by_name(model, *arguments), "")}

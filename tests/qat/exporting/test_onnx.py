@@ -348,6 +348,7 @@ def test_bad_input(tmp_path, monkeypatch):
     for inputs, error, message in (
         (None, ValueError, "needs example_inputs"),
         (x.numpy(), TypeError, "got ndarray"),
+        ((x, x.numpy()), TypeError, "holds a NumPy array"),
         ((3,), ValueError, "must hold tensors"),
         (x[:, :5], ValueError, "expected 32 input features"),
     ):
