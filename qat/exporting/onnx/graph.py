@@ -24,6 +24,8 @@ from qat_kernels.ops.casting import fake_quant
 FILE = "model.onnx"
 # Protobuf holds 2 GiB, of which the nodes need a little.
 LARGEST_FILE = 2 * 10**9
+# In characters, of the formula for a dynamic size.
+_LONGEST_SIZE = 300
 
 # An input's name, and one of its dimensions.
 Axis: TypeAlias = tuple[str, int]
@@ -67,18 +69,19 @@ def trace(
     ]
     output_names = list(call.outputs(*inputs.values()))
     try:
-        program: Any = torch.onnx.export(
-            call,
-            tuple(inputs.values()),
-            input_names=list(inputs),
-            output_names=output_names,
-            opset_version=opset21.version,
-            dynamic_shapes=(tuple(shapes),),
-            custom_translation_table={stored_weight: read, fake_quant: convert},
-            # Its rewrites take a constant that is near one for one, and fold a weight's decoding.
-            optimize=False,
-            verbose=False,
-        )
+        with _simple_sizes(call):
+            program: Any = torch.onnx.export(
+                call,
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=output_names,
+                opset_version=opset21.version,
+                dynamic_shapes=(tuple(shapes),),
+                custom_translation_table={stored_weight: read, fake_quant: convert},
+                # Its rewrites take a constant near one for one, and fold a weight's decoding.
+                optimize=False,
+                verbose=False,
+            )
     except torch.onnx.OnnxExporterError as error:
         raise ValueError(
             f"torch cannot export this {type(call.model).__name__} to ONNX: {_cause(error)}"
@@ -101,6 +104,28 @@ def save(model: ir.Model, folder: Path) -> Path:
     size = sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
     ir.save(model, folder / FILE, external_data=f"{FILE}.data" if size > LARGEST_FILE else None)
     return folder / FILE
+
+
+@contextmanager
+def _simple_sizes(call: Call) -> Iterator[None]:
+    """End a trace in which the formula for a size has grown long.
+
+    Padding that is worked out from a size multiplies the formula at each layer, and torch's time
+    with it.
+    """
+    too_long = []
+
+    def check(_: object, __: object, output: object) -> None:
+        # After a failure torch tries again under its compiler, which does not show the formulas.
+        if isinstance(output, Tensor) and not torch.compiler.is_dynamo_compiling():
+            too_long.extend(x for x in map(str, output.shape) if len(x) > _LONGEST_SIZE)
+        if too_long:
+            raise ValueError("a dynamic size is too hard to follow")
+
+    with ExitStack() as hooks:
+        for module in call.modules():
+            hooks.enter_context(module.register_forward_hook(check))
+        yield
 
 
 def _cause(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """ONNX exports, as onnxruntime runs them at its default level of optimization."""
 
 import copy
+import math
 import sys
 
 import numpy as np
@@ -270,6 +271,20 @@ def test_an_output_that_is_an_input_or_another_output_has_its_own_name(tmp_path)
     session = exported(model, tmp_path, x)
     names = [y.name for y in session.get_outputs()]
     assert_agree(dict(zip(names, run(session, x), strict=True)), model(x))
+
+
+def test_sizes_whose_formulas_grow_at_each_layer_are_fixed(tmp_path):
+    def padded_as_in_tensorflow(layers, x):
+        for layer in layers:
+            size = x.shape[-1]
+            x = layer(nn.functional.pad(x, (0, max(math.ceil(size / 2) * 2 + 1 - size, 0))))
+        return x
+
+    layers = nn.ModuleList(nn.Conv1d(2, 2, 3, 2) for _ in range(4))
+    model = qat.prepare(Defined(layers, padded_as_in_tensorflow), "int8_weights")
+    session, x = exported(model, tmp_path, torch.randn(1, 2, 64)), torch.randn(3, 2, 64)
+    assert session.get_inputs()[0].shape == ["batch", 2, 64]
+    assert_agree(run(session, x)[0], model(x))
 
 
 def test_a_users_layer(tmp_path):
