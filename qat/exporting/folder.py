@@ -104,6 +104,8 @@ def _write(folder: Path, format: str, draft: Draft, specs: dict[str, Spec]) -> N
             raise OSError(f"cannot write {folder}: {error}") from None
         page = new / (_SECOND_README if folder / README in kept else README)
         page.write_text(readme(folder, format, specs, draft.serving), encoding="utf-8")
+        for weights in new.glob("*.safetensors"):
+            shutil.copymode(page, weights)  # safetensors lets only their owner read them
         files = sorted(entry.name for entry in new.iterdir())
         manifest = {
             "format_version": FORMAT_VERSION,

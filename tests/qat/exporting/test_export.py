@@ -276,6 +276,12 @@ def test_a_full_disk_leaves_the_earlier_export_whole(tmp_path, format):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("format", ["packed", "compressed-tensors"])
+def test_whoever_may_read_the_config_may_read_the_weights(tmp_path, format):
+    folder = qat.export(qat.prepare(llama(), "mxfp4"), tmp_path / "out", format)
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
+
+
 def test_only_an_earlier_export_is_replaced_and_added_files_are_kept(tmp_path):
     model = qat.prepare(llama(), "mxfp4")
     folder = qat.export(model, tmp_path / "out")
