@@ -113,7 +113,7 @@ def _simple_sizes(call: Call) -> Iterator[None]:
     Padding that is worked out from a size multiplies the formula at each layer, and torch's time
     with it.
     """
-    too_long = []
+    too_long: list[str] = []
 
     def check(_: object, __: object, output: object) -> None:
         # After a failure torch tries again under its compiler, which does not show the formulas.
