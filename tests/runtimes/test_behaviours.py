@@ -53,6 +53,8 @@ REFUSED = [
     ("bert", Setup("fp8_row", {"*.0.output.dense": None}), "fails"),
     ("whisper", Setup("fp8_row", {"*.conv?": None, "*.fc2": None}), "fails"),
     ("llama4", Setup(None, {"multi_modal_projector.linear_1": "fp8_row"}), "fails"),
+    ("modernbert", Setup("fp8_row", {"head.dense": None, "*.0.mlp": "int4_weights"}), "changed"),
+    ("bloom", Setup("nvfp4_weights", {}), "fails"),
     ("cohere", Setup(None, {"lm_head": "fp8_row"}), "changed"),
     ("lfm2", Setup(None, {"lm_head": "fp8_row"}), "changed"),
     ("lfm2", Setup("fp8_row", {}, "fp8"), "fails"),
@@ -131,3 +133,10 @@ def test_mxfp4_weights_whose_scales_are_too_far_apart_for_nvfp4(tmp_path, vllm):
     assert [subject.faults(runtime, folder, trained) for runtime in RUNTIMES] == [[], []]
     methods = {layer.method for layer in subject.serve("vllm", folder).layers.values()}
     assert methods >= {"CompressedTensorsWNA16", "CompressedTensorsW4A4Fp4"}
+
+
+def test_vllm_finds_the_layers_that_it_spells_otherwise(tmp_path, vllm):
+    subject = Subject("granite_hybrid", tmp_path, vllm)
+    model = subject.train(Setup("fp8_row", {}))
+    folder = qat.export(model, tmp_path / "export", runtime="vllm")
+    assert not subject.faults("vllm", folder, Trained(model, subject.batch))

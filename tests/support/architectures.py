@@ -223,18 +223,37 @@ ARCHITECTURES = {
         ),
     ),
 }
+# Families that single tests need, and that stay out of the matrix.
+_ALL = ARCHITECTURES | {
+    "bloom": Architecture(
+        "dense", "BloomForCausalLM", _TOKENS | {"hidden_size": 256, "n_layer": 2, "n_head": 4}
+    ),
+    "granite_hybrid": Architecture(
+        "hybrid",
+        "GraniteMoeHybridForCausalLM",
+        _GROUPED
+        | _LOCAL
+        | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 128}
+        | {"mamba_n_heads": 8, "mamba_d_state": 128, "mamba_chunk_size": 8},
+    ),
+    "modernbert": Architecture(
+        "encoder",
+        "ModernBertForSequenceClassification",
+        _PLAIN | {"cls_token_id": 1, "sep_token_id": 2},
+    ),
+}
 
 
 def model_class(name):
     import transformers
 
-    return getattr(transformers, ARCHITECTURES[name].model_class)
+    return getattr(transformers, _ALL[name].model_class)
 
 
 def build(name, **changes):
     """The model, in bf16 and eval mode, with the same weights each time."""
     cls = model_class(name)
-    config = cls.config_class(**copy.deepcopy(ARCHITECTURES[name].config | changes))
+    config = cls.config_class(**copy.deepcopy(_ALL[name].config | changes))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = cls(config)
