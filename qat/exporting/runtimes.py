@@ -113,6 +113,7 @@ VLLM_LAYERS = {
         "*", "*", "fp8_static nvfp4", "changed", "folds this layer's input cast into its weight"
     ),
     r"(xlm-)?(bert|roberta):(.*\.)?(pooler\.dense|classifier.*)": _READ_AS_FLOAT,
+    r"falcon_h1:.*\.mamba\..*": Behaviour("*", "*", "*", "fails", "does not find it by name"),
     r"modernbert:head\.dense": _READ_AS_FLOAT,
     r"bloom:.*query_key_value": Behaviour(
         "*", f"fp8_tensor {_BLOCKS} mxfp4 nvfp4 int4 int8", "*", "fails", "reorders it row by row"
