@@ -151,6 +151,19 @@ class Source:
         return ours == theirs
 
 
+def check_not_grown(model: Any) -> None:
+    """Raise ValueError if the source's tokenizer may lack tokens that were added since."""
+    if (source := Source.of(model)) is None:
+        return
+    configs = source.config, model.config
+    before, now = (getattr(x.get_text_config(), "vocab_size", 0) for x in configs)
+    if now > before:
+        raise ValueError(
+            f"the vocabulary has grown from {before} to {now} tokens, so the tokenizer of "
+            f"{source.name} may lack some; pass the one that training used as tokenizer="
+        )
+
+
 def _read_config(folder: Path, pretrained: Any) -> Any:
     from transformers import AutoConfig
 

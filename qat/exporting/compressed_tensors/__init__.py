@@ -11,12 +11,15 @@ from qat.exporting.compressed_tensors.contents import Contents, contents_of
 from qat.exporting.compressed_tensors.load_check import check_loads, read_back
 from qat.exporting.compressed_tensors.values import Values
 from qat.exporting.exporter import Draft, Exporter, Request
+from qat.exporting.source import check_not_grown
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight
 
 
 def _check(request: Request) -> None:
     contents = contents_of(request, Values.on_meta(request.model))
+    if request.given_tokenizer is None:
+        check_not_grown(request.model)
     if request.runtime != "vllm":
         check_loads(contents, contents.tensors)
     if request.runtime is None and contents.vllm_failure:

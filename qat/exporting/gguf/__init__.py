@@ -14,7 +14,7 @@ from qat.exporting.gguf.layout import Layout, layout
 from qat.exporting.gguf.metadata import Metadata, model_metadata, rope_divisors
 from qat.exporting.gguf.tensors import Stored, stored_tensors
 from qat.exporting.gguf.vocabulary import Vocabulary, vocabulary
-from qat.exporting.source import Source
+from qat.exporting.source import Source, check_not_grown
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight
 
@@ -67,20 +67,8 @@ def _plan(request: Request) -> _Plan:
     if not types:
         raise ValueError("the text model casts no weight; use a spec such as mxfp4_weights")
     if request.given_tokenizer is None and request.tokenizer is not None:
-        _check_not_grown(model)
+        check_not_grown(model)
     return _Plan(family.architecture, metadata, slots, types, vocabulary(request.tokenizer, model))
-
-
-def _check_not_grown(model: Any) -> None:
-    """The source's tokenizer knows nothing of tokens that were added since."""
-    if (source := Source.of(model)) is None:
-        return
-    before, now = (x.get_text_config().vocab_size for x in (source.config, model.config))
-    if now > before:
-        raise ValueError(
-            f"the vocabulary has grown from {before} to {now} tokens, so the tokenizer of "
-            f"{source.name} may lack some; pass the one that training used as tokenizer="
-        )
 
 
 def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:

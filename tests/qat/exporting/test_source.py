@@ -119,6 +119,15 @@ def test_the_sources_tokenizer_files_do_not_override_another_tokenizer(tmp_path)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == "<e>"
 
 
+def test_a_grown_vocabulary_needs_its_own_tokenizer(tmp_path):
+    saved(llama(), tmp_path)
+    (model := load(tmp_path)).resize_token_embeddings(72)
+    with pytest.raises(ValueError, match="grown from 64 to 72"):
+        exported(model, tmp_path / "out")
+    stored = exported(model, tmp_path / "out", tokenizer=transformers.ByT5Tokenizer())
+    assert len(stored["lm_head.weight"]) == 72
+
+
 def test_a_source_that_is_gone_is_reported(tmp_path):
     saved(llama(), tmp_path / "source")
     model = load(tmp_path / "source")
