@@ -110,6 +110,8 @@ def _write(folder: Path, format: str, draft: Draft, specs: dict[str, Spec]) -> N
             copy = new / entry.name
             if entry.is_file() and copy.is_file() and filecmp.cmp(entry, copy, shallow=False):
                 copy.unlink()
+        for weights in new.glob("*.safetensors"):
+            shutil.copymode(page, weights)  # safetensors lets only their owner read them
         files = sorted(entry.name for entry in new.iterdir())
         manifest = {
             "format_version": FORMAT_VERSION,

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from qat._utils.compat import WRAPPED_CHILDREN
 from qat._utils.imports import require
 from qat.exporting.gguf.blocks import NVFP4, BlockType, block_type
 from qat.exporting.gguf.families import Family
+from qat.exporting.gguf.metadata import check_shapes
 from qat.layers.base import QuantLayer
 from qat_kernels import Cast
 
@@ -85,13 +87,15 @@ def layout(model: Any, family: Family) -> Layout:
         parts["lm_head"] = head
 
     slots: Layout = {}
+    shapes = {}
     for prefix, part in parts.items():
         for key, values in part.state_dict(keep_vars=True).items():
             path, _, attribute = key.rpartition(".")
             owner = part.get_submodule(path)
             if isinstance(owner, QuantLayer) and attribute in owner.amax_buffers:
                 continue
-            aliases = _aliases(f"{prefix}.{key}", family)
+            name = ".".join(x for x in (prefix, *key.split(".")) if x not in WRAPPED_CHILDREN)
+            aliases, shapes[name] = _aliases(name, family), tuple(values.shape)
             with _about(paths[owner]):
                 found = [names.get_name(x, _SUFFIXES) for x in aliases]
                 if None in found:
@@ -101,9 +105,10 @@ def layout(model: Any, family: Family) -> Layout:
                     )
                 kind = _type_of(owner, attribute, values)
                 slots[Origin(f"{paths[part]}.{key}", owner, attribute)] = [
-                    _checked(_arranged(Slot(name, kind), config, family, values), family, owner)
-                    for name in found
+                    _checked(_arranged(Slot(x, kind), config, family, values), family, owner)
+                    for x in found
                 ]
+    check_shapes(config, shapes)
     return slots
 
 
