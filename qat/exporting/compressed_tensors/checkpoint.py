@@ -156,14 +156,17 @@ class Checkpoint:
 
     def _is_the_source(self, cls: type) -> bool:
         source = self.source.config if self.source is not None else None
-        return cls.__name__ in (getattr(source, "architectures", None) or ()) and self._is_as_deep()
+        is_its_class = cls.__name__ in (getattr(source, "architectures", None) or ())
+        return is_its_class and self._has_the_layers_of(source)
 
     def _whole_class(self, source: Any) -> type | None:
         """The source's class, if the model is the language model within it."""
         import transformers
 
         is_part = type(getattr(source, "text_config", None)) is type(self._model.config)
-        if not (is_part and self._model.can_generate() and self._is_as_deep()):
+        if not (
+            is_part and self._model.can_generate() and self._has_the_layers_of(source.text_config)
+        ):
             return None
         # The weights may be pickled, or have come from a subfolder or a variant.
         if self._closest_naming[1] < 0.5:
@@ -175,10 +178,11 @@ class Checkpoint:
             return None
         return getattr(transformers, (source.architectures or [""])[0], None)
 
-    def _is_as_deep(self) -> bool:
-        """Layers that were dropped on purpose must not come back."""
-        configs = self._model.config, self.source.config  # type: ignore[union-attr]
-        return len({getattr(c.get_text_config(), "num_hidden_layers", 0) for c in configs}) == 1
+    def _has_the_layers_of(self, config: Any) -> bool:
+        """Layers that were dropped or replaced on purpose must not come back."""
+        with torch.device("meta"):
+            original = type(self._skeleton)(copy.deepcopy(config))
+        return original.state_dict().keys() <= self.expected_keys
 
 
 def has_own_head(model: Any) -> bool:

@@ -87,6 +87,12 @@ def test_another_model_inherits_no_tensors(tmp_path):
         assert floats == model.state_dict().keys()
 
 
+def test_experts_that_were_replaced_do_not_come_back(tmp_path):
+    saved(architectures.build("qwen3_moe"), tmp_path)
+    stored = exported(load(tmp_path, mlp_only_layers=[0]), tmp_path / "out")
+    assert {key.split(".")[2] for key in stored if "experts" in key} == {"1"}
+
+
 def test_a_layer_that_was_cut_out_does_not_come_back_from_the_source(tmp_path):
     saved(llama(), tmp_path)
     model = load(tmp_path)
