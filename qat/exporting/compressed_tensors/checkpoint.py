@@ -117,6 +117,8 @@ class Checkpoint:
         """The dtype in which the source holds a tensor, or would."""
         if self.source is None or not own.is_floating_point:
             return own
+        if (self.source.config.dtype or torch.float32).itemsize > self._model.dtype.itemsize:
+            return own  # the whole model was narrowed on purpose
         if key in self.source.dtypes and (stored := self.source.dtypes[key]) is not None:
             return stored
         return (self.source.config.dtype or own) if own == self._model.dtype else own

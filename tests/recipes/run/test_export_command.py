@@ -79,7 +79,7 @@ def test_an_export_keeps_the_runs_precision_and_refuses_a_model_that_has_changed
     ]
     assert_close(
         load_file(tmp_path / "out/model.safetensors")["lm_head.weight"],
-        pretrained["model.lm_head.weight"].bfloat16().float(),  # as its source is stored
+        pretrained["model.lm_head.weight"].bfloat16(),
         rtol=0,
         atol=0,
     )
