@@ -63,7 +63,7 @@ class Sentiment(Task):
         inputs, labels = batch
         logits = model(**inputs).logits.float()
         loss = nn.functional.cross_entropy(logits, labels, reduction="sum")
-        return Prediction(loss, len(labels), (logits, labels))
+        return Prediction(loss, len(labels), (logits, labels)).with_logits(logits, labels)
 
     def metrics(self) -> dict[str, Metric]:
         return {"accuracy": MulticlassAccuracy(self.settings.classes, average="micro")}

@@ -8,8 +8,8 @@ import numpy as np
 
 from qat_recipes.ablation.grid import Variant
 from qat_recipes.run.module import Score
+from qat_recipes.run.recovery import paired_interval
 
-RESAMPLES = 2000
 DIVERGED = "diverged"
 
 
@@ -67,15 +67,6 @@ def compare(
             row.low, row.high = paired_interval(own - other, weights)
     sign = -1 if higher_is_better else 1
     return sorted(rows, key=lambda row: math.inf if row.value is None else sign * row.value)
-
-
-def paired_interval(differences: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """The 95% percentile bootstrap of the weighted mean of per-batch differences."""
-    random, count = np.random.default_rng(0), len(differences)
-    picks = (random.integers(count, size=count) for _ in range(RESAMPLES))
-    means = [differences[pick] @ weights[pick] / weights[pick].sum() for pick in picks]
-    low, high = np.percentile(means, [2.5, 97.5])
-    return float(low), float(high)
 
 
 def _summarise(variant: Variant, bits: float, cells: list[Outcome]) -> Row:

@@ -116,18 +116,24 @@ def _export(flags: dict[str, Any]) -> None:
 
 def _ablate_flags(parser: Parser, _: list[str]) -> None:
     shipped = ", ".join(STUDIES)
-    parser.add_argument("study", type=str, help=f"A YAML or JSON file, or one of {shipped}.")
+    study = f"A YAML or JSON file, or one of {shipped}."
+    parser.add_argument("study", type=str, nargs="?", help=study)
     parser.add_argument("--out", type=str, required=True, help="The study's folder.")
     parser.add_argument("--workers", type=int, default=1, help="Processes, spread over any GPUs.")
     for name in ("recipe", "model", "train", "eval", "runtime"):
-        parser.add_argument(f"--{name}", type=str, help=f"Overrides run.{name} in the study.")
+        options: dict[str, Any] = {"nargs": "+"} if name == "eval" else {}
+        text = f"Overrides run.{name} in the study."
+        parser.add_argument(f"--{name}", type=str, help=text, **options)
 
 
 def _ablate(flags: dict[str, Any]) -> None:
     from qat_recipes.ablation import Study, ablate
     from qat_recipes.ablation.workers import run_in_processes
 
-    name, out = flags.pop("study"), flags.pop("out")
+    name, out = flags.pop("study", None), flags.pop("out")
+    if name is None and len(flags.get("eval", ())) < 2:
+        raise ValueError(f"qat ablate needs a study: a file, or one of {', '.join(STUDIES)}")
+    name = name or flags["eval"].pop()  # --eval has taken every word that follows it
     workers = integer("workers", flags.pop("workers", 1), 1, 256)
     study = Study.load(name if Path(name).is_file() else STUDIES.get(name, name))
     study = dataclasses.replace(study, run={**study.run, **flags})

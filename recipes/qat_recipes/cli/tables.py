@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from qat_recipes.run.folder import printable
+
 _STAGES = {
     "float": "float",
     "direct_cast": "direct cast",
@@ -18,30 +20,100 @@ _STAGES = {
     "qat": "QAT, trained {steps} steps",
 }
 _SERVED = {"float": "its weights, with all else in float", "direct_cast": "as served"}
+_FIDELITY = {
+    "added_loss": ("added loss", "+.3f"),
+    "kl": ("KL", ".3g"),
+    "agreement": ("top-1 agreement", ".1%"),
+    "worst_window": ("worst window", "+.3f"),
+    "worse_windows": ("windows worse than the cast", ".0%"),
+}
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """The first column is text and the others are figures. Nothing is read as markup."""
     table = Table(box=box.SIMPLE_HEAD)
     for number, header in enumerate(headers):
-        table.add_column(Text(header), justify="right" if number else "left")
+        side: Any = "right" if number else "left"
+        table.add_column(Text(printable(header)), justify=side, overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=200).print(table)
 
 
 def print_result(result: dict[str, Any]) -> None:
     """The result of `qat train` or `qat eval`."""
-    metric, loss, config = result["metric"], result["loss"], result["config"]
-    rows = [
-        (label.format(steps=config["steps"]), f"{result[metric][stage]:.4g}", f"{loss[stage]:.4f}")
+    metric, sets = result["metric"], result.get("sets", {"": result})
+    labels = {
+        stage: label.format(steps=result["config"]["steps"])
         for stage, label in (_SERVED if result.get("as_served") else _STAGES).items()
-        if stage in loss
-    ]
-    if metric == "loss":  # the task has no other figure
-        print_table(("held out", "loss"), [(stage, value) for stage, _, value in rows])
+        if stage in result["loss"]
+    }
+    styles = {metric: ".4g", "loss": ".4f"}  # one entry, if the task has no other figure
+    if "sets" in result:
+        rows = [
+            [f"{name}: {label}", *(_number(x[name][stage], style) for x in sets.values())]
+            for name, style in styles.items()
+            for stage, label in labels.items()
+        ]
     else:
-        print_table(("held out", metric, "loss"), rows)
+        rows = [
+            [label, *(_number(result[name][stage], style) for name, style in styles.items())]
+            for stage, label in labels.items()
+        ]
+    print_table(("held out", *result.get("sets", styles)), rows)
+    _print_fidelity(sets, labels)
+    if "sets" in result and "recovery" in result:
+        _print_recoveries(result)
+    else:
+        _print_recovery(result)
+
+
+def _number(value: float | None, style: str) -> str:
+    return "nan" if value is None else format(value, style)
+
+
+def _with_interval(figure: dict[str, Any] | None, style: str) -> str:
+    if figure is None:
+        return ""
+    text = _number(figure["value"], style)
+    if "count" in figure:
+        text = f"{figure['count']} of {figure['of']}"
+    if "interval" in figure:
+        text += " ({} to {})".format(*(_number(end, style) for end in figure["interval"]))
+    return text
+
+
+def _print_fidelity(sets: dict[str, Any], labels: dict[str, str]) -> None:
+    columns = [figures.get("fidelity", {}) for figures in sets.values()]
+    rows = [
+        [f"{title}: {label}", *(_with_interval(x[stage].get(name), style) for x in columns)]
+        for name, (title, style) in _FIDELITY.items()
+        for stage, label in labels.items()
+        if name in columns[0].get(stage, ())
+    ]
+    if rows:
+        print_table(("against float (95% interval)", *sets), rows)
+    if columns[0].get("qat", {}).get("against") == "control":
+        print("QAT and the control's cast are measured against the control, and not its start.")
+
+
+def _print_recoveries(result: dict[str, Any]) -> None:
+    sets = result["sets"]
+    shares = [
+        {"value": x["recovery"], "interval": x["recovery_interval"]}
+        if "recovery_interval" in x
+        else None
+        for x in sets.values()
+    ]
+    cells = [_with_interval(x, ".0%") or "none" for x in (*shares, result.get("mean_recovery"))]
+    print_table(("(95% interval)", *sets, "mean"), [["recovery", *cells]])
+    for name, figures in sets.items():
+        if "recovery_withheld" in figures:
+            print(f"There is no recovery for {printable(name)}: {figures['recovery_withheld']}.")
+
+
+def _print_recovery(result: dict[str, Any]) -> None:
+    loss = result["loss"]
     against = "a float model with the same training" if "control" in loss else "the float model"
     if "recovery_interval" in result:
         low, high = result["recovery_interval"]

@@ -14,6 +14,8 @@ from qat_recipes.tasks import Settings
 from qat_recipes.tasks.registry import BUILT_IN, built_in_settings, recipe_name, task_class
 
 MAPPINGS = ("spec", "rules", "attention", "trainer")
+# The flags that take several words.
+_LISTS = {"eval": "+"}
 _OPTIMIZATION = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
 
 
@@ -40,6 +42,8 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
     for layer in (task.defaults, *layers, {"recipe": recipe}):
         given = known_keys("the settings", with_underscores(layer), [*own, *others])
         for name, value in given.items():
+            if name in _LISTS and value == [None]:  # as the flag gives null
+                value = None
             merges = name == "trainer" and isinstance(value, Mapping)
             values[name] = _plain({**values.get(name, {}), **value} if merges else value)
 
@@ -80,9 +84,16 @@ def settings_of_others(recipe: str) -> dict[str, dict[str, type[Settings]]]:
 
 
 def add_flags(
-    parser: Any, cls: type[Settings], names: Iterable[str], defaults: Mapping[str, Any]
+    parser: Any,
+    cls: type[Settings],
+    names: Iterable[str],
+    defaults: Mapping[str, Any],
+    takes_words: bool = True,
 ) -> None:
-    """Add a flag for each of these fields, with its help from the docstrings of `cls`."""
+    """Add a flag for each of these fields, with its help from the docstrings of `cls`.
+
+    With `takes_words`, a list of text is given as a shell gives it, one word for each item.
+    """
     types, helps = typing.get_type_hints(cls), dict[str, str]()
     for base in reversed(cls.__mro__):
         described = docstring_parser.parse(base.__doc__ or "").params
@@ -92,6 +103,10 @@ def add_flags(
         options: dict[str, Any] = {"nargs": "?", "const": True} if types[name] is bool else {}
         if name in defaults and not isinstance(defaults[name], Mapping):
             options["default"] = defaults[name]
+        if takes_words and name in _LISTS:
+            types[name], options["nargs"] = str | None, _LISTS[name]
+            if isinstance(options.get("default"), str):
+                options["default"] = [options["default"]]
         text = " ".join(helps.get(name, "").split()).replace("%", "%%")
         parser.add_argument(*flags, type=types[name], help=text, **options)
 
@@ -114,5 +129,5 @@ def _plain(value: Any) -> Any:
 
 def _parser_of(cls: type[Settings]) -> Parser:
     parser = Parser()
-    add_flags(parser, cls, [field.name for field in dataclasses.fields(cls)], {})
+    add_flags(parser, cls, [field.name for field in dataclasses.fields(cls)], {}, False)
     return parser

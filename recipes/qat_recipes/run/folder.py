@@ -40,6 +40,11 @@ def say(message: str) -> None:
         print(message, file=sys.stderr)
 
 
+def printable(text: str) -> str:
+    """The text on one line, with an escape for each character that a terminal would act on."""
+    return "".join(x if x.isprintable() else x.encode("unicode_escape").decode() for x in text)
+
+
 def write_json(path: Path, values: dict[str, Any]) -> None:
     """Write one of our own files, whole or not at all, with its format version."""
     text = json.dumps({"format_version": FORMAT_VERSION, **_valid(values)}, indent=2)

@@ -62,7 +62,11 @@ def code_of(task: Task) -> str | None:
 
 def fingerprint_of(task: Task) -> dict[str, Any]:
     """Digests of the task's inputs and, for a user's own task, of its code."""
-    digests, paths = task.input_digests(), task.settings.model_paths()
+    digests, *others = (one.input_digests() for one in task.for_each_set())
+    for number, other in enumerate(others, 2):
+        own = [value for name, value in other.items() if value != digests.get(name)]
+        digests[f"eval set {number}"] = digest(own)
+    paths = task.settings.model_paths()
     # A stamp changes when a file is only touched or copied, so a model counts by its contents.
     if digests.get(MODEL_FILES) in earlier_stamps(*paths):
         digests[MODEL_FILES] = model_digest(*paths)

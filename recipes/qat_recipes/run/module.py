@@ -1,30 +1,41 @@
 """The LightningModule that trains and scores the model of any task."""
 
+import copy
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torchmetrics import CatMetric, MetricCollection
+from torchmetrics import CatMetric, Metric, MetricCollection
 
 import qat
 from qat.utils import seeded
 from qat_recipes.run.accumulation import StepMean
 from qat_recipes.run.data import held_out_batches
+from qat_recipes.run.fidelity import Reference, divergence_and_agreement, window_losses
 from qat_recipes.tasks import Prediction, Task
+from qat_recipes.tasks.base import ClassPrediction
 from qat_recipes.tasks.schedules import share_of_peak
 
 
 @dataclass(frozen=True)
 class Score:
-    """A held-out result. The batches' own losses let two scores be compared in pairs."""
+    """A held-out result. The batches' own losses let two scores be compared in pairs.
+
+    Attributes:
+        batch_kl: With `batch_agreement`, each batch's mean against a float model, if there was one.
+        window_losses: The mean loss of each sequence that has one, for a task with such logits.
+    """
 
     batch_losses: list[float]
     batch_weights: list[float]
     metrics: dict[str, float]
+    batch_kl: list[float] = field(default_factory=list)
+    batch_agreement: list[float] = field(default_factory=list)
+    window_losses: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not any(self.batch_weights):
@@ -33,8 +44,13 @@ class Score:
     @property
     def loss(self) -> float:
         """The mean over all the terms of all the batches."""
-        pairs = zip(self.batch_losses, self.batch_weights, strict=True)
-        return sum(loss * weight for loss, weight in pairs if weight) / sum(self.batch_weights)
+        return weighted_mean(self.batch_losses, self.batch_weights)
+
+
+def weighted_mean(values: list[float], weights: list[float]) -> float:
+    """The mean of the batches' means. One with no terms does not count, whatever its value."""
+    pairs = zip(values, weights, strict=True)
+    return sum(value * weight for value, weight in pairs if weight) / sum(weights)
 
 
 class TaskModule(LightningModule):
@@ -43,6 +59,7 @@ class TaskModule(LightningModule):
     Attributes:
         score: The result of the last validation.
         cache: If set, validation casts each weight once, and keeps it until this closes.
+        reference: If set, validation compares the model's logits with this one's.
     """
 
     def __init__(self, task: Task, model: nn.Module) -> None:
@@ -51,8 +68,11 @@ class TaskModule(LightningModule):
         self.metrics = MetricCollection({})
         for name, metric in task.metrics().items():  # one by one, or they would be sorted
             self.metrics.add_metrics({name: metric})
-        # A row for each held-out batch: its number, its mean loss, and its terms.
-        self.batches = CatMetric(nan_strategy="disable").set_dtype(torch.float64)
+        # Rows that start with the number of a held-out batch.
+        self.batches, self.comparisons, self.windows = (
+            CatMetric(nan_strategy="disable").set_dtype(torch.float64) for _ in range(3)
+        )
+        self.reference: Reference | None = None
         self.score: Score | None = None
         self.cache: ExitStack | None = None
         self._curve: list[float] = []
@@ -83,14 +103,18 @@ class TaskModule(LightningModule):
 
     def configure_model(self) -> None:
         """Under FSDP2, shard each repeated block and then the rest."""
-        if self.device_mesh is None or isinstance(self.model, FSDPModule):
+        for model in (self.model, *([self.reference.model] if self.reference else [])):
+            self._shard(model)
+
+    def _shard(self, model: nn.Module) -> None:
+        if self.device_mesh is None or isinstance(model, FSDPModule):
             return
         if self.device_mesh["tensor_parallel"].size() > 1:
             raise ValueError("tensor parallelism is not supported; set tensor_parallel_size to 1")
-        lists = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
+        lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
         inner = {held for outer in lists for block in outer for held in block.modules()}
         blocks = [block for outer in lists if outer not in inner for block in outer]
-        for block in (*blocks, self.model):
+        for block in (*blocks, model):
             fully_shard(block, mesh=self.device_mesh["data_parallel"])
 
     def configure_optimizers(self) -> Any:
@@ -134,28 +158,54 @@ class TaskModule(LightningModule):
         return self._step_mean.weighted(self, loss, terms, batch_idx)
 
     def on_validation_start(self) -> None:
-        self.batches.reset()
-        self.metrics.reset()
+        for metric in (self.batches, self.comparisons, self.windows, self.metrics):
+            metric.reset()
+        if self.reference and self.reference.model is not self.model:
+            self.reference.model.to(self.device).eval()
         if self.cache is not None:  # only now is the model on its device, or sharded
             self.cache.enter_context(qat.cached_weights(self.model))
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         number = batch_idx * self.trainer.world_size + self.global_rank
+        unchanged = copy.deepcopy(batch) if self.reference else None  # `predict` may change it
         with seeded(self.device, self.task.settings.seed, number):
             prediction = self.predict(batch)
-        zero = torch.zeros(1, dtype=torch.float64, device=self.device)
-        row = number, prediction.mean_loss, prediction.terms
-        self.batches.update(torch.stack([zero + value for value in row], 1))
+        self._add(self.batches, number, prediction.mean_loss, prediction.terms)
         if number < held_out_batches(self.task):
             self.metrics.update(*prediction.metric_inputs)
+        if not isinstance(prediction, ClassPrediction):
+            return
+        if prediction.labels.dim() > 1:
+            places = torch.arange(len(prediction.labels), device=self.device)
+            self._add(self.windows, number, places, *window_losses(prediction))
+        if self.reference:
+            with (
+                self.reference.in_float() as model,
+                seeded(self.device, self.task.settings.seed, number),
+            ):
+                wanted: Any = self.task.predict(model, unchanged)
+            self._add(self.comparisons, number, *divergence_and_agreement(prediction, wanted))
+
+    def _add(self, table: Metric, *columns: Any) -> None:
+        zero = torch.zeros(1, dtype=torch.float64, device=self.device)
+        table.update(torch.stack(torch.broadcast_tensors(*(zero + x for x in columns)), 1))
+
+    def _rows(self, table: Metric, width: int) -> list[list[float]]:
+        """Those of all the ranks, in order, less any batch that a rank repeated."""
+        rows = table.compute().view(-1, width).tolist() if table.update_called else []
+        total = held_out_batches(self.task)
+        return [row[1:] for row in sorted(rows) if row[0] < total]
 
     def on_validation_epoch_end(self) -> None:
-        rows = sorted(self.batches.compute().view(-1, 3).tolist())[: held_out_batches(self.task)]
+        rows, compared = self._rows(self.batches, 3), self._rows(self.comparisons, 3)
+        windows = [loss / terms for _, loss, terms in self._rows(self.windows, 4) if terms]
         computed = self.metrics.compute()
         if several := [name for name, value in computed.items() if value.numel() != 1]:
             raise ValueError(f"the metric {several[0]!r} must give one number, and gives several")
         metrics = {name: float(value) for name, value in computed.items()}
-        self.score = Score([row[1] for row in rows], [row[2] for row in rows], metrics)
+        losses, weights = ([row[i] for row in rows] for i in (0, 1))
+        divergences, agreements = ([row[i] for row in compared] for i in (0, 1))
+        self.score = Score(losses, weights, metrics, divergences, agreements, windows)
         metrics |= self.task.derived_metrics(self.score.loss)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

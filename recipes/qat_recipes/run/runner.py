@@ -22,6 +22,8 @@ from qat.utils import seeded
 from qat_recipes.run import precision
 from qat_recipes.run.checkpoints import newest_checkpoint, safeguards
 from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
+from qat_recipes.run.fidelity import Reference
+from qat_recipes.run.folder import printable
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
 from qat_recipes.run.trainer import make_trainer
@@ -133,8 +135,32 @@ class Runner:
             print("calibrating batch by batch, as a whole step does not fit", file=sys.stderr)
             self._calibrate(module, 1)
 
+    def float_reference(self, trained: TaskModule, folder: Path | None = None) -> Reference:
+        """The float model that `trained` started from. Only under LoRA is it not a second one."""
+        keeps_weights = (
+            self.settings.recipe == "lora" and type(self.task).before_qat is Task.before_qat
+        )
+        if keeps_weights and not isinstance(trained.model, FSDPModule):
+            adapted: Any = trained.model
+            return Reference("float", adapted, adapted.disable_adapter)
+        return Reference("float", self.in_precision(self.start(folder)).model)
+
+    def score_sets(
+        self, module: TaskModule, label: str | None = None, reference: Reference | None = None
+    ) -> list[Score]:
+        """The module's result on each held-out set, and beside any `reference`."""
+        names, own, scores = list(self.settings.eval_sets), module.task, []
+        try:
+            for name, task in zip(names, self.task.for_each_set(), strict=True):
+                module.task, module.reference = task, reference
+                shown = f"{label}, {printable(name)}" if label and names[1:] else label
+                scores.append(self.score(module, shown))
+        finally:
+            module.task, module.reference = own, None
+        return scores
+
     def score(self, module: TaskModule, label: str | None = None) -> Score:
-        """The module's result on the held-out data. With a `label`, it shows its progress."""
+        """The module's result on the first held-out set. With a `label`, it shows its progress."""
         try:
             with ExitStack() as module.cache:
                 return self._score(module, label)
@@ -147,10 +173,10 @@ class Runner:
         return self._score(module, label)
 
     def _score(self, module: TaskModule, label: str | None) -> Score:
-        bar = StageBar(label, held_out_batches(self.task) // self.processes) if label else None
+        bar = StageBar(label, held_out_batches(module.task) // self.processes) if label else None
         trainer = make_trainer(self.settings.trainer, bar=bar, logger=False)
         trainer.strategy.precision_plugin = self._scoring
-        trainer.validate(module, datamodule=TaskData(self.task), verbose=False)
+        trainer.validate(module, datamodule=TaskData(module.task), verbose=False)
         assert module.score is not None
         return module.score
 

@@ -1,6 +1,5 @@
 """`qat train` and `qat eval`: score the float model and its direct cast, train, and score again."""
 
-import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -10,12 +9,15 @@ from typing import Any
 import qat
 from qat_recipes.run import continuing, precision, trained_with
 from qat_recipes.run.checkpoints import saved_steps
+from qat_recipes.run.evaluation import Evaluations, evaluate
 from qat_recipes.run.exportable import check_runtime, export_note
+from qat_recipes.run.fidelity import Reference
+from qat_recipes.run.figures import figures_of
 from qat_recipes.run.folder import (
-    DamagedFileError,
     claim,
     is_main_process,
     locked,
+    printable,
     read_json,
     say,
     with_nan,
@@ -29,8 +31,7 @@ from qat_recipes.run.identity import (
     spellings,
     versions,
 )
-from qat_recipes.run.module import Score, TaskModule
-from qat_recipes.run.recovery import summarise
+from qat_recipes.run.module import TaskModule
 from qat_recipes.run.runner import Runner
 from qat_recipes.run.stopping import DivergedError
 from qat_recipes.tasks import Settings, Task
@@ -41,6 +42,7 @@ _RESULT_KEYS = (
     *("config", "versions", "seed", "metric", "loss", "seconds", "continued_from"),
     *("default_rules", "as_served"),
     *("recovery", "recovery_interval", "recovery_withheld"),
+    *("fidelity", "sets", "mean_recovery"),
 )
 
 
@@ -74,18 +76,19 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
             check_finite(result["loss"], folder)
             say(f"{folder} holds this run, finished; here is its result")
             return result | {n: with_nan(result[n]) for n in ("loss", result["metric"])}, folder
-        scores = _Scores(folder / "scores.json")
+        scores = Evaluations(folder / "scores.json")
         _score_before(runner, scores, folder, as_served)
         if train:
             _score_after(runner, scores, folder)
-        check_finite({stage: score.loss for stage, score in scores.done.items()}, folder)
+        for number in range(len(settings.eval_sets)):
+            check_finite({stage: x.sets[number].loss for stage, x in scores.done.items()}, folder)
         result = {
             "config": config | {"out": str(folder)},
             "versions": versions(),
             "seed": settings.seed,
             "default_rules": 2,  # their edition
             **served,
-            **summarise(scores.done, task.is_own_control),
+            **figures_of(scores.done, list(settings.eval_sets), task.is_own_control),
             "seconds": round(time.monotonic() - started, 1),
         }
         if lengths := continuing.continued_from(folder):
@@ -99,7 +102,9 @@ def loaded_runner(settings: Settings, check: Callable[[Task], None] = lambda _: 
     """A runner whose task has passed `check`, then read its data, so bad input is found first."""
     runner = Runner(task_for(settings))
     check(task := runner.task)
-    say(f"--eval: {task.describe_data(task.held_out_data)}")
+    for name, examples in zip(settings.eval_sets, task.held_out_sets, strict=True):
+        flag = f"--eval {printable(name)}" if task.held_out_sets[1:] else "--eval"
+        say(f"{flag}: {task.describe_data(examples)}")
     if settings.train:
         say(f"--train: {task.describe_data(task.training_data)}")
     return runner
@@ -137,29 +142,6 @@ def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -
         say(f"{folder} has lost its last checkpoint; training again")
 
 
-class _Scores:
-    """Each stage's score, stored as soon as it is known."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        stored = with_nan(read_json(path) or {})
-        try:
-            self.done = {stage: Score(**values) for stage, values in stored.items()}
-        except TypeError:
-            raise DamagedFileError(path) from None
-
-    def lacks(self, *stages: str) -> bool:
-        return not self.done.keys() >= set(stages)
-
-    def fill(self, stage: str, measure: Callable[[], Score]) -> None:
-        if self.lacks(stage):
-            self.done[stage] = measure()
-            if is_main_process():
-                write_json(
-                    self.path, {name: dataclasses.asdict(s) for name, s in self.done.items()}
-                )
-
-
 def _check_conversion(task: Task, as_served: bool) -> None:
     """Fail on a bad rule or layer before anything is written, and say what will be cast."""
     model = task.settings.prepare(task.skeleton())
@@ -178,29 +160,46 @@ def _check_conversion(task: Task, as_served: bool) -> None:
         say(f"note: {note}")
 
 
-def _score_before(runner: Runner, scores: _Scores, folder: Path, as_served: bool) -> None:
+def _score_before(runner: Runner, scores: Evaluations, folder: Path, as_served: bool) -> None:
     if scores.lacks("float", "direct_cast"):
         module = runner.start(folder)
-        scores.fill("float", lambda: runner.score(module, "float"))
+        if scores.lacks("float"):
+            scores.add("float", evaluate(runner, module, "float"))
         if as_served:
             runner.settings.prepare(runner.in_precision(module).model)
         else:
             runner.cast_directly(module)
-        scores.fill("direct_cast", lambda: runner.score(module, "direct cast"))
+        itself = Reference("float", module.model)
+        scores.add("direct_cast", evaluate(runner, module, "direct cast", itself))
 
 
-def _score_after(runner: Runner, scores: _Scores, folder: Path) -> None:
+def _score_after(runner: Runner, scores: Evaluations, folder: Path) -> None:
+    has_logits, with_control = bool(scores.done["direct_cast"].against), runner.settings.control
+
+    def score_qat(reference_of: Callable[[TaskModule], Reference | None]) -> None:
+        module = _trained(runner, True, folder / "checkpoints", "QAT")
+        scores.add("qat", evaluate(runner, module, "after QAT", reference_of(module)))
+
     if scores.lacks("qat"):
         if is_main_process():
             trained_with.keep(runner.task, folder)
-        module: Any = _trained(runner, True, folder / "checkpoints", "QAT")
-        scores.fill("qat", lambda: runner.score(module, "after QAT"))
-        module = None  # the control needs its memory
-    if runner.settings.control and scores.lacks("control", "control_cast"):
-        module = _trained(runner, False, folder / "control", "float control")
-        scores.fill("control", lambda: runner.score(module, "after control"))
-        runner.cast_directly(module)
-        scores.fill("control_cast", lambda: runner.score(module, "control, cast"))
+        compares = has_logits and not with_control
+        score_qat(lambda module: runner.float_reference(module, folder) if compares else None)
+    if not with_control:
+        return
+    compares = has_logits and scores.done["qat"].against != "control"
+    if compares or scores.lacks("control", "control_cast"):
+        control = _trained(runner, False, folder / "control", "float control")
+        if scores.lacks("control"):
+            scores.add("control", evaluate(runner, control, "after control"))
+        runner.cast_directly(control)
+        reference = Reference("control", control.model)
+        if scores.lacks("control_cast"):
+            scores.add("control_cast", evaluate(runner, control, "control, cast", reference))
+        if compares:  # from its checkpoint, since the control needed its memory to train
+            if runner.processes == 1:
+                control.model.cpu()
+            score_qat(lambda _: reference)
 
 
 def _trained(runner: Runner, quantized: bool, checkpoints: Path, label: str) -> TaskModule:

@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import math
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -159,4 +160,4 @@ def _loss(runner: Runner, module: TaskModule, rules: dict[str, Any]) -> float:
     qat.restore(module.model)
     if any(rules.values()):
         runner.cast_directly(module, (None, served_rules(rules, runner.settings.runtime)))
-    return runner.score(module, "search").loss
+    return statistics.fmean(score.loss for score in runner.score_sets(module, "search"))

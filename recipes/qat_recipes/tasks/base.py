@@ -1,6 +1,7 @@
 """`Task`: what `qat train` needs to know of some data, a model and a loss."""
 
 import copy
+import dataclasses
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -38,6 +39,32 @@ class Prediction(NamedTuple):
             raise ValueError(f"a prediction's loss must be one sum; got {tuple(self.loss.shape)}")
         return self.loss / torch.as_tensor(self.terms).clamp(min=1)
 
+    def with_logits(self, logits: Tensor, labels: Tensor) -> "Prediction":
+        """The same, from which a run also reports the KL from the float model and top-1 agreement.
+
+        Args:
+            logits: [examples, classes], or [examples, positions, classes] for sequences.
+            labels: The right class at each of those places, or -100 where there is no loss.
+
+        Raises:
+            ValueError: The shapes do not agree.
+        """
+        if logits.dim() < 2 or logits.shape[:-1] != labels.shape or labels.is_floating_point():
+            raise ValueError(
+                "labels must be integers, in the shape of the logits less their last dimension; "
+                f"got {labels.dtype} {tuple(labels.shape)} for {tuple(logits.shape)}"
+            )
+        prediction = ClassPrediction(*self)
+        prediction.logits, prediction.labels = logits, labels
+        return prediction
+
+
+class ClassPrediction(Prediction):
+    """What `Prediction.with_logits` gives. It still unpacks into three values."""
+
+    logits: Tensor
+    labels: Tensor
+
 
 class Task(ABC):
     """Data, a model and a loss. Run a subclass with `qat train --recipe package.module:Class`.
@@ -71,7 +98,7 @@ class Task(ABC):
         split gives the same two parts each time.
 
         Args:
-            source: The value of `--train` or of `--eval`.
+            source: The value of `--train`, or one set of `--eval`.
             for_training: Whether it is that of `--train`.
 
         Returns:
@@ -200,6 +227,7 @@ class Task(ABC):
 
         A run is resumed, and a study's cell reused, only while these, the settings and the file
         that defines the task stay the same. By default they cover the data and the other `paths`.
+        With several sets in `--eval`, it is called on each task of `for_each_set`.
         """
         return {
             "train data": data_digest(self.settings.train),
@@ -210,12 +238,29 @@ class Task(ABC):
     @cached_property
     def training_data(self) -> Any:
         """The examples of `--train`, loaded when first used."""
-        return self._loaded("train")
+        return self._loaded(self.settings.required("train"), for_training=True)
 
     @cached_property
     def held_out_data(self) -> Any:
-        """The examples of `--eval`, loaded when first used."""
-        return self._loaded("eval")
+        """The examples of the first set in `--eval`, loaded when first used."""
+        self.settings.required("eval")
+        return self._loaded(next(iter(self.settings.eval_sets.values())), for_training=False)
+
+    @cached_property
+    def held_out_sets(self) -> list[Any]:
+        """The examples of each set in `--eval`, loaded when first used."""
+        others = list(self.settings.eval_sets.values())[1:]
+        return [self.held_out_data, *(self._loaded(x, for_training=False) for x in others)]
+
+    def for_each_set(self) -> list[Self]:
+        """For each set in `--eval`, this task with that set alone."""
+        if len(sources := self.settings.eval_sets.values()) < 2:
+            return [self]
+        tasks = []
+        for source, examples in zip(sources, self.held_out_sets, strict=True):
+            tasks.append(self.with_settings(dataclasses.replace(self.settings, eval=source)))
+            vars(tasks[-1]).update(held_out_data=examples, held_out_sets=[examples])
+        return tasks
 
     def with_settings(self, settings: Settings) -> Self:
         """A copy with other `settings`, which shares the data loaded so far."""
@@ -223,10 +268,9 @@ class Task(ABC):
         task.settings = settings
         return task
 
-    def _loaded(self, flag: str) -> Any:
-        source = self.settings.required(flag)
+    def _loaded(self, source: str, for_training: bool) -> Any:
         with seeded(torch.device("cpu"), 0):
-            examples = self.load_data(source, for_training=flag == "train")
+            examples = self.load_data(source, for_training=for_training)
         if not hasattr(examples, "__len__"):
             raise TypeError(
                 f"{type(self).__name__}.load_data must return a data set with a length, such as "

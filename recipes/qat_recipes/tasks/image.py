@@ -104,7 +104,7 @@ class ImageClassification(Task):
         )
         logits = model((images - mean) / deviation).float()
         loss = nn.functional.cross_entropy(logits, labels, reduction="sum")
-        return Prediction(loss, len(labels), (logits.argmax(1), labels))
+        return Prediction(loss, len(labels), (logits.argmax(1), labels)).with_logits(logits, labels)
 
     def metrics(self) -> dict[str, Metric]:
         return {"accuracy": MulticlassAccuracy(self._classes, average="micro")}

@@ -34,7 +34,7 @@ class Settings:
         model: A Hugging Face model's name or folder; for images, a timm model or cnn.
         train: The training data. Text or records, as a file, a folder, a glob or a data set's
             name; a folder of images; or a CSV of ratings.
-        eval: The held-out data, in the same forms.
+        eval: The held-out data, in the same forms. Give several sets to score each one apart.
         spec: A preset's name, a YAML or JSON file, or a mapping.
         rules: Patterns over layer names, each with a spec or null: a file or a mapping.
         attention: A spec, in the same forms as --spec, for the two products inside a Hugging Face
@@ -56,7 +56,7 @@ class Settings:
         diagnostics: Send each layer's SQNR, clipping, flushing and flips to the trainer's logger
             once in this many steps.
         control: Also train in float on the same batches, to tell recovery from adaptation.
-        eval_batches: Evaluate on only this many batches.
+        eval_batches: Evaluate on only this many batches of each set.
         eval_dtype: Score and export the model in this dtype, whatever it trains in: fp32, bf16 or
             fp16. By default, in the trainer's precision.
         calibration_batches: Stored amax and smoothing are measured on the examples of this many
@@ -79,7 +79,7 @@ class Settings:
     recipe: str = "finetune"
     model: str | None = None
     train: str | None = None
-    eval: str | None = None
+    eval: str | list[str] | None = None
     spec: str | dict[str, Any] | None = "mxfp4"
     rules: str | dict[str, Any] | None = None
     attention: str | dict[str, Any] | None = None
@@ -106,6 +106,11 @@ class Settings:
     runtime: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        if isinstance(self.eval, list | tuple):
+            sets = list(self.eval)
+            if len(sets) > 1 and (not all(sets) or len(set(sets)) < len(sets)):
+                raise ValueError(f"eval must name each set once; got {sets}")
+            object.__setattr__(self, "eval", sets if len(sets) > 1 else next(iter(sets), None))
         for name in ("steps", "batch_size", "calibration_batches"):
             integer(name, getattr(self, name), 1)
         for name in ("eval_batches", "checkpoint_every", "diagnostics"):
@@ -148,6 +153,13 @@ class Settings:
             raise ValueError(f"--{name.replace('_', '-')} is required")
         return str(getattr(self, name))
 
+    @property
+    def eval_sets(self) -> dict[str, str]:
+        """Each source in `eval`, under its last part if those all differ, or else under itself."""
+        sources = self.eval if isinstance(self.eval, list) else [self.eval] if self.eval else []
+        names = [Path(source).name or source for source in sources]
+        return dict(zip(names if len(set(names)) == len(names) else sources, sources, strict=True))
+
     def quantization(self) -> tuple[qat.Spec | None, Rules]:
         """The spec and the rules, with any files read, and with the runtime's scale rules."""
         rules: Any = self.rules
@@ -167,11 +179,15 @@ class Settings:
             model, *self.quantization(), attention=self.attention_spec(), kv_cache=self.kv_cache
         )
 
-    def locations(self) -> dict[str, str]:
+    def locations(self) -> dict[str, Any]:
         """The settings that name a local file or folder, as paths that hold from anywhere."""
         given = {name: getattr(self, name) for name in self.paths}
-        paths = {name: Path(path).expanduser() for name, path in given.items() if path}
-        return {name: str(path.resolve()) for name, path in paths.items() if _is_local(path)}
+        found = {
+            name: [_located(x) or x for x in path] if isinstance(path, list) else _located(path)
+            for name, path in given.items()
+            if path
+        }
+        return {name: path for name, path in found.items() if path}
 
     def as_in_version_1(self) -> "Settings":
         """These settings, with what they meant in a run of format version 1 spelled out."""
@@ -191,10 +207,12 @@ class Settings:
         return _plain(dataclasses.asdict(self) | spelled)
 
 
-def _is_local(path: Path) -> bool:
-    """Whether it is a file, a folder, `folder@split`, or a glob that matches something."""
+def _located(source: str) -> str | None:
+    """The full path of a file, a folder, `folder@split`, or a glob that matches something."""
+    path = Path(source).expanduser()
     matches = glob.iglob(str(path), recursive=True)
-    return path.exists() or Path(str(path).rsplit("@", 1)[0]).is_dir() or any(matches)
+    is_local = path.exists() or Path(str(path).rsplit("@", 1)[0]).is_dir() or any(matches)
+    return str(path.resolve()) if is_local else None
 
 
 def _read_spec(

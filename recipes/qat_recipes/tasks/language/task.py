@@ -94,7 +94,8 @@ class LanguageTask(Task):
 
     def load_data(self, source: str, for_training: bool) -> Windows:
         # A missing file is reported now, and not after the other has been tokenized.
-        for given, trains in ((self.settings.eval, False), (self.settings.train, True)):
+        held_out = [(given, False) for given in self.settings.eval_sets.values()]
+        for given, trains in (*held_out, (self.settings.train, True)):
             if given and given != source:
                 files_of(given, default_splits(trains))
         if not self.is_tiny:
@@ -199,6 +200,8 @@ def counted_positions(batch: dict[str, Tensor]) -> Tensor:
 
 def _prediction(logits: Tensor, batch: dict[str, Tensor]) -> Prediction:
     # Shifting the labels, and not the logits, saves a copy of the largest tensor.
-    targets = next_tokens(batch).flatten()
-    loss = functional.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
-    return Prediction(loss, (targets != IGNORED).sum())
+    targets = next_tokens(batch)
+    loss = functional.cross_entropy(
+        logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"
+    )
+    return Prediction(loss, (targets != IGNORED).sum()).with_logits(logits, targets)

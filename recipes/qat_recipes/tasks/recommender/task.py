@@ -55,7 +55,7 @@ class Recommender(Task):
     @cached_property
     def predicts_clicks(self) -> bool:
         """Whether every label is 0 or 1."""
-        parts = [self.training_data, *([self.held_out_data] if self.settings.eval else [])]
+        parts = [self.training_data, *(self.held_out_sets if self.settings.eval else [])]
         return all(np.isin(part.labels, (0, 1)).all() for part in parts)
 
     def load_data(self, source: str, for_training: bool) -> Interactions:
@@ -84,7 +84,8 @@ class Recommender(Task):
             loss = functional.mse_loss(predicted, labels, reduction="sum")
             return Prediction(loss, len(labels), (predicted, labels))
         loss = functional.binary_cross_entropy_with_logits(predicted, labels, reduction="sum")
-        return Prediction(loss, len(labels), (predicted.sigmoid(), labels.long()))
+        prediction = Prediction(loss, len(labels), (predicted.sigmoid(), labels.long()))
+        return prediction.with_logits(functional.pad(predicted[:, None], (1, 0)), labels.long())
 
     def example_inputs(self, model: Any, batch: dict[str, Tensor]) -> Any:
         unread = ("labels", "dense") if model.bottom is None else ("labels",)

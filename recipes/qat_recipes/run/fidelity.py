@@ -1,0 +1,70 @@
+"""How far a model's predictions are from a float model's, measured one batch at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from qat.model import switched
+from qat_recipes.tasks.base import ClassPrediction
+
+_IGNORED = -100
+# The logits that are worked on at once, in fp32.
+_CHUNK = 2**22
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The float model that another is compared with. Its logits are made anew for each batch.
+
+    Attributes:
+        stage: "float" or "control".
+        model: It runs with any casts off, so it may be the very model that is scored.
+        untrained: Takes off what training has added to it, within a block.
+    """
+
+    stage: str
+    model: nn.Module
+    untrained: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    @contextmanager
+    def in_float(self) -> Iterator[nn.Module]:
+        """The model, which is the float one within the block."""
+        with switched(self.model, enabled=False), self.untrained():
+            yield self.model
+
+
+def divergence_and_agreement(
+    own: ClassPrediction, wanted: ClassPrediction
+) -> tuple[Tensor, Tensor]:
+    """The means, where there is a loss, of KL(wanted || own) and of having the same top class."""
+    divergences, agreements = [], []
+    for logits, target in zip(_chunks(own.logits), _chunks(wanted.logits), strict=True):
+        predicted, exact = logits.float().log_softmax(-1), target.float().log_softmax(-1)
+        terms = torch.where(exact.isneginf(), 0, exact.exp() * (exact - predicted))
+        divergences.append(terms.sum(-1))
+        agreements.append(logits.argmax(-1) == target.argmax(-1))
+    counted = own.labels.flatten() != _IGNORED
+    divergence, agreement = (
+        torch.where(counted, torch.cat(parts).double(), 0).sum() / counted.sum().clamp(min=1)
+        for parts in (divergences, agreements)
+    )
+    return divergence, agreement
+
+
+def window_losses(prediction: ClassPrediction) -> tuple[Tensor, Tensor]:
+    """Each example's summed cross-entropy, and its number of terms."""
+    logits, labels = _chunks(prediction.logits), prediction.labels.flatten(1).long()
+    losses = [
+        functional.cross_entropy(rows.float(), targets, reduction="none")
+        for rows, targets in zip(logits, labels.flatten().split(len(logits[0])), strict=True)
+    ]
+    return torch.cat(losses).view_as(labels).double().sum(1), (labels != _IGNORED).sum(1)
+
+
+def _chunks(logits: Tensor) -> tuple[Tensor, ...]:
+    return logits.flatten(0, -2).split(max(_CHUNK // logits.shape[-1], 1))
