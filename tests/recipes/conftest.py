@@ -6,12 +6,18 @@ import torch
 
 from qat_recipes.cli import main
 from qat_recipes.run import precision
+from qat_recipes.tasks.language import greedy
 from support.models import llama
 
 
 @pytest.fixture(autouse=True)
 def _fp32_on_any_device(monkeypatch):
     monkeypatch.setattr(precision, "has_bf16", lambda _: False)
+
+
+@pytest.fixture(autouse=True)
+def _short_generations(monkeypatch):
+    monkeypatch.setattr(greedy, "NEW_TOKENS", 1)
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,8 @@ _STAGES = {
     "qat": "QAT, trained {steps} steps",
 }
 _SERVED = {"float": "its weights, with all else in float", "direct_cast": "as served"}
+# The characters of a generation that are printed. result.json has them all.
+_LONGEST = 90
 _FIDELITY = {
     "added_loss": ("added loss", "+.3f"),
     "kl": ("KL", ".3g"),
@@ -48,6 +50,7 @@ def print_result(result: dict[str, Any]) -> None:
         for stage, label in (_SERVED if result.get("as_served") else _STAGES).items()
         if stage in result["loss"]
     }
+    _print_generations(result.get("generations", {}), labels)
     styles = {metric: ".4g", "loss": ".4f"}  # one entry, if the task has no other figure
     if "sets" in result:
         rows = [
@@ -66,6 +69,18 @@ def print_result(result: dict[str, Any]) -> None:
         _print_recoveries(result)
     else:
         _print_recovery(result)
+
+
+def _print_generations(generations: dict[str, dict[str, str]], labels: dict[str, str]) -> None:
+    def brief(text: str) -> str:
+        line = printable(text)
+        return line if len(line) <= _LONGEST else line[:_LONGEST] + "..."
+
+    width = max(map(len, labels.values()))
+    for prompt, texts in generations.items():
+        print(f"\n> {brief(prompt)}")
+        for stage in filter(texts.__contains__, labels):
+            print(f"  {labels[stage]:<{width}}  {brief(texts[stage])}")
 
 
 def _number(value: float | None, style: str) -> str:

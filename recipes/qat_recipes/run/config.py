@@ -15,7 +15,7 @@ from qat_recipes.tasks.registry import BUILT_IN, built_in_settings, recipe_name,
 
 MAPPINGS = ("spec", "rules", "attention", "trainer")
 # The flags that take several words.
-_LISTS = {"eval": "+"}
+_LISTS = {"eval": "+", "eval_prompts": "*"}
 _OPTIMIZATION = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
 
 
@@ -42,7 +42,7 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
     for layer in (task.defaults, *layers, {"recipe": recipe}):
         given = known_keys("the settings", with_underscores(layer), [*own, *others])
         for name, value in given.items():
-            if name in _LISTS and value == [None]:  # as the flag gives null
+            if name == "eval" and value == [None]:  # as the flag gives null
                 value = None
             merges = name == "trainer" and isinstance(value, Mapping)
             values[name] = _plain({**values.get(name, {}), **value} if merges else value)
@@ -63,6 +63,7 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
 def idle_without_training(settings: Settings, given: Mapping[str, Any]) -> list[str]:
     """Those of the `given` settings that do nothing to a direct cast."""
     given, idle = with_underscores(given), ["control", "checkpoint_every", "diagnostics"]
+    idle += ["eval_every"]
     if settings.pretrain_steps:  # that stage has its own length and rate, and shares the rest
         return [n for n in given if n in (*idle, "steps", "learning_rate", *settings.qat_only)]
     idle += [*settings.training_only, "pretrain_learning_rate"]
@@ -104,7 +105,8 @@ def add_flags(
         if name in defaults and not isinstance(defaults[name], Mapping):
             options["default"] = defaults[name]
         if takes_words and name in _LISTS:
-            types[name], options["nargs"] = str | None, _LISTS[name]
+            options["nargs"] = _LISTS[name]
+            types[name] = str | None if name == "eval" else str
             if isinstance(options.get("default"), str):
                 options["default"] = [options["default"]]
         text = " ".join(helps.get(name, "").split()).replace("%", "%%")

@@ -55,6 +55,13 @@ def held_out_batches(task: Task) -> int:
     return min(batches, task.settings.eval_batches or batches)
 
 
+def first_held_out_batches(task: Task, count: int) -> list[Any]:
+    """The first batches that a score takes: `count` of them, or all if there are fewer."""
+    examples, total = task.held_out_data, min(count, held_out_batches(task))
+    order = partial(_in_order, len(examples), task.settings.batch_size, total)
+    return [Batches(task, examples, order)[number] for number in range(total)]
+
+
 def calibration_batches(task: Task, size: int, count: int) -> list[Any]:
     """`count` batches of `size` examples, which follow one order whatever the size is.
 

@@ -1,7 +1,8 @@
 """All that is measured of one model, and the file in which a run keeps that for each stage."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.folder import (
     DamagedFileError,
     is_main_process,
+    printable,
     read_json,
     say,
     with_nan,
@@ -18,6 +20,7 @@ from qat_recipes.run.folder import (
 )
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.runner import Runner
+from qat_recipes.tasks import Settings
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,14 @@ class Evaluation:
     Attributes:
         sets: Its score on each held-out set.
         against: The stage that its KL and agreement are measured from, if they are.
+        generations: What it generated from each prompt.
+        history: Its losses on a few batches of each set, at some steps of its training.
     """
 
     sets: list[Score]
     against: str = ""
+    generations: dict[str, str] = field(default_factory=dict)
+    history: list[dict[str, Any]] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The first set's score, as format version 1 has it, and then whatever else there is."""
@@ -51,7 +58,11 @@ class Evaluation:
 
 
 def evaluate(
-    runner: Runner, module: TaskModule, label: str | None, reference: Reference | None = None
+    runner: Runner,
+    module: TaskModule,
+    label: str | None,
+    reference: Reference | None = None,
+    generates: bool = True,
 ) -> Evaluation:
     """Measure the module's model. The module is then on the device."""
     sets = None
@@ -65,14 +76,31 @@ def evaluate(
     if sets is None:
         say("there is no KL or agreement for this model, as the float one does not fit beside it")
         sets = runner.score_sets(module, label)
-    return Evaluation(sets, reference.stage if reference and sets[0].batch_kl else "")
+    against = reference.stage if reference and sets[0].batch_kl else ""
+    return Evaluation(
+        sets, against, _generations(runner, module) if generates else {}, module.history
+    )
+
+
+def _generations(runner: Runner, module: TaskModule) -> dict[str, str]:
+    try:
+        return runner.generations(module)
+    except Exception as error:  # a model that trains and scores may still be unable to generate
+        say(f"there are no generations, which failed with {printable(repr(error))}")
+        return {}
+
+
+def has_other_prompts(generations: Iterable[str], settings: Settings) -> bool:
+    """Whether the settings ask for prompts, and not for those of the stored `generations`."""
+    prompts = getattr(settings, "eval_prompts", None)
+    return bool(prompts) and set(prompts or ()) != set(generations)
 
 
 class Evaluations:
     """Each stage's evaluation, stored as soon as it is known."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self.path, self.settings = path, settings
         stored = with_nan(read_json(path) or {})
         try:
             self.done = {stage: Evaluation.from_dict(values) for stage, values in stored.items()}
@@ -81,7 +109,10 @@ class Evaluations:
 
     def lacks(self, *stages: str) -> bool:
         """Whether any of these is still to be measured."""
-        return not self.done.keys() >= set(stages)
+        return any(
+            stage not in self.done or has_other_prompts(self.done[stage].generations, self.settings)
+            for stage in stages
+        )
 
     def add(self, stage: str, evaluation: Evaluation) -> None:
         """Store one, in the place of any that the stage had."""

@@ -72,7 +72,8 @@ def export_direct_cast(
                 "direct cast. To export a trained model, give --run the folder of qat train"
             )
 
-    refuse(idle_without_training(settings, given) + [n for n in given if n == "eval_batches"])
+    scoring = [name for name in given if name in ("eval_batches", "eval_prompts")]
+    refuse(idle_without_training(settings, given) + scoring)
     check_destination(out, format := format_for(format, settings.runtime))
     runner = Runner(task_for(settings))
     check_runtime(runner.task, format)

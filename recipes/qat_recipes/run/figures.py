@@ -37,6 +37,16 @@ def figures_of(
         figures["sets"] = dict(zip(names, each, strict=True))
         if all(one.get("recovery") is not None for one in each):
             figures["mean_recovery"] = mean_recovery(sets, is_own_control)
+    if prompts := stages["float"].generations:
+        figures["generations"] = {
+            prompt: {s: x.generations[prompt] for s, x in stages.items() if prompt in x.generations}
+            for prompt in prompts
+        }
+    if "qat" in stages and stages["qat"].history:
+        figures["history"] = [
+            {"step": look["step"], "loss": dict(zip(names, look["losses"], strict=True))}
+            for look in stages["qat"].history
+        ]
     return figures
 
 

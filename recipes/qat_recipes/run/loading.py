@@ -50,18 +50,19 @@ class Batches(Dataset):
     def __getitem__(self, number: int) -> Any:
         indices, whole = self.indices(number), getattr(self.examples, "__getitems__", None)
         # Augmentation then repeats after a resume, and in any worker.
-        with _all_seeded(self.task.settings.seed, number, 0, 1):
+        with all_seeded(torch.device("cpu"), self.task.settings.seed, number, 0, 1):
             rows = whole(indices) if whole else [self.examples[index] for index in indices]
             return self.task.collate(rows)
 
 
 @contextmanager
-def _all_seeded(*position: int) -> Iterator[None]:
+def all_seeded(device: torch.device, *position: int) -> Iterator[None]:
+    """As `seeded`, for Python's and NumPy's global generators too."""
     states = random.getstate(), np.random.get_state()
     try:
         random.seed(repr(position))
         np.random.seed(position)
-        with seeded(torch.device("cpu"), *position):
+        with seeded(device, *position):
             yield
     finally:
         random.setstate(states[0])

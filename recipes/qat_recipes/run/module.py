@@ -1,6 +1,7 @@
 """The LightningModule that trains and scores the model of any task."""
 
 import copy
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -50,7 +51,7 @@ class Score:
 def weighted_mean(values: list[float], weights: list[float]) -> float:
     """The mean of the batches' means. One with no terms does not count, whatever its value."""
     pairs = zip(values, weights, strict=True)
-    return sum(value * weight for value, weight in pairs if weight) / sum(weights)
+    return sum(value * weight for value, weight in pairs if weight) / (sum(weights) or math.nan)
 
 
 class TaskModule(LightningModule):
@@ -59,6 +60,7 @@ class TaskModule(LightningModule):
     Attributes:
         score: The result of the last validation.
         cache: If set, validation casts each weight once, and keeps it until this closes.
+        history: The held-out losses that were measured during training, with their steps.
         reference: If set, validation compares the model's logits with this one's.
     """
 
@@ -75,6 +77,7 @@ class TaskModule(LightningModule):
         self.reference: Reference | None = None
         self.score: Score | None = None
         self.cache: ExitStack | None = None
+        self.history: list[dict[str, Any]] = []
         self._curve: list[float] = []
         self._unread: list[Tensor] = []
         self._step_mean = StepMean()
@@ -209,7 +212,7 @@ class TaskModule(LightningModule):
         metrics |= self.task.derived_metrics(self.score.loss)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["curve"] = list(self.curve)
+        checkpoint["curve"], checkpoint["history"] = list(self.curve), list(self.history)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._curve = list(checkpoint["curve"])
+        self._curve, self.history = list(checkpoint["curve"]), list(checkpoint.get("history", []))

@@ -180,8 +180,23 @@ class Runner:
         assert module.score is not None
         return module.score
 
+    def generations(self, module: TaskModule) -> dict[str, str]:
+        """The task's few outputs of a module that has been scored, in the same precision."""
+        with (
+            evaluating(module.model),
+            seeded(self.device, self.settings.seed),
+            self._scoring.forward_context(),
+            qat.cached_weights(module.model),
+        ):
+            return self.task.generations(module.model, self.device)
+
     def fit(
-        self, module: TaskModule, quantized: bool, folder: Path | None, label: str | None = None
+        self,
+        module: TaskModule,
+        quantized: bool,
+        folder: Path | None,
+        label: str | None = None,
+        monitor: Callback | None = None,
     ) -> None:
         """Train the module, from the newest checkpoint in `folder` if there is one."""
         settings, callbacks = self.settings, list[Callback]()
@@ -197,6 +212,8 @@ class Runner:
         if self.processes > 1:  # DDP would wait for their gradients
             for part in self.task.idle_parts(module.model):
                 part.requires_grad_(False)
+        # After the stored amax is synchronized, and before a checkpoint is written.
+        callbacks += [monitor] if monitor else []
         callbacks += safeguards(settings, folder)
         bar = StageBar(label, settings.steps * self._accumulation) if label else None
         trainer = make_trainer(

@@ -9,7 +9,7 @@ from typing import Any
 import qat
 from qat_recipes.run import continuing, precision, trained_with
 from qat_recipes.run.checkpoints import saved_steps
-from qat_recipes.run.evaluation import Evaluations, evaluate
+from qat_recipes.run.evaluation import Evaluations, evaluate, has_other_prompts
 from qat_recipes.run.exportable import check_runtime, export_note
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.figures import figures_of
@@ -32,6 +32,7 @@ from qat_recipes.run.identity import (
     versions,
 )
 from qat_recipes.run.module import TaskModule
+from qat_recipes.run.monitor import Monitor
 from qat_recipes.run.runner import Runner
 from qat_recipes.run.stopping import DivergedError
 from qat_recipes.tasks import Settings, Task
@@ -42,7 +43,7 @@ _RESULT_KEYS = (
     *("config", "versions", "seed", "metric", "loss", "seconds", "continued_from"),
     *("default_rules", "as_served"),
     *("recovery", "recovery_interval", "recovery_withheld"),
-    *("fidelity", "sets", "mean_recovery"),
+    *("fidelity", "sets", "mean_recovery", "generations", "history"),
 )
 
 
@@ -72,11 +73,11 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
         elif train:
             continuing.wait_until_reopened(folder, settings)
         result = read_json(folder / "result.json", "loss", "config")
-        if result is not None and ("control" in result["loss"] or not (train and settings.control)):
+        if result is not None and _has_all(result, settings, train):
             check_finite(result["loss"], folder)
             say(f"{folder} holds this run, finished; here is its result")
             return result | {n: with_nan(result[n]) for n in ("loss", result["metric"])}, folder
-        scores = Evaluations(folder / "scores.json")
+        scores = Evaluations(folder / "scores.json", settings)
         _score_before(runner, scores, folder, as_served)
         if train:
             _score_after(runner, scores, folder)
@@ -131,6 +132,12 @@ def check_finite(losses: dict[str, Any], folder: Path) -> None:
             )
 
 
+def _has_all(result: dict[str, Any], settings: Settings, train: bool) -> bool:
+    """A finished run can still be given a control, or other prompts."""
+    lacks_control = train and settings.control and "control_cast" not in result["loss"]
+    return not (lacks_control or has_other_prompts(result.get("generations", ()), settings))
+
+
 def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -> None:
     settings = runner.settings
     known = spellings(settings, identity)
@@ -177,7 +184,8 @@ def _score_after(runner: Runner, scores: Evaluations, folder: Path) -> None:
     has_logits, with_control = bool(scores.done["direct_cast"].against), runner.settings.control
 
     def score_qat(reference_of: Callable[[TaskModule], Reference | None]) -> None:
-        module = _trained(runner, True, folder / "checkpoints", "QAT")
+        monitor = Monitor(runner.task, {stage: x.sets for stage, x in scores.done.items()})
+        module = _trained(runner, True, folder / "checkpoints", "QAT", monitor)
         scores.add("qat", evaluate(runner, module, "after QAT", reference_of(module)))
 
     if scores.lacks("qat"):
@@ -202,10 +210,12 @@ def _score_after(runner: Runner, scores: Evaluations, folder: Path) -> None:
             score_qat(lambda _: reference)
 
 
-def _trained(runner: Runner, quantized: bool, checkpoints: Path, label: str) -> TaskModule:
+def _trained(
+    runner: Runner, quantized: bool, checkpoints: Path, label: str, monitor: Monitor | None = None
+) -> TaskModule:
     module = runner.start(checkpoints.parent)
     try:
-        runner.fit(module, quantized, checkpoints, label)
+        runner.fit(module, quantized, checkpoints, label, monitor)
     except DivergedError as error:
         saved = saved_steps(checkpoints)
         kept = (

@@ -137,6 +137,18 @@ class Task(ABC):
         """Figures that follow from the held-out loss, such as perplexity."""
         return {}
 
+    def generations(self, model: Any, device: torch.device) -> dict[str, str]:
+        """A few of the model's outputs, which a run shows beside the float model's.
+
+        Args:
+            model: What `build_model` returned, perhaps prepared, in eval mode.
+            device: Where it is.
+
+        Returns:
+            Text for each of some prompts. By default, none.
+        """
+        return {}
+
     def training_loss(self, model: Any, batch: Any) -> tuple[Tensor, Tensor | int]:
         """What training minimises. By default, the loss of `predict`.
 

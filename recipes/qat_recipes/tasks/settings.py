@@ -57,6 +57,8 @@ class Settings:
             once in this many steps.
         control: Also train in float on the same batches, to tell recovery from adaptation.
         eval_batches: Evaluate on only this many batches of each set.
+        eval_every: Steps between looks at a few held-out batches during QAT; 0 for none. By
+            default a tenth of the run, and at least 20.
         eval_dtype: Score and export the model in this dtype, whatever it trains in: fp32, bf16 or
             fp16. By default, in the trainer's precision.
         calibration_batches: Stored amax and smoothing are measured on the examples of this many
@@ -104,6 +106,7 @@ class Settings:
     out: str | None = None
     kv_cache: str | None = field(default=None, kw_only=True)
     runtime: str | None = field(default=None, kw_only=True)
+    eval_every: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.eval, list | tuple):
@@ -118,6 +121,8 @@ class Settings:
                 integer(name, getattr(self, name), 1)
         if self.loader_workers is not None:
             integer("loader_workers", self.loader_workers, 0, 256)
+        if self.eval_every is not None:
+            integer("eval_every", self.eval_every, 0)
         integer("seed", self.seed, 0, 2**32 - 1)
         integer("pretrain_steps", self.pretrain_steps, 0)
         integer("start_step", self.start_step, 0, self.steps - 1)

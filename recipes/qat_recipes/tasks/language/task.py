@@ -1,7 +1,7 @@
 """The tasks that train a causal language model on its next-token loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from qat_recipes.tasks.fingerprints import file_stamps
 from qat_recipes.tasks.folders import default_splits
 from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.files import files_of
+from qat_recipes.tasks.language.greedy import greedy_generations
 from qat_recipes.tasks.language.inputs import model_inputs, step_inputs
 from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.language.sources import Source
@@ -39,12 +40,17 @@ class LanguageSettings(Settings):
 
     Attributes:
         seq_len: Tokens in each window of text, and the most in a conversation.
+        eval_prompts: Show what each model generates from these. By default three short ones; with
+            no prompt after the flag, none.
     """
 
     seq_len: int = 256
+    eval_prompts: list[str] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not all(self.eval_prompts or ()):
+            raise ValueError(f"each of eval_prompts must have some text; got {self.eval_prompts}")
         integer("seq_len", self.seq_len, 2)
 
 
@@ -155,6 +161,9 @@ class LanguageTask(Task):
         """A subclass's own code may change the batch, or hand all of it to the model."""
         methods = type(self).collate, type(self).predict, type(self).training_loss
         return all(method.__module__.startswith("qat_recipes.") for method in methods)
+
+    def generations(self, model: Any, device: torch.device) -> dict[str, str]:
+        return greedy_generations(model, self.tokenizer, self.settings.eval_prompts, device)
 
     def derived_metrics(self, loss: float) -> dict[str, float]:
         return {"perplexity": float(torch.tensor(loss, dtype=torch.float64).exp())}

@@ -1,0 +1,85 @@
+"""A look at the held-out loss during training, which leaves the training as it would have been."""
+
+import copy
+import sys
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities import move_data_to_device
+from torch.distributed.fsdp import FSDPModule
+from tqdm import tqdm
+
+from qat.model import evaluating
+from qat_recipes.run.data import first_held_out_batches
+from qat_recipes.run.folder import printable
+from qat_recipes.run.loading import all_seeded
+from qat_recipes.run.module import Score, TaskModule, weighted_mean
+from qat_recipes.tasks import Task
+
+# The batches of one look, which the sets share. Each has at least one.
+_BATCHES = 4
+
+
+class Monitor(Callback):
+    """Scores the first batches of each set, and adds that to the module's `history`.
+
+    Every rank takes the same batches, since sharded layers need them all to run together.
+
+    Args:
+        task: The run's task.
+        earlier: The scores of the float model and of the direct cast, on each set.
+    """
+
+    def __init__(self, task: Task, earlier: dict[str, list[Score]]) -> None:
+        self.settings, self.earlier, self.step = task.settings, earlier, 0
+        every = self.settings.eval_every
+        self.every = max(self.settings.steps // 10, 20) if every is None else every
+        # Read now, before a worker comes to share the position of any open file.
+        sets = task.for_each_set() if 0 < self.every <= self.settings.steps else []
+        self.sets = [(x, first_held_out_batches(x, max(_BATCHES // len(sets), 1))) for x in sets]
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self.step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any, **__: Any) -> None:
+        step = trainer.global_step
+        if not self.sets or step == self.step or step % self.every:
+            return
+        losses = [self._loss(module, *one) for one in self.sets]
+        if isinstance(module.model, FSDPModule):
+            module.model.reshard()  # as a backward pass would have left it
+        module.history.append({"step": step, "losses": losses})
+        if trainer.is_global_zero:
+            self._report(trainer, losses)
+
+    def _loss(self, module: TaskModule, task: Task, batches: list[Any]) -> float:
+        means, terms = [], []
+        for number, batch in enumerate(batches):
+            with (
+                evaluating(module.model),
+                all_seeded(module.device, self.settings.seed, number),
+                module.trainer.precision_plugin.val_step_context(),
+            ):
+                inputs = module.trainer.precision_plugin.convert_input(copy.deepcopy(batch))
+                prediction = task.predict(module.model, move_data_to_device(inputs, module.device))
+            means.append(float(prediction.mean_loss))
+            terms.append(float(prediction.terms))
+        return weighted_mean(means, terms)
+
+    def _report(self, trainer: Trainer, losses: list[float]) -> None:
+        step, named = trainer.global_step, dict(zip(self.settings.eval_sets, losses, strict=True))
+        for logger in trainer.loggers:
+            logger.log_metrics({f"held_out_loss/{name}": x for name, x in named.items()}, step)
+        for number, (name, loss) in enumerate(named.items()):
+            count = len(self.sets[number][1])
+            exact, cast = (
+                weighted_mean(score.batch_losses[:count], score.batch_weights[:count])
+                for score in (self.earlier[stage][number] for stage in ("float", "direct_cast"))
+            )
+            line = f"step {step}, {printable(name)}: held-out loss {loss:.4f}"
+            line += f" (float {exact:.4f}, direct cast {cast:.4f})"
+            if step <= self.settings.start_step:
+                line += ", still in float"
+            elif loss > cast:
+                line += ", WORSE than the direct cast"
+            tqdm.write(line, file=sys.stderr)

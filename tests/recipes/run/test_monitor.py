@@ -1,0 +1,86 @@
+"""Evaluation during training."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from qat_recipes.run.export import _read_state
+from qat_recipes.run.module import TaskModule
+from qat_recipes.tasks.language.task import LanguageTask
+from support import run_python
+
+SPEC = "{input: {preset: fp8, amax: delayed}, weight: {preset: mxfp4, rounding: stochastic}}"
+SETTINGS = {"spec": SPEC, "steps": 4, "eval_batches": 2, "smoothing": 0}
+
+
+def test_it_changes_nothing_and_a_resumed_run_keeps_its_history(command, tmp_path, monkeypatch):
+    settings = SETTINGS | {"checkpoint_every": 2, "trainer.accumulate_grad_batches": 2}
+    step, predict, drawn = TaskModule.training_step, LanguageTask.predict, []
+
+    def drawing(self, model, batch):
+        random.random(), np.random.rand(), torch.rand(1)
+        return predict(self, model, batch)
+
+    def watched(self, batch, index):
+        if index == 0:
+            random.seed(0), np.random.seed(0)
+        drawn.append((random.random(), np.random.rand(), float(torch.rand(1))))
+        if len(drawn) == 16 + 6:
+            raise OSError("the machine went away")
+        return step(self, batch, index)
+
+    drawing.__module__ = predict.__module__
+    monkeypatch.setattr(LanguageTask, "predict", drawing)
+    monkeypatch.setattr(TaskModule, "training_step", watched)
+    plain, looked = (
+        command("train", **settings, eval_every=n, out=tmp_path / f"{n}") for n in (0, 1)
+    )
+    states = (_read_state(tmp_path / f"{n}/checkpoints/step-4.ckpt") for n in (0, 1))
+    assert_close(*states, rtol=0, atol=0)
+    assert drawn[:8] == drawn[8:]
+    assert "history" not in plain
+    assert [look["step"] for look in looked["history"]] == [1, 2, 3, 4]
+    assert looked["history"][-1]["loss"] == {"eval.txt": looked["loss"]["qat"]}
+
+    with pytest.raises(SystemExit, match="went away"):
+        command("train", **settings, eval_every=1)
+    assert command("train", **settings, eval_every=1)["history"] == looked["history"]
+
+
+def test_by_default_a_run_that_goes_wrong_shows_it(command, capsys):
+    result = command("train", steps=21, learning_rate=3, batch_size=1, eval_batches=1)
+    (look,), loss = result["history"], result["loss"]
+    assert (
+        f"step 20, eval.txt: held-out loss {look['loss']['eval.txt']:.4f} (float "
+        f"{loss['float']:.4f}, direct cast {loss['direct_cast']:.4f}), WORSE than the direct cast"
+    ) in capsys.readouterr().err
+
+
+def test_two_sharded_ranks_report_what_one_process_does(command, flags, inputs, tmp_path):
+    settings = {"spec": "mxfp8", "steps": 2, "eval_batches": 3, "eval_every": 1, "eval": None}
+    settings |= {"learning_rate": 1e-5, "eval_prompts": "a", "config": tmp_path / "sets.json"}
+    sets = [str(inputs / "eval.txt"), str(inputs / "train.txt")]
+    settings["config"].write_text(json.dumps({"eval": sets}))
+    placement = {"trainer.strategy": "fsdp2", "trainer.devices": 2, "trainer.accelerator": "cpu"}
+    run_python(
+        "-m", "qat_recipes", "train", *flags(**settings, **placement), GLOO_SOCKET_IFNAME="lo"
+    )
+    two = json.loads((tmp_path / "run/result.json").read_text())
+    one = command("train", **settings, out=tmp_path / "one")
+    assert two["generations"]["a"].keys() == one["generations"]["a"].keys()
+    for name, figures in one["sets"].items():
+        found = two["sets"][name]["fidelity"]
+        for figure in ("kl", "agreement", "worst_window"):
+            expected = figures["fidelity"]["direct_cast"][figure]["value"]
+            assert found["direct_cast"][figure]["value"] == pytest.approx(expected, rel=1e-4)
+        assert found["qat"]["kl"]["value"] == pytest.approx(
+            figures["fidelity"]["qat"]["kl"]["value"], rel=0.3
+        )
+        assert found["qat"]["worse_windows"]["of"] == 12
+        assert two["history"][1]["loss"][name] == pytest.approx(
+            one["history"][1]["loss"][name], rel=1e-3
+        )
