@@ -20,12 +20,16 @@ from qat.model import evaluating
 from qat.rules import rules_to_dict
 from qat.utils import seeded, tree_leaves
 from qat_recipes.ablation.grid import Study, Variant
+from qat_recipes.ablation.ranking import Ranking, Results
 from qat_recipes.ablation.references import References, tensor_bytes
 from qat_recipes.run import precision
 from qat_recipes.run.config import idle_without_training
+from qat_recipes.run.evaluation import Evaluation, evaluate
 from qat_recipes.run.exportable import check_runtime
+from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.identity import fingerprint_of, identity_of, spellings
 from qat_recipes.run.module import Score
+from qat_recipes.run.runner import Runner
 from qat_recipes.run.stages import loaded_runner
 from qat_recipes.run.stopping import DivergedError
 from qat_recipes.tasks import Settings
@@ -35,7 +39,7 @@ class Experiment(Protocol):
     """What a study does with each variant."""
 
     metric: str
-    higher_is_better: bool
+    ranking: Ranking
 
     def prepared(self, variant: Variant) -> nn.Module:
         """The variant's layers, converted but perhaps without weights."""
@@ -43,8 +47,8 @@ class Experiment(Protocol):
     def identities(self, variant: Variant, seed: int) -> list[Any]:
         """All that the cell's result depends on, as plain values; then any earlier forms of it."""
 
-    def run(self, variant: Variant, seed: int, curve: list[float]) -> Score:
-        """The cell's score. Training losses are added to `curve`, even if they then diverge."""
+    def run(self, variant: Variant, seed: int, curve: list[float]) -> Results:
+        """The cell's results. Training losses are added to `curve`, even if they then diverge."""
 
 
 class TaskExperiment:
@@ -54,8 +58,6 @@ class TaskExperiment:
         study: The study.
         is_stored: Whether the study's folder holds a cell of any of these identities.
     """
-
-    metric, higher_is_better = "loss", False
 
     def __init__(self, study: Study, is_stored: Callable[[list[Any]], bool]) -> None:
         self.study = study
@@ -67,7 +69,10 @@ class TaskExperiment:
         self.runner = loaded_runner(settings)
         if self.runner.processes > 1:
             raise ValueError("each cell of a study runs on one device; use --workers for several")
+        self.ranking = Ranking.of(study, self.runner.task)
+        self.metric = self.ranking.title
         self._fingerprint = fingerprint_of(self.runner.task)
+        self._untrained: dict[str, Evaluation] = {}
 
         def has_cells(run: Settings) -> bool:
             cells = itertools.product(study.variants(), study.seeds)
@@ -94,8 +99,12 @@ class TaskExperiment:
         settings = self._settings(variant, seed, trainer)
         return spellings(settings, identity_of(settings, self._fingerprint, self.study.train))
 
-    def run(self, variant: Variant, seed: int, curve: list[float]) -> Score:
+    def run(self, variant: Variant, seed: int, curve: list[float]) -> Results:
         runner = self.runner.with_settings(self._settings(variant, seed, self._trainer))
+        results = {}
+        if self.ranking.needs_direct_cast:
+            results["float"] = self._before_training(runner, None)
+            results["direct_cast"] = self._before_training(runner, variant.spec)
         module = runner.start()
         if self.study.train:
             try:
@@ -104,7 +113,22 @@ class TaskExperiment:
                 curve += module.curve
         elif variant.spec is not None:
             runner.cast_directly(module)
-        return runner.score(module)
+        reference = None
+        if self.study.train:  # it costs little beside training, which another ranking would repeat
+            reference = runner.float_reference(module)
+        elif self.ranking.needs_float_logits:
+            reference = Reference("float", module.model)
+        return results | {"score": evaluate(runner, module, None, reference, generates=False)}
+
+    def _before_training(self, runner: Runner, spec: qat.Spec | None) -> Evaluation:
+        """The float model's or its direct cast's, which variants that differ in training share."""
+        key = repr((spec is None, identity_of(runner.settings, {}, train=False)))
+        if key not in self._untrained:
+            module = runner.start()
+            if spec is not None:
+                runner.cast_directly(module)
+            self._untrained[key] = evaluate(runner, module, None, generates=False)
+        return self._untrained[key]
 
 
 class ModelExperiment:
@@ -122,7 +146,7 @@ class ModelExperiment:
     ) -> None:
         self.model, self.evaluate, self.train = model, evaluate, train
         self.calibration = None if calibration is None else list(calibration)
-        self.metric, self.higher_is_better = metric, higher_is_better
+        self.metric, self.ranking = metric, Ranking(higher_is_better=higher_is_better)
         # The data hides in the functions, so the float model's own scores stand in for it.
         scores = [f"{value:.5g}" for value in self._score(copy.deepcopy(model), 0).batch_losses]
         tensors = tree_leaves((dict(model.state_dict()), self.calibration))
@@ -152,7 +176,7 @@ class ModelExperiment:
         spec = variant.spec and variant.spec.to_dict()
         return [[self._fingerprint, spec, rules_to_dict(variant.rules), variant.settings, seed]]
 
-    def run(self, variant: Variant, seed: int, curve: list[float]) -> Score:
+    def run(self, variant: Variant, seed: int, curve: list[float]) -> Results:
         model = self.prepared(variant)
         with seeded(self._device, seed):
             if self.calibration is not None and variant.spec is not None:
@@ -163,7 +187,7 @@ class ModelExperiment:
         # Only the last, since a loop with a gradient scaler skips a bad step and goes on.
         if curve and not math.isfinite(curve[-1]):
             raise DivergedError("training diverged: its last loss is not finite")
-        return self._score(model, seed)
+        return {"score": Evaluation([self._score(model, seed)])}
 
     @property
     def _device(self) -> torch.device:

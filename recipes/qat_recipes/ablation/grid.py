@@ -54,6 +54,9 @@ class Study:
         baseline: "float", for the float model with the same training; or one variant's labels.
         exclude: Sets of labels. A variant that has all those of a set is left out.
         run: For `qat ablate`, the settings of `qat train`.
+        rank_by: For `qat ablate`: loss, kl, agreement, worst_window, worse_windows, recovery, or
+            one of the task's metrics.
+        rank_on: The held-out set to rank on. By default, the mean over them all.
     """
 
     grid: Mapping[str, Any]
@@ -65,6 +68,8 @@ class Study:
     baseline: Any = FLOAT
     exclude: Any = ()
     run: Mapping[str, Any] = field(default_factory=dict)
+    rank_by: str = "loss"
+    rank_on: str | None = None
 
     def __post_init__(self) -> None:
         for name, kinds, wanted in (
@@ -73,6 +78,8 @@ class Study:
             ("seeds", list | tuple, "a list"),
             ("exclude", list | tuple, "a list of mappings"),
             ("train", bool, "true or false"),
+            ("rank_by", str, "a figure's name"),
+            ("rank_on", str | None, "a held-out set's name"),
         ):
             if not isinstance(getattr(self, name), kinds):
                 raise TypeError(f"{name} must be {wanted}; got {getattr(self, name)!r}")
@@ -83,6 +90,10 @@ class Study:
             raise ValueError(f"run cannot set {min(misplaced)}: the study does")
         if "checkpoint_every" in with_underscores(self.run):
             raise ValueError("run.checkpoint_every has no effect in a study, which saves no model")
+        if unshown := {"eval_every", "eval_prompts"} & set(with_underscores(self.run)):
+            raise ValueError(
+                f"run.{min(unshown)} has no effect in a study, which shows only scores"
+            )
 
     @classmethod
     def from_dict(cls, values: Any) -> "Study":
@@ -124,8 +135,7 @@ class Study:
         """For each of `variants`, the number of the one that it is compared with."""
         if isinstance(self.baseline, str):
             one_of("baseline", self.baseline, [FLOAT], also="a mapping from axes to labels")
-            floats = {v.name: number for number, v in enumerate(variants) if v.spec is None}
-            return [floats[self._in_float(variant).name] for variant in variants]
+            return self.floats(variants)
         selection = self._selection("baseline", self.baseline)
         found = [
             i
@@ -135,6 +145,11 @@ class Study:
         if len(found) != 1:
             raise ValueError(f"baseline must pick one variant; {self.baseline} picks {len(found)}")
         return found * len(variants)
+
+    def floats(self, variants: list[Variant]) -> list[int]:
+        """For each of `variants`, the number of the float model with the same training."""
+        floats = {v.name: number for number, v in enumerate(variants) if v.spec is None}
+        return [floats[self._in_float(variant).name] for variant in variants]
 
     def settings_of(self, variant: Variant, seed: int) -> Settings:
         """The task's settings for one `variant` and `seed`."""

@@ -33,7 +33,7 @@ def write_report(
     write_text(folder / "results.csv", _csv(list(labels), metric, extra, rows))
     with matplotlib.rc_context(plots.STYLE):
         figures = {
-            f"{metric.capitalize()} against bits": plots.against_bits(
+            f"{metric[:1].upper()}{metric[1:]} against bits": plots.against_bits(
                 rows, metric, higher_is_better
             ),
             "Heat map": plots.heat_map(rows, labels, metric, higher_is_better),

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 from torch import nn
@@ -18,15 +18,24 @@ import qat
 from qat.utils import write_text
 from qat_recipes.ablation.experiments import Experiment, ModelExperiment, TaskExperiment
 from qat_recipes.ablation.grid import Study, Variant
+from qat_recipes.ablation.ranking import STAGES, Ranking, Results
 from qat_recipes.ablation.report import write_report
 from qat_recipes.ablation.statistics import DIVERGED, Outcome, Row, compare
+from qat_recipes.run.evaluation import Evaluation
 from qat_recipes.run.folder import DamagedFileError, read_json, with_nan, write_json
-from qat_recipes.run.module import Score
 from qat_recipes.run.stopping import DivergedError
 from qat_recipes.search.bits import FLOAT_BITS, layer_size
 from qat_recipes.tasks.fingerprints import digest
 
 _MARKER = "study.json"
+
+
+class _Cell(NamedTuple):
+    """A cell's file: its results and its training curve, or why there are none."""
+
+    results: Results
+    curve: list[float]
+    problem: str | None
 
 
 def ablate(
@@ -72,6 +81,8 @@ def ablate(
         raise ValueError("the study has train: true, so it needs a train function")
     if model is not None and study.run:
         raise ValueError("the study's run settings have no effect on a model of your own")
+    if model is not None and (study.rank_by != "loss" or study.rank_on is not None):
+        raise ValueError("rank_by and rank_on have no effect on a model of your own; give metric")
     if model is None and (calibration is not None or metric != "loss" or higher_is_better or tag):
         raise ValueError(
             "calibration, metric, higher_is_better and tag have no effect without model"
@@ -107,12 +118,16 @@ def ablate(
     for done, ((number, seed), path) in enumerate(cells.items(), 1):
         _run_cell(experiment, variants[number], seed, path, f"[{done}/{len(cells)}]")
     with FileLock(folder / ".lock"):
+        ranking = experiment.ranking
+        stored = {key: _read(path, ranking) for key, path in cells.items()}
         outcomes = [
-            [_outcome(cells[number, seed]) for seed in study.seeds]
-            for number in range(len(variants))
+            [_outcome(ranking, stored[number, seed], stored[exact, seed]) for seed in study.seeds]
+            for number, exact in enumerate(study.floats(variants))
         ]
-        rows = compare(variants, bits, outcomes, baselines, experiment.higher_is_better)
-        write_report(folder, study, experiment.metric, experiment.higher_is_better, rows)
+        rows = compare(variants, bits, outcomes, baselines, ranking.higher_is_better)
+        for row in rows:
+            row.figure = experiment.metric
+        write_report(folder, study, experiment.metric, ranking.higher_is_better, rows)
     return rows
 
 
@@ -166,16 +181,18 @@ def _run_cell(
     except Timeout:
         return
     try:
-        earlier = _outcome(path)
-        if earlier.score is not None or earlier.problem == DIVERGED:
+        earlier, results = _read(path, experiment.ranking), {}
+        if earlier.results or earlier.problem == DIVERGED:
             return
         if path.exists():
             print(f"{progress} running again what {earlier.problem}", file=sys.stderr)
         curve: list[float] = []
         try:
-            score = experiment.run(variant, seed, curve)
-            stored: dict[str, Any] = {"score": dataclasses.asdict(score), "curve": curve}
-            note = f"{experiment.metric} {score.loss:.4f}"
+            results = experiment.run(variant, seed, curve)
+            stored: dict[str, Any] = {stage: x.to_dict() for stage, x in results.items()}
+            stored["curve"] = curve
+            name = "loss" if isinstance(experiment, TaskExperiment) else experiment.metric
+            note = f"{name} {', '.join(f'{score.loss:.4f}' for score in results['score'].sets)}"
         except DivergedError as error:  # a finding, which another try would only repeat
             note = str(error)
             stored = {DIVERGED: note, "curve": curve}
@@ -184,17 +201,33 @@ def _run_cell(
             stored = {"error": note}
         write_json(path, {"variant": variant.name, "seed": seed, "qat": qat.__version__, **stored})
         print(f"{progress} {variant.name}, seed {seed}: {note}", file=sys.stderr, flush=True)
+        if results and not experiment.ranking.is_in(results):
+            raise ValueError(
+                f"rank_by {experiment.ranking.figure} needs a task whose predictions come "
+                "with_logits, and those of sequences for a figure of windows"
+            )
     finally:
         lock.release()
 
 
-def _outcome(path: Path) -> Outcome:
+def _read(path: Path, ranking: Ranking) -> _Cell:
     try:
         stored: Any = with_nan(read_json(path)) if path.exists() else {"error": "still running"}
         if "error" in stored:
-            return Outcome(None, [], stored["error"])
+            return _Cell({}, [], stored["error"])
         if DIVERGED in stored:
-            return Outcome(None, stored["curve"], DIVERGED)
-        return Outcome(Score(**stored["score"]), stored["curve"], None)
+            return _Cell({}, stored["curve"], DIVERGED)
+        results = {x: Evaluation.from_dict(stored[x]) for x in STAGES if x in stored}
+        if not ranking.is_in(results):
+            return _Cell({}, [], f"has not measured {ranking.figure}")
+        return _Cell(results, stored["curve"], None)
     except (DamagedFileError, KeyError, TypeError):
-        return Outcome(None, [], f"failed: {path} is damaged")
+        return _Cell({}, [], f"failed: {path} is damaged")
+
+
+def _outcome(ranking: Ranking, cell: _Cell, in_float: _Cell) -> Outcome:
+    if not cell.results:
+        return Outcome(None, cell.curve, cell.problem)
+    if ranking.figure == "worst_window" and not in_float.results:
+        return Outcome(None, cell.curve, "has no float model to compare its windows with")
+    return Outcome(ranking.score(cell.results, in_float.results), cell.curve, None)

@@ -30,6 +30,7 @@ class Row:
         difference: The value less the baseline's.
         low: With `high`, the 95% interval of that difference over the choice of held-out batches.
         seed_spread: The standard deviation of the value over the seeds, which the interval omits.
+        figure: What the value is.
     """
 
     variant: Variant
@@ -43,6 +44,7 @@ class Row:
     seed_spread: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     curve: list[float] = field(default_factory=list)
+    figure: str = "loss"
 
 
 def compare(
@@ -84,6 +86,7 @@ def _summarise(variant: Variant, bits: float, cells: list[Outcome]) -> Row:
     metrics = {
         name: float(np.mean([score.metrics[name] for score in scores]))
         for name in scores[0].metrics
+        if all(name in score.metrics for score in scores)
     }
     spread = float(values.std(ddof=1)) if len(values) > 1 else None
     return Row(

@@ -19,6 +19,7 @@ from qat_recipes.tasks import Settings
 
 STUDIES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("studies/*.yaml"))}
 _SEARCHED_FORMATS = ("mxfp4", "nvfp4", "mxfp8")
+_RANKING = ("rank_by", "rank_on")
 
 
 class _Command(NamedTuple):
@@ -124,6 +125,9 @@ def _ablate_flags(parser: Parser, _: list[str]) -> None:
         options: dict[str, Any] = {"nargs": "+"} if name == "eval" else {}
         text = f"Overrides run.{name} in the study."
         parser.add_argument(f"--{name}", type=str, help=text, **options)
+    for name in _RANKING:
+        text = f"Overrides {name} in the study."
+        parser.add_argument(f"--{name.replace('_', '-')}", type=str, dest=name, help=text)
 
 
 def _ablate(flags: dict[str, Any]) -> None:
@@ -136,11 +140,12 @@ def _ablate(flags: dict[str, Any]) -> None:
     name = name or flags["eval"].pop()  # --eval has taken every word that follows it
     workers = integer("workers", flags.pop("workers", 1), 1, 256)
     study = Study.load(name if Path(name).is_file() else STUDIES.get(name, name))
-    study = dataclasses.replace(study, run={**study.run, **flags})
+    ranking = {name: flags.pop(name) for name in _RANKING if name in flags}
+    study = dataclasses.replace(study, run={**study.run, **flags}, **ranking)
     if workers > 1:
         run_in_processes(study, out, workers)
     rows = ablate(study, out)
-    tables.print_ranking(rows)
+    tables.print_ranking(rows, study.rank_by.strip().lower())
     print(f"Report: {Path(out) / 'report.html'}")
     if failed := [row for row in rows if row.status.startswith("failed")]:
         raise ValueError(

@@ -170,13 +170,17 @@ def print_search(result: dict[str, Any], folder: Path, trials: int) -> None:
     print_table(headers, rows)
 
 
-def print_ranking(rows: Iterable[Any]) -> None:
-    """The rows of an ablation study."""
+def print_ranking(rows: Sequence[Any], figure: str) -> None:
+    """The rows of an ablation study, with the `figure` that ranks them on each of several sets."""
+    sets = list(
+        dict.fromkeys(x for row in rows for x in row.metrics if x.startswith(f"{figure} on "))
+    )
 
     def cells(row: Any) -> list[str]:
         interval = "" if row.low is None else f"{row.low:+.4f} to {row.high:+.4f}"
         figures = [
-            "" if x is None else f"{x:.4f}" for x in (row.value, row.difference, row.seed_spread)
+            "" if x is None else f"{x:.4f}"
+            for x in (row.value, *map(row.metrics.get, sets), row.difference, row.seed_spread)
         ]
         return [
             row.variant.name,
@@ -186,6 +190,14 @@ def print_ranking(rows: Iterable[Any]) -> None:
         ]
 
     print_table(
-        ("variant", "bits", "loss", "difference", "spread over seeds", "95% interval"),
+        (
+            "variant",
+            "bits",
+            rows[0].figure,
+            *sets,
+            "difference",
+            "spread over seeds",
+            "95% interval",
+        ),
         map(cells, rows),
     )

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import move_data_to_device
@@ -41,8 +41,8 @@ class Monitor(Callback):
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self.step = trainer.global_step
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any, **__: Any) -> None:
-        step = trainer.global_step
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        step, module = trainer.global_step, cast(TaskModule, trainer.lightning_module)
         if not self.sets or step == self.step or step % self.every:
             return
         losses = [self._loss(module, *one) for one in self.sets]
@@ -72,14 +72,14 @@ class Monitor(Callback):
             logger.log_metrics({f"held_out_loss/{name}": x for name, x in named.items()}, step)
         for number, (name, loss) in enumerate(named.items()):
             count = len(self.sets[number][1])
-            exact, cast = (
+            exact, direct = (
                 weighted_mean(score.batch_losses[:count], score.batch_weights[:count])
                 for score in (self.earlier[stage][number] for stage in ("float", "direct_cast"))
             )
             line = f"step {step}, {printable(name)}: held-out loss {loss:.4f}"
-            line += f" (float {exact:.4f}, direct cast {cast:.4f})"
+            line += f" (float {exact:.4f}, direct cast {direct:.4f})"
             if step <= self.settings.start_step:
                 line += ", still in float"
-            elif loss > cast:
+            elif loss > direct:
                 line += ", WORSE than the direct cast"
             tqdm.write(line, file=sys.stderr)
