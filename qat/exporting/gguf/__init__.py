@@ -14,7 +14,7 @@ from qat.exporting.gguf.layout import Layout, layout
 from qat.exporting.gguf.metadata import Metadata, model_metadata, rope_divisors
 from qat.exporting.gguf.tensors import Stored, stored_tensors
 from qat.exporting.gguf.vocabulary import Vocabulary, vocabulary
-from qat.exporting.source import Source
+from qat.exporting.source import Source, check_not_grown
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight
 
@@ -66,6 +66,8 @@ def _plan(request: Request) -> _Plan:
     types = Counter(slot.type for found in slots.values() for slot in found if slot.type)
     if not types:
         raise ValueError("the text model casts no weight; use a spec such as mxfp4_weights")
+    if request.given_tokenizer is None and request.tokenizer is not None:
+        check_not_grown(model)
     return _Plan(family.architecture, metadata, slots, types, vocabulary(request.tokenizer, model))
 
 

@@ -229,13 +229,15 @@ def test_float_matrices_keep_their_16_bits(dtype, type, tmp_path):
         file.assert_holds("token_embd.weight", model.model.embed_tokens.weight.to(dtype).float())
 
 
-@pytest.mark.parametrize("wrapping", ["checkpointed", "sharded", "merged"])
+@pytest.mark.parametrize("wrapping", ["checkpointed", "compiled", "sharded", "merged"])
 def test_how_a_model_was_trained_does_not_change_its_file(wrapping, tmp_path, monkeypatch):
     model = qat.prepare(tiny("qwen3_moe"), "nvfp4_weights")
     plain = exported(model, tmp_path / "plain").read_bytes()
     with ExitStack() as stack:
         if wrapping == "checkpointed":
             model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+        elif wrapping == "compiled":
+            model.model.layers[0] = torch.compile(model.model.layers[0])
         elif wrapping == "sharded":
             monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -389,6 +391,20 @@ def test_other_models_are_refused(tmp_path):
         check(qat.load(tiny("qwen3"), packed))
 
 
+def test_a_model_that_its_config_does_not_describe_is_refused():
+    shallow, narrow, biased = (on_meta("qwen3", "int4_weights") for _ in range(3))
+    del shallow.model.layers[1]
+    narrow.model.layers[1].mlp.up_proj = torch.nn.Linear(128, 64, bias=False)
+    biased.lm_head = torch.nn.Linear(128, VOCABULARY)
+    for model, message in (
+        (shallow, r"layers\.1\..*here it is absent"),
+        (narrow, r"up_proj.weight is \(192, 128\), and here it is \(64, 128\)"),
+        (biased, "lm_head.bias is absent"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            check(model)
+
+
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(ModuleNotFoundError, match=r"\[gguf\]"):
@@ -415,6 +431,19 @@ def test_tokens_have_their_ids_and_types_and_fill_the_embedding(tmp_path):
         *(kinds.CONTROL, kinds.USER_DEFINED, kinds.BYTE, kinds.NORMAL, kinds.UNUSED)
     ]
     assert (found["model"], found["add_space_prefix"], found["add_bos_token"]) == ("llama", 0, 1)
+
+
+def test_a_vocabulary_that_has_grown_does_not_take_its_sources_tokenizer(tmp_path):
+    tokenizer = byte_level()
+    for part in (tiny("qwen3", vocab_size=len(tokenizer)), tokenizer):
+        part.save_pretrained(tmp_path / "source")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source")
+    qat.exporting.check_exportable(qat.prepare(model, "int4_weights"), "gguf")
+    tokenizer.add_tokens(["<new>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    with pytest.raises(ValueError, match=r"has grown.*tokenizer="):
+        qat.exporting.check_exportable(model, "gguf")
+    assert File(model, tmp_path / "out", tokenizer).keys["tokenizer.ggml.tokens"][-1] == "<new>"
 
 
 def test_added_tokens_beyond_the_embedding_are_left_out(tmp_path):
