@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from qat import distributed, layers, testing, utils, wire
+from qat import distillation, distributed, layers, testing, utils, wire
 from qat.exporting import export, load, quantized_weights
 from qat.exporting import onnx as _onnx
 from qat.layers.base import quantized_layers
@@ -36,6 +36,7 @@ __all__ = [
     "calibrate",
     "contract",
     "disabled",
+    "distillation",
     "distributed",
     "export",
     "fake_quant",

@@ -9,6 +9,9 @@ from torch import nn
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
+from qat.distillation import Distiller
+from qat.distillation.divergence import IGNORED
+from qat.distillation.logits import is_causal
 from qat.layers.base import quantized_layers
 from qat.layers.huggingface.kv_cache import kv_cache_format
 from qat.model import bypass_guard
@@ -17,7 +20,7 @@ from qat.rules import RulesLike, as_rules, rules_to_dict
 from qat.spec import SpecLike, as_spec
 from qat_kernels.checks import integer
 
-__all__ = ["QATCallback"]
+__all__ = ["DistillationMixin", "QATCallback"]
 
 # A trainer tells no callback of an error, so whichever one starts next closes this.
 _uncompiled_step = ExitStack()
@@ -131,6 +134,61 @@ class QATCallback(TrainerCallback, ExportableState):
         self._started = started
         for layer in quantized_layers(model).values():
             layer.enabled = started
+
+
+class DistillationMixin:
+    """Has a `Trainer`, or TRL's `SFTTrainer`, train on a `Distiller`'s loss.
+
+    Put it first among the bases: `class Distilling(DistillationMixin, Trainer)`. Evaluation keeps
+    the trainer's own loss.
+
+    Args:
+        *args: The trainer's arguments.
+        distiller: Build it before the trainer, which changes the model.
+        **kwargs: The trainer's arguments.
+
+    Raises:
+        ValueError: The trainer has another loss that would be ignored, or uses `DataParallel`.
+    """
+
+    def __init__(self: Any, *args: Any, distiller: Distiller, **kwargs: Any) -> None:
+        if not isinstance(distiller, Distiller):
+            raise TypeError(f"distiller must be a Distiller; got {type(distiller).__name__}")
+        super().__init__(*args, **kwargs)
+        self.distiller = distiller
+        if self.compute_loss_func is not None or self.args.label_smoothing_factor:
+            raise ValueError("compute_loss_func and label_smoothing_factor have no effect here")
+        if self.args.n_gpu > 1:
+            raise ValueError("distillation needs a process for each GPU; start it with torchrun")
+
+    def compute_loss(
+        self: Any,
+        model: nn.Module,
+        inputs: Any,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        """The distiller's loss in training, weighed as the trainer weighs its own.
+
+        Args:
+            model: The model, as the trainer has wrapped it.
+            inputs: One batch.
+            return_outputs: Whether to return the model's output too.
+            num_items_in_batch: The labels in all the batches of this step.
+        """
+        if not model.training:
+            own: Any = super()
+            return own.compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        # The trainer puts only the model's own forward pass under autocast.
+        with self.accelerator.autocast():
+            losses = self.distiller.losses(model, inputs)
+        loss = losses.total
+        if self.model_accepts_loss_kwargs and num_items_in_batch is not None:
+            # The trainer then adds up the batches of a step, and does not average them.
+            labels = losses.terms if is_causal(model) else (inputs["labels"] != IGNORED).sum()
+            ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+            loss = loss * (labels * ranks / torch.as_tensor(num_items_in_batch).clamp(min=1))
+        return (loss, losses.output) if return_outputs else loss
 
 
 def _added_too_late(what: str) -> RuntimeError:

@@ -1,16 +1,13 @@
 """Filling each stored amax from data, without training."""
 
-import copy
-from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from qat._utils import compat
 from qat.layers.base import QuantLayer, quantized_layers
+from qat.model.batches import call, on_device
 from qat.model.modes import evaluating, switched
 from qat.model.padding import PaddingHider
 from qat.spec import FORWARD_ROLES
@@ -67,7 +64,7 @@ def calibrate(
         ):
             for batch in batches:
                 padding.start(batch)
-                _run(model, batch, forward, buffers[0].device)
+                (forward or partial(call, model))(on_device(batch, buffers[0].device))
         if not any(buffer.any() for buffer in buffers):
             raise ValueError(
                 "no batch reached a layer with finite, non-zero values; is batches empty?"
@@ -82,22 +79,3 @@ def calibrate(
 def _forward_buffers(layer: QuantLayer) -> list[Tensor]:
     names = {q.stored.buffer for q in layer.quantizers if q.stored and q.role in FORWARD_ROLES}
     return [buffer for name, buffer in layer.amax_buffers.items() if name in names]
-
-
-def _run(
-    model: nn.Module, batch: Any, forward: Callable[[Any], object] | None, device: torch.device
-) -> None:
-    move = partial(compat.tree_map_only, Tensor, lambda x: x.to(device))
-    if isinstance(batch, UserDict):  # such as a tokenizer's result, which keeps its type
-        batch = copy.copy(batch)
-        batch.data = move(batch.data)
-    else:
-        batch = move(dict(batch) if isinstance(batch, Mapping) else batch)
-    if forward is not None:
-        forward(batch)
-    elif isinstance(batch, Mapping):
-        model(**batch)
-    elif isinstance(batch, tuple | list):
-        model(*batch)
-    else:
-        model(batch)

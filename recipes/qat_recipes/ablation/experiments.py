@@ -10,6 +10,7 @@ import sys
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -21,7 +22,7 @@ from qat.rules import rules_to_dict
 from qat.utils import seeded, tree_leaves
 from qat_recipes.ablation.grid import Study, Variant
 from qat_recipes.ablation.references import References, tensor_bytes
-from qat_recipes.run import precision
+from qat_recipes.run import generated, precision
 from qat_recipes.run.config import idle_without_training
 from qat_recipes.run.exportable import check_runtime
 from qat_recipes.run.identity import fingerprint_of, identity_of, spellings
@@ -52,16 +53,19 @@ class TaskExperiment:
 
     Args:
         study: The study.
+        folder: Its folder.
         is_stored: Whether the study's folder holds a cell of any of these identities.
     """
 
     metric, higher_is_better = "loss", False
 
-    def __init__(self, study: Study, is_stored: Callable[[list[Any]], bool]) -> None:
-        self.study = study
+    def __init__(self, study: Study, folder: Path, is_stored: Callable[[list[Any]], bool]) -> None:
+        self.study, self.folder = study, folder
         settings = study.settings_of(Variant({}, None, {}, {}), study.seeds[0])
         if study.train:
-            settings.required("train")
+            for variant in study.variants():
+                if study.settings_of(variant, 0).share_to_generate() < 1:
+                    settings.required("train")
         elif idle := idle_without_training(settings, study.run):
             raise ValueError(f"run.{idle[0]} has no effect without train: true")
         self.runner = loaded_runner(settings)
@@ -96,6 +100,9 @@ class TaskExperiment:
 
     def run(self, variant: Variant, seed: int, curve: list[float]) -> Score:
         runner = self.runner.with_settings(self._settings(variant, seed, self._trainer))
+        if self.study.train:
+            path = generated.path_in_study(self.folder, runner.settings, self._fingerprint)
+            generated.provide(runner, path)
         module = runner.start()
         if self.study.train:
             try:

@@ -87,7 +87,9 @@ def ablate(
 
     experiment: Experiment
     if model is None or evaluate is None:
-        experiment = TaskExperiment(study, lambda known: any(map(Path.exists, paths_of(known))))
+        experiment = TaskExperiment(
+            study, folder, lambda known: any(map(Path.exists, paths_of(known)))
+        )
     else:
         experiment = ModelExperiment(
             model, evaluate, train, calibration, metric, higher_is_better, tag

@@ -1,10 +1,12 @@
 """Batches that depend only on the seed and the step, so that a run can resume anywhere."""
 
+import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
+from torch.utils.data import ConcatDataset
 
 from qat_recipes.run.loading import Batches, Loader, worker_count
 from qat_recipes.tasks import Task
@@ -20,13 +22,10 @@ class TaskData(LightningDataModule):
     def train_dataloader(self) -> Loader:
         settings, trainer = self.task.settings, self.trainer
         assert trainer is not None
-        examples = self.task.training_data
         # After pretraining, the data goes on from a new shuffle and does not repeat its start.
-        order = _Shuffled(
-            len(examples), settings.batch_size, settings.seed + 2**32 * settings.pretrain_steps
-        )
+        seed = settings.seed + 2**32 * settings.pretrain_steps
         count = settings.steps * trainer.accumulate_grad_batches
-        return self._loader(Batches(self.task, examples, order), count)
+        return self._loader(_training_batches(self.task, settings.batch_size, seed), count)
 
     def val_dataloader(self) -> Loader:
         """Every example once, in order.
@@ -61,11 +60,33 @@ def calibration_batches(task: Task, size: int, count: int) -> list[Any]:
     They come from the training data where there is some, so that held-out data stays unseen.
     """
     settings = task.settings
-    if not (settings.train or settings.eval):
+    if settings.train or task.generated_data is not None:
+        batches = _training_batches(task, size, settings.seed)
+    elif settings.eval:
+        examples = task.held_out_data
+        batches = Batches(task, examples, _Shuffled(len(examples), size, settings.seed))
+    else:
         raise ValueError("the spec stores an amax, so it needs data to calibrate on; give --train")
-    examples = task.training_data if settings.train else task.held_out_data
-    batches = Batches(task, examples, _Shuffled(len(examples), size, settings.seed))
     return [batches[number] for number in range(count)]
+
+
+def _training_batches(task: Task, size: int, seed: int) -> Batches:
+    if (written := task.generated_data) is None:
+        return Batches(task, task.training_data, _Shuffled(len(task.training_data), size, seed))
+    share = task.settings.share_to_generate()
+    given = task.training_data if share < 1 else []
+    order = partial(_mixed, len(written), share, _Shuffled(len(given), 1, seed), size)
+    return Batches(task, ConcatDataset([written, given]), order)
+
+
+def _mixed(written: int, share: float, given: "_Shuffled", size: int, number: int) -> list[int]:
+    """The model's own rows in their order, spread evenly among the given ones, which follow."""
+    indices = []
+    for position in range(number * size, (number + 1) * size):
+        before = math.ceil(position * share)
+        is_written = math.ceil((position + 1) * share) > before
+        indices.append(before % written if is_written else written + given(position - before)[0])
+    return indices
 
 
 def _in_order(examples: int, size: int, batches: int, number: int) -> list[int]:

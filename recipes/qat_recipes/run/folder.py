@@ -15,7 +15,11 @@ from qat.utils import write_text
 
 # Version 1 knew a model's files by their sizes and times, and wrote NaN, which JSON lacks.
 FORMAT_VERSION = 2
-_OUTPUTS = ("result.json", "scores.json", "checkpoints", "control", "pretraining", "trained-with")
+GENERATED = "generated.jsonl"
+_OUTPUTS = (
+    *("result.json", "scores.json", "checkpoints", "control", "pretraining", "trained-with"),
+    GENERATED,
+)
 
 
 class DamagedFileError(ValueError):

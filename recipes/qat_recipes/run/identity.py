@@ -48,6 +48,8 @@ _UNSTATED: dict[str, Any] = {
     "calibration_batches": 8,
     "seed": 0,
     "trainer": {},
+    "distill_weight": 0.0,
+    "hidden_log1p": False,
 }
 MODEL_FILES = "model files"
 

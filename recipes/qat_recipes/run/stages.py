@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import qat
-from qat_recipes.run import continuing, precision, trained_with
+from qat_recipes.run import continuing, generated, precision, trained_with
 from qat_recipes.run.checkpoints import saved_steps
 from qat_recipes.run.exportable import check_runtime, export_note
 from qat_recipes.run.folder import (
+    GENERATED,
     DamagedFileError,
     claim,
     is_main_process,
@@ -50,7 +51,7 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
     With `as_served`, the direct cast is a quantized checkpoint's own, with nothing calibrated.
     """
     started = time.monotonic()
-    if train:
+    if train and settings.share_to_generate() < 1:
         settings.required("train")
     runner = loaded_runner(settings) if as_served else loaded_runner(settings, check_runtime)
     task, served = runner.task, {"as_served": True} if as_served else {}
@@ -74,6 +75,8 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
             check_finite(result["loss"], folder)
             say(f"{folder} holds this run, finished; here is its result")
             return result | {n: with_nan(result[n]) for n in ("loss", result["metric"])}, folder
+        if train:
+            generated.provide(runner, folder / GENERATED)
         scores = _Scores(folder / "scores.json")
         _score_before(runner, scores, folder, as_served)
         if train:

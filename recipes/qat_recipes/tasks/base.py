@@ -59,6 +59,8 @@ class Task(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}
     has_adapters: ClassVar[bool] = False
     tokenizer: Any = None
+    # The examples that a language model has written for this run.
+    generated_data: Any = None
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings

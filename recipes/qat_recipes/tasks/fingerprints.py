@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 # What a run writes. It may have its folder where the model has.
-_RUN_FILES = (".lock", "run.json", "scores.json", "result.json", "curve.svg", "rules*.yaml")
+_RUN_FILES = (
+    *(".lock", "run.json", "scores.json", "result.json", "curve.svg", "rules*.yaml"),
+    *("generated.jsonl", ".generated.jsonl.lock"),
+)
 # What people keep beside a model, and no model is loaded from.
 _NOTES = (
     *(".*", "readme*", "licen[cs]e*", "notice*", "notes*", "*.md", "*.rst", "*.pdf", "*.html"),

@@ -33,7 +33,7 @@ class Settings:
             your own as package.module:Class.
         model: A Hugging Face model's name or folder; for images, a timm model or cnn.
         train: The training data. Text or records, as a file, a folder, a glob or a data set's
-            name; a folder of images; or a CSV of ratings.
+            name; a folder of images; or a CSV of ratings. Without it, distill writes its own.
         eval: The held-out data, in the same forms.
         spec: A preset's name, a YAML or JSON file, or a mapping.
         rules: Patterns over layer names, each with a spec or null: a file or a mapping.
@@ -147,6 +147,10 @@ class Settings:
         if not getattr(self, name):
             raise ValueError(f"--{name.replace('_', '-')} is required")
         return str(getattr(self, name))
+
+    def share_to_generate(self) -> float:
+        """The share of the training examples that the model writes. At 1, it needs no `--train`."""
+        return 0.0
 
     def quantization(self) -> tuple[qat.Spec | None, Rules]:
         """The spec and the rules, with any files read, and with the runtime's scale rules."""

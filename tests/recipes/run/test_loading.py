@@ -73,7 +73,7 @@ def test_a_spawned_worker_gets_the_data_and_not_the_teacher(inputs, monkeypatch,
     monkeypatch.setattr(loading, "start_method", lambda: "spawn")
     given = {"model": str(inputs / "model"), "train": str(inputs / "train.txt"), "seq_len": 8}
     task = task_for(resolve({"recipe": "distill"}, given))
-    task.teacher = threading.Lock()  # cannot be pickled
+    task.distiller = threading.Lock()  # cannot be pickled
     assert_close(*(list(loader_of(n, task, task.training_data)) for n in (1, 0)), rtol=0, atol=0)
     assert "without workers" not in capsys.readouterr().err
     with pytest.raises(ValueError, match=r"can be pickled .*--loader-workers 0"):

@@ -12,11 +12,11 @@ from torch.testing import assert_close
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import qat
+from qat.distillation import divergence
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.recovery import summarise
-from qat_recipes.tasks.language import divergence
 from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.registry import task_for
 from qat_recipes.tasks.schedules import share_of_peak
@@ -25,7 +25,7 @@ from support.models import family, llama, tokens
 
 def distillation(inputs, teacher, **settings):
     task = task_for(resolve({"recipe": "distill", "model": str(inputs / "model")}, settings))
-    task.teacher = teacher.eval()
+    task.distiller = task.distiller_of(teacher)
     return task
 
 

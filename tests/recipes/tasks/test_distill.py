@@ -5,8 +5,8 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+from qat.distillation import divergence
 from qat_recipes.run.config import resolve
-from qat_recipes.tasks.language import divergence
 from qat_recipes.tasks.registry import task_for
 from support.models import SIZES, VOCABULARY, llama, tokens
 
@@ -28,7 +28,7 @@ def loss_of(inputs):
     def loss(student, teacher, batch, hidden_weight=0):
         settings = {"model": str(inputs / "model"), "hidden_weight": hidden_weight}
         task = task_for(resolve({"recipe": "distill"}, settings))
-        task.teacher = teacher.eval()
+        task.distiller = task.distiller_of(teacher)
         return task.training_loss(student.eval(), batch)
 
     return loss

@@ -1,24 +1,18 @@
 """The task that trains a quantized language model to match a float teacher."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from qat.distillation import Distiller
 from qat.utils import number
 from qat_recipes.tasks.base import shipped_defaults
 from qat_recipes.tasks.language import loading
-from qat_recipes.tasks.language.divergence import chunked_divergence
-from qat_recipes.tasks.language.logits import outputs_of
-from qat_recipes.tasks.language.task import (
-    TINY,
-    Finetune,
-    FinetuneSettings,
-    counted_positions,
-    next_tokens,
-)
-from qat_recipes.tasks.language.windows import IGNORED, Windows
+from qat_recipes.tasks.language.task import TINY, Finetune, FinetuneSettings, run_step
+from qat_recipes.tasks.language.windows import Windows
 
 
 @dataclass(frozen=True)
@@ -28,17 +22,30 @@ class DistillSettings(FinetuneSettings):
     Attributes:
         teacher: The model to distill from. By default, the model itself in float.
         hidden_weight: In distillation, the weight of matching the teacher's hidden states.
+        hidden_log1p: Take log1p of each token's error in those states, which damps its spikes.
     """
 
-    training_only = (*FinetuneSettings.training_only, "hidden_weight")
+    training_only = (*FinetuneSettings.training_only, "hidden_weight", "hidden_log1p")
     paths = ("model", "teacher", "train", "eval")
 
     teacher: str | None = None
     hidden_weight: float = 0.0
+    hidden_log1p: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         number("hidden_weight", self.hidden_weight, 0)
+        if self.distill_weight:
+            raise ValueError(
+                f"distill_weight has no effect in the recipe {self.recipe}, only in finetune, lora"
+            )
+
+    def share_to_generate(self) -> float:
+        if self.generated_share is None:
+            return 0.0 if self.train else 1.0
+        if self.generated_share == 1 and self.train:
+            raise ValueError("--train has no effect with a generated_share of 1")
+        return self.generated_share
 
 
 class Distill(Finetune):
@@ -47,7 +54,6 @@ class Distill(Finetune):
     settings_class = DistillSettings
     defaults = shipped_defaults("distill")
     pretrains = False
-    teacher: nn.Module | None = None
 
     def __init__(self, settings: DistillSettings) -> None:
         super().__init__(settings)
@@ -65,8 +71,9 @@ class Distill(Finetune):
         if settings.hidden_weight and _size(self.teacher_architecture) != _size(self.architecture):
             raise ValueError("a teacher of another width or depth needs --hidden-weight 0")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"teacher": None}  # a loader's worker needs no copy of it
+    @property
+    def teacher_name(self) -> str:
+        return self.settings.teacher or self.name
 
     @property
     def is_own_control(self) -> bool:
@@ -77,47 +84,18 @@ class Distill(Finetune):
             loading.check_context(self.teacher_architecture, teacher, self.settings.seq_len)
         return super().load_data(source, for_training)
 
+    def distiller_of(self, teacher: nn.Module | None) -> Distiller:
+        weight = self.settings.hidden_weight
+        return Distiller(
+            teacher,
+            hidden_weight=weight,
+            hidden_log1p=self.settings.hidden_log1p and bool(weight),
+            forward=partial(run_step, output_hidden_states=bool(weight)),
+            copy=False,
+        )
+
     def on_fit_start(self, device: torch.device) -> None:
-        teacher = loading.load_weights(self.settings.teacher or self.name)
-        self.teacher = teacher.eval().requires_grad_(False).to(device)
-
-    def on_fit_end(self) -> None:
-        self.teacher = None
-
-    def training_loss(self, model: Any, batch: dict[str, Tensor]) -> tuple[Tensor, int]:
-        counted = batch["counted"] if "counted" in batch else counted_positions(batch)
-        hidden_weight = self.settings.hidden_weight
-        with torch.no_grad():
-            target = outputs_of(self.teacher, batch, bool(hidden_weight))
-        own = outputs_of(model, batch, bool(hidden_weight))
-        rows, wanted = (x.features.flatten(0, 1).index_select(0, counted) for x in (own, target))
-        loss = chunked_divergence(rows, own.to_logits, wanted, target.to_logits)
-        loss = loss / max(len(counted), 1)
-        if hidden_weight:
-            weights = _position_weights(next_tokens(batch) != IGNORED, batch.get("attention_mask"))
-            loss = loss + hidden_weight * _hidden_state_loss(own.states, target.states, weights)
-        return loss, len(counted)
-
-
-def _position_weights(counted: Tensor, mask: Tensor | None) -> Tensor:
-    """Weights that average 1: a row's share of the labels, spread over its unmasked positions.
-
-    Both losses are then means over the labels, so batches add up to one large batch.
-    """
-    real = torch.ones_like(counted) if mask is None else mask.bool()
-    labels, positions = counted.sum(1, keepdim=True), real.sum(1, keepdim=True)
-    return real * (labels * counted.numel()) / (positions * labels.sum()).clamp(min=1)
-
-
-def _hidden_state_loss(
-    states: tuple[Tensor, ...], targets: tuple[Tensor, ...], weights: Tensor
-) -> Tensor:
-    """The squared error of each block's output over its size, token by token, on average."""
-    errors = [
-        (x.float() - target).square().sum(-1) / target.float().square().sum(-1).clamp(min=1e-12)
-        for x, target in zip(states[1:], targets[1:], strict=True)
-    ]
-    return torch.stack([(error * weights).mean() for error in errors]).mean()
+        self.distiller = self.distiller_of(loading.load_weights(self.teacher_name).to(device))
 
 
 def _size(architecture: Any) -> tuple[int, int]:

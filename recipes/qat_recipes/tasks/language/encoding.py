@@ -2,16 +2,7 @@
 
 from typing import Any
 
-
-def encode(text: str, tokenizer: Any) -> list[int]:
-    """The tokens of `text`, with none added."""
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def opening_of(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text. Some that have a BOS token do not use it."""
-    bare, full = encode("a", tokenizer), tokenizer("a")["input_ids"]
-    return full[: full.index(bare[0])] if bare else []
+from qat.utils import encode
 
 
 class Row:

@@ -10,21 +10,21 @@ import qat
 from qat.rules import Rules
 from qat.utils import integer
 from qat_recipes.tasks.base import shipped_defaults
-from qat_recipes.tasks.language.task import LanguageSettings, LanguageTask
+from qat_recipes.tasks.language.task import PretrainedSettings, PretrainedTask
 
 # What PEFT puts before the name of each of the model's layers.
 _PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
-class LoraSettings(LanguageSettings):
+class LoraSettings(PretrainedSettings):
     """The settings of `Lora`.
 
     Attributes:
         lora_rank: The rank of LoRA's adapters.
     """
 
-    training_only = (*LanguageSettings.training_only, "lora_rank")
+    training_only = (*PretrainedSettings.training_only, "lora_rank")
 
     lora_rank: int = 16
 
@@ -41,7 +41,7 @@ class LoraSettings(LanguageSettings):
         }
 
 
-class Lora(LanguageTask):
+class Lora(PretrainedTask):
     """Trains an adapter on every linear layer, and exports the merged model."""
 
     settings_class = LoraSettings

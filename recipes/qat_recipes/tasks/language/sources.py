@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from qat.utils import encode, opening_of
 from qat_recipes.tasks.folders import counted
 from qat_recipes.tasks.language.chat import rows_of
 from qat_recipes.tasks.language.conversations import conversation_of
-from qat_recipes.tasks.language.encoding import Row, encode, opening_of
+from qat_recipes.tasks.language.encoding import Row
 from qat_recipes.tasks.language.files import files_of
 from qat_recipes.tasks.language.records import READERS, Records, data_set_records
 from qat_recipes.tasks.text_files import opened, uncompressed

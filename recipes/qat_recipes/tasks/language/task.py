@@ -1,7 +1,7 @@
 """The tasks that train a causal language model on its next-token loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qat.distillation import Distiller, generate_text
 from qat.model import towers
 from qat.utils import integer, number
 from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
@@ -17,6 +18,7 @@ from qat_recipes.tasks.fingerprints import file_stamps
 from qat_recipes.tasks.folders import default_splits
 from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.files import files_of
+from qat_recipes.tasks.language.generated import GeneratedRow
 from qat_recipes.tasks.language.inputs import model_inputs, step_inputs
 from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.language.sources import Source
@@ -49,7 +51,47 @@ class LanguageSettings(Settings):
 
 
 @dataclass(frozen=True)
-class FinetuneSettings(LanguageSettings):
+class PretrainedSettings(LanguageSettings):
+    """The settings of the tasks that start from a model which can teach, and write text.
+
+    Attributes:
+        distill_weight: In fine-tuning, the weight of the divergence from the model as it was in
+            float, which keeps it from forgetting.
+        generated_share: The share of the training rows that the float model writes itself. By
+            default all with no --train, half with --distill-weight, and otherwise none.
+        chat_share: The share of those that are conversations. By default three quarters if the
+            model has a chat template.
+    """
+
+    training_only = (*Settings.training_only, "distill_weight", "generated_share", "chat_share")
+
+    distill_weight: float = field(default=0.0, kw_only=True)
+    generated_share: float | None = field(default=None, kw_only=True)
+    chat_share: float | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("distill_weight", self.distill_weight, 0)
+        for name in ("generated_share", "chat_share"):
+            if getattr(self, name) is not None:
+                number(name, getattr(self, name), 0, 1)
+        if not self.share_to_generate() and self.chat_share is not None:
+            raise ValueError("chat_share has no effect without generated_share")
+        if self.pretrain_steps and (self.distill_weight or self.generated_share):
+            raise ValueError(
+                "distill_weight and generated_share need a pretrained model, not pretrain_steps"
+            )
+
+    def share_to_generate(self) -> float:
+        if self.generated_share == 1:
+            raise ValueError("generated_share must be less than 1, or no row would be the task's")
+        if self.generated_share is None:
+            return 0.5 if self.distill_weight else 0.0
+        return self.generated_share
+
+
+@dataclass(frozen=True)
+class FinetuneSettings(PretrainedSettings):
     """The settings of the tasks that train all of a pretrained model's weights.
 
     Attributes:
@@ -57,7 +99,7 @@ class FinetuneSettings(LanguageSettings):
             to the weights, by folding scales into the norms. 0 turns it off.
     """
 
-    training_only = (*Settings.training_only, "smoothing")
+    training_only = (*PretrainedSettings.training_only, "smoothing")
     qat_only = (*Settings.qat_only, "smoothing")
 
     smoothing: float = 0.0
@@ -144,7 +186,7 @@ class LanguageTask(Task):
     def training_loss(self, model: Any, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor | int]:
         if "counted" not in batch:
             return super().training_loss(model, batch)
-        prediction = _prediction(model(**step_inputs(model, batch)).logits, batch)
+        prediction = _prediction(run_step(model, batch).logits, batch)
         return prediction.mean_loss, len(batch["counted"])
 
     def idle_parts(self, model: Any) -> list[nn.Module]:
@@ -164,7 +206,66 @@ class LanguageTask(Task):
         return digests | ({"train data": self.training_data.digest} if self.settings.train else {})
 
 
-class Finetune(LanguageTask):
+class PretrainedTask(LanguageTask):
+    """A task whose float model can be its teacher, and can write its training text."""
+
+    settings_class = PretrainedSettings
+    distiller: Distiller | None = None
+
+    def __init__(self, settings: PretrainedSettings) -> None:
+        super().__init__(settings)
+        if (
+            self.is_tiny
+            and self.teacher_name == self.name
+            and (settings.distill_weight or settings.generated_share)
+        ):
+            raise ValueError(f"the model {TINY} has random weights, so it has nothing to teach")
+        if settings.chat_share and not self.tokenizer.chat_template:
+            raise ValueError(f"chat_share needs a chat template, and {self.name} has none")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"distiller": None}  # a loader's worker needs no copy of the teacher
+
+    @property
+    def teacher_name(self) -> str:
+        """The checkpoint that teaches, and writes."""
+        return self.name
+
+    def generate(self, start: int, count: int, device: torch.device, dtype: torch.dtype) -> list:
+        """The records of `count` samples that the teacher writes, from the number `start` on."""
+        settings, writer = self.settings, loading.load_weights(self.teacher_name).to(device, dtype)
+        options = {"chat_share": settings.chat_share, "seed": settings.seed, "start": start}
+        return generate_text(writer, self.tokenizer, count, settings.seq_len, **options)
+
+    def collate(self, examples: list[dict[str, Tensor]]) -> dict[str, Any]:
+        batch = super().collate([dict(row) for row in examples])
+        if not (self.settings.distill_weight and self._has_built_in_steps()):
+            return batch
+        is_tasks = [not isinstance(row, GeneratedRow) for row in examples]
+        return batch | {"task_rows": torch.tensor(is_tasks)}
+
+    def distiller_of(self, teacher: nn.Module | None) -> Distiller:
+        """What gives the training loss, with this teacher."""
+        weights = {"weight": self.settings.distill_weight, "task_weight": 1.0}
+        return Distiller(teacher, forward=run_step, copy=False, **weights)
+
+    def on_fit_start(self, device: torch.device) -> None:
+        if self.settings.distill_weight:
+            teacher = None if self.has_adapters else loading.load_weights(self.name).to(device)
+            self.distiller = self.distiller_of(teacher)
+
+    def on_fit_end(self) -> None:
+        self.distiller = None
+
+    def training_loss(self, model: Any, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor | int]:
+        if self.distiller is None:
+            return super().training_loss(model, batch)
+        known = {"task_rows": batch.get("task_rows"), "positions": batch.get("counted")}
+        losses = self.distiller.losses(model, batch, **known)
+        return losses.total, losses.terms
+
+
+class Finetune(PretrainedTask):
     """Trains all the weights of a pretrained model, after smoothing it."""
 
     settings_class = FinetuneSettings
@@ -185,6 +286,11 @@ class Pretrain(LanguageTask):
 
     def build_model(self) -> nn.Module:
         return self.random_model()
+
+
+def run_step(model: Any, batch: dict[str, Tensor], **options: Any) -> Any:
+    """The model's output on a training batch."""
+    return model(**step_inputs(model, batch), **options)
 
 
 def next_tokens(batch: dict[str, Tensor]) -> Tensor:

@@ -1,14 +1,16 @@
 """A model's own logits, for a few positions at a time where that is known to give the same."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from qat.model import evaluating, switched
-from qat_recipes.tasks.language.inputs import step_inputs
+from qat._utils import compat
+from qat.model.families import pretrained_models
+from qat.model.modes import evaluating, switched
+from qat.model.swap import unwrapped
 
 _can_defer: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
@@ -19,32 +21,59 @@ class Outputs(NamedTuple):
     Attributes:
         features: What `to_logits` takes, for each position.
         to_logits: Gives the model's logits for any rows of the features.
-        states: The hidden states, if they were asked for.
+        output: What the model returned. Where its head is left for later, the logits are not whole.
     """
 
     features: Tensor
     to_logits: Callable[[Tensor], Tensor]
-    states: tuple[Tensor, ...]
+    output: Any
 
 
-def outputs_of(model: Any, batch: Mapping[str, Tensor], with_states: bool) -> Outputs:
-    """Run the model, and leave its head for later if the logits can be had that way."""
+def own_model(model: nn.Module) -> Any:
+    """The model inside the wrappers of DDP, the compiler and PEFT."""
+    inner: Any = unwrapped(model)
+    return inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+
+
+def is_pretrained(model: nn.Module) -> bool:
+    """Whether it is one of transformers' models, perhaps wrapped."""
+    own = own_model(model)
+    return pretrained_models(own)[:1] == [own]
+
+
+def is_causal(model: Any) -> bool:
+    """Whether it is one that predicts the next token of its own input."""
+    if not (isinstance(model, nn.Module) and is_pretrained(model)):
+        return False
+    own = own_model(model)
+    return own.can_generate() and not own.config.is_encoder_decoder
+
+
+def outputs_of(model: Any, input_ids: Tensor, run: Callable[[], Any]) -> Outputs:
+    """Call `run`, and leave the model's head for later if the logits can be had that way."""
+    own = own_model(model)
     if model not in _can_defer:
-        _can_defer[model] = _logits_follow_from_head(model, batch["input_ids"][:1, :2])
-    inputs = step_inputs(model, batch)
+        # Compiled code does not notice new hooks.
+        is_compiled = any(compat.compiled_original(m) is not None for m in _wrappers(model))
+        _can_defer[model] = not is_compiled and _logits_follow_from_head(own, input_ids[:1, :2])
     if not _can_defer[model]:
-        output = model(**inputs, output_hidden_states=with_states)
-        return Outputs(output.logits, lambda logits: logits, output.hidden_states)
+        output = run()
+        return Outputs(output.logits, lambda logits: logits, output)
 
-    head, seen = model.get_output_embeddings(), []
+    head, seen = own.get_output_embeddings(), []
 
     def keep_one_position(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
         seen.append(arguments[0])
         return arguments[0][:, -1:]
 
     with head.register_forward_pre_hook(keep_one_position):
-        output = model(**inputs, output_hidden_states=with_states)
-    return Outputs(seen[0], lambda rows: _after_head(model, head(rows)), output.hidden_states)
+        output = run()
+    return Outputs(seen[0], lambda rows: _after_head(own, head(rows)), output)
+
+
+def _wrappers(model: nn.Module) -> list[nn.Module]:
+    is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
+    return [model, *model.children()] if is_ddp else [model]
 
 
 def _after_head(model: Any, logits: Tensor) -> Tensor:

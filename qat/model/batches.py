@@ -1,0 +1,29 @@
+"""Giving a model one of the user's batches."""
+
+import copy
+from collections import UserDict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat._utils import compat
+
+
+def on_device(batch: Any, device: torch.device) -> Any:
+    """The batch with its tensors on `device`."""
+    move = partial(compat.tree_map_only, Tensor, lambda x: x.to(device))
+    if isinstance(batch, UserDict):  # such as a tokenizer's result, which keeps its type
+        batch = copy.copy(batch)
+        batch.data = move(batch.data)
+        return batch
+    return move(dict(batch) if isinstance(batch, Mapping) else batch)
+
+
+def call(model: nn.Module, batch: Any, **options: Any) -> Any:
+    """Pass a mapping as keywords, a tuple or list as positional arguments, and else as the one."""
+    if isinstance(batch, Mapping):
+        return model(**{**batch, **options})
+    return model(*batch, **options) if isinstance(batch, tuple | list) else model(batch, **options)

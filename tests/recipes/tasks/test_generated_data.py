@@ -1,0 +1,155 @@
+"""Runs and studies on text that the model writes, and fine-tuning that distills."""
+
+import json
+import shutil
+import threading
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from qat_recipes.ablation import ablate
+from qat_recipes.cli import main
+from qat_recipes.run import generated
+from qat_recipes.run.config import resolve
+from qat_recipes.run.data import calibration_batches
+from qat_recipes.run.runner import Runner
+from qat_recipes.tasks.language import task as language
+from qat_recipes.tasks.language.generated import GeneratedRow
+from qat_recipes.tasks.registry import task_for
+
+NO_DATA = {"recipe": "distill", "train": None, "steps": 2, "calibration_batches": 1}
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The first number and the count of each call that writes text."""
+    calls, own = [], language.generate_text
+
+    def generate(model, tokenizer, count, length, **options):
+        calls.append((options["start"], count))
+        return own(model, tokenizer, count, length, **options)
+
+    monkeypatch.setattr(language, "generate_text", generate)
+    return calls
+
+
+def runner_of(inputs, **settings):
+    paths = {"model": str(inputs / "model"), "train": str(inputs / "train.txt")}
+    small = {"seq_len": 32, "steps": 2, "batch_size": 4, "calibration_batches": 1}
+    return Runner(task_for(resolve(paths, small, settings)))
+
+
+def test_a_run_writes_what_it_lacks_and_no_more(command, written, tmp_path):
+    file = tmp_path / "run/generated.jsonl"
+    command("train", **NO_DATA, spec="fp8")
+    first = file.read_text()
+    (tmp_path / "run/result.json").unlink()
+    command("train", **NO_DATA, spec="fp8")
+    main(["export", "--run", str(tmp_path / "run"), "--out", str(tmp_path / "export")])
+    command("train", **NO_DATA | {"steps": 3}, spec="fp8")
+    assert written == [(0, 8), (8, 4)]
+    assert file.read_text().startswith(first)
+    command("train", **NO_DATA | {"train": file}, out=tmp_path / "again")
+    command(
+        "eval",
+        recipe="distill",
+        train=None,
+        steps=None,
+        learning_rate=None,
+        spec="fp8",
+        out=tmp_path / "eval",
+    )
+    assert len(written) == 2
+
+
+def test_rows_are_mixed_by_their_share_and_more_text_moves_none(inputs, tmp_path):
+    def rows(steps):
+        runner = runner_of(inputs, recipe="distill", generated_share=0.25, steps=steps)
+        generated.provide(runner, tmp_path / "text.jsonl")
+        batches = calibration_batches(runner.task, 4, steps)
+        return runner.task, torch.cat([batch["input_ids"] for batch in batches])
+
+    (task, short), (_, long) = rows(2), rows(4)
+    assert_close(long[:8], short)
+    assert len(task.generated_data) == 2
+    assert_close(short[::4], torch.stack([task.generated_data[n]["input_ids"] for n in range(2)]))
+    (given,) = calibration_batches(runner_of(inputs).task, 6, 1)
+    assert_close(short[torch.arange(8) % 4 > 0], given["input_ids"])
+
+
+def test_a_chat_model_trains_on_every_conversation_that_it_wrote(inputs, tmp_path):
+    model = shutil.copytree(inputs / "model", tmp_path / "chat")
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    (model / "chat_template.jinja").write_text(template + "{{ 'a:' if add_generation_prompt }}")
+    runner = runner_of(inputs, **NO_DATA, model=str(model), seq_len=64)
+    generated.provide(runner, path := tmp_path / "text.jsonl")
+    kinds = [next(iter(json.loads(line))) for line in path.read_text().split("\n")[:-1]]
+    assert kinds == ["text", "messages", "messages", "messages"] * 2
+    assert len(runner.task.generated_data) == 8
+
+
+def test_another_rank_waits_for_the_text(inputs, tmp_path, written, monkeypatch):
+    generated.provide(runner_of(inputs, **NO_DATA), first := tmp_path / "first.jsonl")
+    monkeypatch.setattr(generated, "is_main_process", lambda: False)
+    runner, path = runner_of(inputs, **NO_DATA), tmp_path / "text.jsonl"
+    threading.Timer(0.2, first.rename, [path]).start()
+    generated.provide(runner, path)
+    assert (len(runner.task.generated_data), len(written)) == (8, 1)
+
+
+def test_a_studys_cells_share_the_text_of_their_seed(inputs, tmp_path, written):
+    run = NO_DATA | {"model": str(inputs / "model"), "eval": str(inputs / "eval.txt")}
+    study = {"run": run | {"seq_len": 32}, "train": True, "seeds": [0, 1]}
+    rows = ablate(study | {"grid": {"spec": ["mxfp4"], "hidden_log1p": [False, True]}}, tmp_path)
+    assert written == [(0, 4), (0, 4)]
+    assert len({file.read_text() for file in tmp_path.glob("generated/*.jsonl")}) == 2
+    assert not any(row.status.startswith("failed") for row in rows)
+
+
+@pytest.mark.parametrize("recipe", ["finetune", "lora"])
+def test_fine_tuning_learns_the_tasks_rows_and_distills_on_all(recipe, inputs):
+    task = runner_of(inputs, recipe=recipe, distill_weight=3).task
+    model = task.build_model().eval()
+    for weight in model.parameters():
+        weight.data += 0.1 * weight.requires_grad * torch.randn_like(weight)
+    batch = task.collate([task.training_data[0], GeneratedRow(task.training_data[1])])
+    task.on_fit_start(torch.device("cpu"))
+    teacher = transformers.AutoModelForCausalLM.from_pretrained(inputs / "model")
+    ids = batch["input_ids"]
+    own, target = (
+        either(input_ids=ids).logits[:, :-1].log_softmax(-1) for either in (model, teacher)
+    )
+    expected = torch.nn.functional.nll_loss(own[0], ids[0, 1:]) / 2
+    expected += 3 * (target.exp() * (target - own)).sum(-1).mean()
+    assert_close(task.training_loss(model, batch)[0], expected)
+    assert (task.distiller.teacher is None) == (recipe == "lora")
+
+
+def test_lora_with_distillation_runs_on_half_its_own_text(command, written):
+    result = command("train", recipe="lora", distill_weight=1, calibration_batches=1)
+    assert written == [(0, 12)]
+    assert result["loss"]["qat"] < result["loss"]["direct_cast"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train": None, "distill_weight": 1}, "--train is required"),
+        (NO_DATA | {"generated_share": 0.5}, "--train is required"),
+        ({"generated_share": 1}, "no row would be the task's"),
+        ({"recipe": "distill", "generated_share": 1}, "--train has no effect"),
+        ({"recipe": "distill", "distill_weight": 1}, "has no effect in the recipe distill"),
+        ({"chat_share": 0.5}, "no effect without generated_share"),
+        (NO_DATA | {"chat_share": 0.5}, "needs a chat template"),
+        ({"model": "tiny", "distill_weight": 1}, "nothing to teach"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(
+    changes, message, flags, capsys, tmp_path
+):
+    with pytest.raises(SystemExit) as stop:
+        main(["train", *flags(**changes)])
+    assert message in f"{stop.value}{capsys.readouterr().err}"
+    assert not (tmp_path / "run").exists()
