@@ -10,6 +10,7 @@ import sys
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -22,7 +23,7 @@ from qat.utils import seeded, tree_leaves
 from qat_recipes.ablation.grid import Study, Variant
 from qat_recipes.ablation.ranking import Ranking, Results
 from qat_recipes.ablation.references import References, tensor_bytes
-from qat_recipes.run import precision
+from qat_recipes.run import generated, precision
 from qat_recipes.run.config import idle_without_training
 from qat_recipes.run.evaluation import Evaluation, evaluate
 from qat_recipes.run.exportable import check_runtime
@@ -56,14 +57,17 @@ class TaskExperiment:
 
     Args:
         study: The study.
+        folder: Its folder.
         is_stored: Whether the study's folder holds a cell of any of these identities.
     """
 
-    def __init__(self, study: Study, is_stored: Callable[[list[Any]], bool]) -> None:
-        self.study = study
+    def __init__(self, study: Study, folder: Path, is_stored: Callable[[list[Any]], bool]) -> None:
+        self.study, self.folder = study, folder
         settings = study.settings_of(Variant({}, None, {}, {}), study.seeds[0])
         if study.train:
-            settings.required("train")
+            for variant in study.variants():
+                if study.settings_of(variant, 0).share_to_generate() < 1:
+                    settings.required("train")
         elif idle := idle_without_training(settings, study.run):
             raise ValueError(f"run.{idle[0]} has no effect without train: true")
         self.runner = loaded_runner(settings)
@@ -101,6 +105,9 @@ class TaskExperiment:
 
     def run(self, variant: Variant, seed: int, curve: list[float]) -> Results:
         runner = self.runner.with_settings(self._settings(variant, seed, self._trainer))
+        if self.study.train:
+            path = generated.path_in_study(self.folder, runner.settings, self._fingerprint)
+            generated.provide(runner, path)
         results = {}
         if self.ranking.needs_direct_cast:
             results["float"] = self._before_training(runner, None)
@@ -122,7 +129,12 @@ class TaskExperiment:
 
     def _before_training(self, runner: Runner, spec: qat.Spec | None) -> Evaluation:
         """The float model's or its direct cast's, which variants that differ in training share."""
-        key = repr((spec is None, identity_of(runner.settings, {}, train=False)))
+        settings = runner.settings
+        text = (
+            settings.share_to_generate(),
+            getattr(settings, "chat_share", None),
+        )  # to calibrate on
+        key = repr((spec is None, text, identity_of(settings, {}, train=False)))
         if key not in self._untrained:
             module = runner.start()
             if spec is not None:

@@ -33,7 +33,7 @@ class Settings:
             your own as package.module:Class.
         model: A Hugging Face model's name or folder; for images, a timm model or cnn.
         train: The training data. Text or records, as a file, a folder, a glob or a data set's
-            name; a folder of images; or a CSV of ratings.
+            name; a folder of images; or a CSV of ratings. Without it, distill writes its own.
         eval: The held-out data, in the same forms. Give several sets to score each one apart.
         spec: A preset's name, a YAML or JSON file, or a mapping.
         rules: Patterns over layer names, each with a spec or null: a file or a mapping.
@@ -164,6 +164,10 @@ class Settings:
         sources = self.eval if isinstance(self.eval, list) else [self.eval] if self.eval else []
         names = [Path(source).name or source for source in sources]
         return dict(zip(names if len(set(names)) == len(names) else sources, sources, strict=True))
+
+    def share_to_generate(self) -> float:
+        """The share of the training examples that the model writes. At 1, it needs no `--train`."""
+        return 0.0
 
     def quantization(self) -> tuple[qat.Spec | None, Rules]:
         """The spec and the rules, with any files read, and with the runtime's scale rules."""

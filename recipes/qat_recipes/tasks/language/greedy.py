@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from qat_recipes.tasks.language.encoding import encode, opening_of
+from qat.utils import encode, opening_of
 
 NEW_TOKENS = 32
 _OPENINGS = ("The three largest cities in Europe are", "def is_prime(n):\n", "When she got home,")
