@@ -176,7 +176,8 @@ class TaskModule(LightningModule):
         self._add(self.batches, number, prediction.mean_loss, prediction.terms)
         if number < held_out_batches(self.task):
             self.metrics.update(*prediction.metric_inputs)
-        if not isinstance(prediction, ClassPrediction):
+        # One that a subclass has made with `_replace` has no logits.
+        if not (isinstance(prediction, ClassPrediction) and hasattr(prediction, "logits")):
             return
         if prediction.labels.dim() > 1:
             places = torch.arange(len(prediction.labels), device=self.device)

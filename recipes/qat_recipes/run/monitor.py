@@ -1,9 +1,11 @@
 """A look at the held-out loss during training, which leaves the training as it would have been."""
 
 import copy
+import math
 import sys
 from typing import Any, cast
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch.distributed.fsdp import FSDPModule
@@ -45,7 +47,14 @@ class Monitor(Callback):
         step, module = trainer.global_step, cast(TaskModule, trainer.lightning_module)
         if not self.sets or step == self.step or step % self.every:
             return
-        losses = [self._loss(module, *one) for one in self.sets]
+        try:
+            losses = [self._loss(module, *one) for one in self.sets]
+        except torch.OutOfMemoryError:  # a step of distillation holds fewer logits than a score
+            if trainer.world_size > 1:  # the others would wait
+                raise
+            tqdm.write("no more evaluation during training, as it does not fit", file=sys.stderr)
+            self.sets = []
+            return
         if isinstance(module.model, FSDPModule):
             module.model.reshard()  # as a backward pass would have left it
         module.history.append({"step": step, "losses": losses})
@@ -80,6 +89,6 @@ class Monitor(Callback):
             line += f" (float {exact:.4f}, direct cast {direct:.4f})"
             if step <= self.settings.start_step:
                 line += ", still in float"
-            elif loss > direct:
+            elif loss > direct or math.isnan(loss):
                 line += ", WORSE than the direct cast"
             tqdm.write(line, file=sys.stderr)

@@ -104,7 +104,9 @@ class ImageClassification(Task):
         )
         logits = model((images - mean) / deviation).float()
         loss = nn.functional.cross_entropy(logits, labels, reduction="sum")
-        return Prediction(loss, len(labels), (logits.argmax(1), labels)).with_logits(logits, labels)
+        prediction = Prediction(loss, len(labels), (logits.argmax(1), labels))
+        # A subclass may mix labels, as mixup does.
+        return prediction if labels.is_floating_point() else prediction.with_logits(logits, labels)
 
     def metrics(self) -> dict[str, Metric]:
         return {"accuracy": MulticlassAccuracy(self._classes, average="micro")}

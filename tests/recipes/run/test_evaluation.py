@@ -7,13 +7,14 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.distributions import Categorical, kl_divergence
 from transformers import AutoModelForCausalLM
 
 import qat
 from qat_recipes.cli import main
 from qat_recipes.cli.tables import print_result
-from qat_recipes.run import fidelity
+from qat_recipes.run import fidelity, stages
 from qat_recipes.run.config import resolve
 from qat_recipes.run.evaluation import Evaluation
 from qat_recipes.run.figures import figures_of
@@ -140,11 +141,11 @@ def test_the_mean_recovery_and_the_windows_that_ended_worse(capsys):
         losses = {"float": [np.ones(20)] * 2, "direct_cast": [np.full(20, 2.0), np.full(20, 5.0)]}
         losses["qat"] = [1 + x + random.normal(0, 0.01, 20) for x in left]
         losses["qat"][0][3] += 1
-        stages = {
+        done = {
             stage: Evaluation([Score([*x], [1] * 20, {}, window_losses=[*x]) for x in sets])
             for stage, sets in losses.items()
         }
-        return figures_of(stages, ["[red]a", "b\x1b[2J"], True) | {"config": {"steps": 1}}
+        return figures_of(done, ["[red]a", "b\x1b[2J"], True) | {"config": {"steps": 1}}
 
     result = figures(0.45, 0.4)
     first, second = (x["fidelity"]["qat"] for x in result["sets"].values())
@@ -158,3 +159,16 @@ def test_the_mean_recovery_and_the_windows_that_ended_worse(capsys):
     printed = capsys.readouterr().out
     assert re.search(r"\[red\]a +b\\x1b\[2J +mean\W+recovery +50% .* 90% .* 70% ", printed)
     assert "mean_recovery" not in figures(0.45, -9)
+
+
+def test_a_classifier_has_the_kl_and_the_agreement_but_no_windows(tmp_path):
+    for split, shades in (("train", (0, 255)), ("a", (9, 200)), ("b", (90, 120))):
+        for label, shade in enumerate(shades):
+            (folder := tmp_path / split / str(label)).mkdir(parents=True)
+            Image.new("L", (8, 8), shade).save(folder / "0.png")
+    data = {"train": str(tmp_path / "train"), "eval": [str(tmp_path / name) for name in "ab"]}
+    settings = {"recipe": "image", "image_size": 8, "batch_size": 2, "out": str(tmp_path / "run")}
+    result, _ = stages.run(resolve(data, settings, {"pretrain_steps": 2, "steps": 1}), train=True)
+    first, second = (result["sets"][name]["fidelity"]["qat"] for name in "ab")
+    assert first.keys() == {"against", "added_loss", "kl", "agreement"}
+    assert 0 < first["kl"]["value"] != second["kl"]["value"]

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from qat_recipes.run.export import _read_state
 from qat_recipes.run.module import TaskModule
+from qat_recipes.run.monitor import Monitor
 from qat_recipes.tasks.language.task import LanguageTask
 from support import run_python
 
@@ -84,3 +85,12 @@ def test_two_sharded_ranks_report_what_one_process_does(command, flags, inputs, 
         assert two["history"][1]["loss"][name] == pytest.approx(
             one["history"][1]["loss"][name], rel=1e-3
         )
+
+
+def test_a_look_that_does_not_fit_leaves_training_to_go_on(command, monkeypatch, capsys):
+    def fill_up(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Monitor, "_loss", fill_up)
+    assert "qat" in command("train", steps=2, eval_every=1, eval_batches=1)["loss"]
+    assert capsys.readouterr().err.count("as it does not fit") == 1
