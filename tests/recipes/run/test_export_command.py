@@ -157,6 +157,13 @@ def test_two_ranks_survive_a_kill_and_match_one_process(command, flags, inputs, 
     single = command("train", **settings, out=tmp_path / "single")
     assert result["loss"] == pytest.approx(single["loss"], rel=1e-3)
     assert result["loss"]["direct_cast"] == pytest.approx(single["loss"]["direct_cast"], rel=1e-6)
+    for stage, tolerance in (("direct_cast", 1e-4), ("qat", 0.02)):
+        for name in ("kl", "agreement", "worst_window"):
+            own, expected = (x["fidelity"][stage][name]["value"] for x in (result, single))
+            assert own == pytest.approx(expected, rel=tolerance), (stage, name)
+    for own, expected in zip(result["history"], single["history"], strict=True):
+        assert own["loss"] == pytest.approx(expected["loss"], rel=1e-3)
+    assert [list(x) for x in result["generations"].values()] == [list(result["loss"])] * 3
     export_packed(tmp_path / "run", tmp_path / "packed")
     with torch.no_grad():
         assert loss_of(inputs, lambda model: qat.load(model, tmp_path / "packed")) == pytest.approx(

@@ -1,6 +1,5 @@
 """Evaluation during training."""
 
-import json
 import random
 
 import numpy as np
@@ -12,7 +11,6 @@ from qat_recipes.run.export import _read_state
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.monitor import Monitor
 from qat_recipes.tasks.language.task import LanguageTask
-from support import run_python
 
 SPEC = "{input: {preset: fp8, amax: delayed}, weight: {preset: mxfp4, rounding: stochastic}}"
 SETTINGS = {"spec": SPEC, "steps": 4, "eval_batches": 2, "smoothing": 0}
@@ -59,32 +57,6 @@ def test_by_default_a_run_that_goes_wrong_shows_it(command, capsys):
         f"step 20, eval.txt: held-out loss {look['loss']['eval.txt']:.4f} (float "
         f"{loss['float']:.4f}, direct cast {loss['direct_cast']:.4f}), WORSE than the direct cast"
     ) in capsys.readouterr().err
-
-
-def test_two_sharded_ranks_report_what_one_process_does(command, flags, inputs, tmp_path):
-    settings = {"spec": "mxfp8", "steps": 2, "eval_batches": 3, "eval_every": 1, "eval": None}
-    settings |= {"learning_rate": 1e-5, "eval_prompts": "a", "config": tmp_path / "sets.json"}
-    sets = [str(inputs / "eval.txt"), str(inputs / "train.txt")]
-    settings["config"].write_text(json.dumps({"eval": sets}))
-    placement = {"trainer.strategy": "fsdp2", "trainer.devices": 2, "trainer.accelerator": "cpu"}
-    run_python(
-        "-m", "qat_recipes", "train", *flags(**settings, **placement), GLOO_SOCKET_IFNAME="lo"
-    )
-    two = json.loads((tmp_path / "run/result.json").read_text())
-    one = command("train", **settings, out=tmp_path / "one")
-    assert two["generations"]["a"].keys() == one["generations"]["a"].keys()
-    for name, figures in one["sets"].items():
-        found = two["sets"][name]["fidelity"]
-        for figure in ("kl", "agreement", "worst_window"):
-            expected = figures["fidelity"]["direct_cast"][figure]["value"]
-            assert found["direct_cast"][figure]["value"] == pytest.approx(expected, rel=1e-4)
-        assert found["qat"]["kl"]["value"] == pytest.approx(
-            figures["fidelity"]["qat"]["kl"]["value"], rel=0.3
-        )
-        assert found["qat"]["worse_windows"]["of"] == 12
-        assert two["history"][1]["loss"][name] == pytest.approx(
-            one["history"][1]["loss"][name], rel=1e-3
-        )
 
 
 def test_a_look_that_does_not_fit_leaves_training_to_go_on(command, monkeypatch, capsys):
