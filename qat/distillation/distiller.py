@@ -128,7 +128,13 @@ class Distiller:
         if self._names is None:
             self._names = self._hidden_names(model)
         batch = on_device(batch, next(model.parameters()).device)
-        if is_causal(model) and self.loss in (None, "kl"):
+        by_next_token = self.loss in (None, "kl") and is_causal(self.teacher or model)
+        if by_next_token and not is_causal(model):
+            raise TypeError(
+                "the teacher is a causal language model, so the model must be one, in no wrapper "
+                f"but DDP's, FSDP2's, PEFT's or the compiler's; got {type(model).__name__}"
+            )
+        if by_next_token:
             return self._of_next_tokens(model, batch, task_rows, positions)
         if task_rows is not None or positions is not None:
             raise ValueError("task_rows and positions are for a causal language model's KL")

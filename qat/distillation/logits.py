@@ -55,7 +55,8 @@ def outputs_of(model: Any, input_ids: Tensor, run: Callable[[], Any]) -> Outputs
     if model not in _can_defer:
         # Compiled code does not notice new hooks.
         is_compiled = any(compat.compiled_original(m) is not None for m in _wrappers(model))
-        _can_defer[model] = not is_compiled and _logits_follow_from_head(own, input_ids[:1, :2])
+        probe = input_ids[:1, :2]
+        _can_defer[model] = not is_compiled and _logits_follow_from_head(unwrapped(model), probe)
     if not _can_defer[model]:
         output = run()
         return Outputs(output.logits, lambda logits: logits, output)

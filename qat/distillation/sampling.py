@@ -1,6 +1,6 @@
 """Continuing prompts in a batch, each with random numbers and a length of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,10 +25,12 @@ class Sampler:
 
     Attributes:
         ordinary: The ids that stand for text.
+        on_step: Is called after each token.
     """
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
+        self.on_step: Callable[[], object] = lambda: None
         added = tokenizer.added_tokens_decoder
         special = {*tokenizer.all_special_ids, *(i for i in added if added[i].special)}
         endings = model.generation_config.eos_token_id
@@ -68,6 +70,7 @@ class Sampler:
             return torch.full_like(scores, -torch.inf).scatter_(1, tokens.gather(1, place), 0.0)
 
         def is_done(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
+            self.on_step()
             return torch.isin(so_far[:, -1], special) | (so_far.shape[1] - width >= limits)
 
         rows = self.model.generate(

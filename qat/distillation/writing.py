@@ -3,12 +3,13 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 
 from qat._utils.atomic import write_text
 from qat._utils.imports import require
@@ -57,7 +58,8 @@ def generate_text(
             has a chat template, and otherwise none.
         seed: With a sample's number, this seeds all that is random in it.
         start: The number of the first sample, to add to those of an earlier call.
-        batch_size: How many are written at once. It changes them only through rounding.
+        batch_size: How many are written at once, or fewer if a GPU runs out of memory. It changes
+            them only through rounding.
         progress: Whether to show a bar on stderr.
 
     Returns:
@@ -89,37 +91,48 @@ def generate_text(
     if share:
         writers[True] = Dialogues(sampler, length)
     records: dict[int, Record] = {}
-    tqdm = require("tqdm", "recipes").tqdm
-    with (
-        evaluating(model),
-        switched(model, enabled=False),
-        tqdm(desc="writing text", total=samples, unit="sample", disable=not progress) as bar,
-    ):
+    with evaluating(model), switched(model, enabled=False), _bar(samples, progress) as bar:
+        sampler.on_step = partial(bar.update, 0)  # a batch can take minutes
         for is_chat, writer in writers.items():
-            waiting = [
-                (n, 0) for n in numbers if (int((n + 1) * share) > int(n * share)) == is_chat
-            ]
-            while waiting:
-                batch, again = waiting[:batch_size], []
-                written = writer([np.random.default_rng([seed, *sample]) for sample in batch])
-                for (n, attempt), record in zip(batch, written, strict=True):
-                    if record is not None:
-                        records[n] = record
-                    elif attempt + 1 < _ATTEMPTS:
-                        again.append((n, attempt + 1))
-                    else:
-                        kind = "conversation" if is_chat else "text"
-                        raise ValueError(
-                            f"the model wrote a {kind} that is blank or loops {_ATTEMPTS} times "
-                            "in a row, so it cannot write its own data; give it some"
-                        )
-                waiting[:batch_size] = again
-                bar.update(len(batch) - len(again))
+            own = [n for n in numbers if (int((n + 1) * share) > int(n * share)) == is_chat]
+            for n, record in _written(writer, own, seed, batch_size):
+                records[n] = record
+                bar.update()
     ordered = [records[n] for n in numbers]
     if path is not None:
         lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in ordered)
         write_text(Path(path).expanduser(), "".join(lines))
     return ordered
+
+
+def _bar(samples: int, is_shown: bool) -> Any:
+    # In a log file every refresh stays.
+    pace = {"miniters": 0, "mininterval": 0.5 if sys.stderr.isatty() else 30, "smoothing": 0}
+    tqdm = require("tqdm", "recipes").tqdm
+    return tqdm(desc="writing text", total=samples, unit="sample", disable=not is_shown, **pace)
+
+
+def _written(
+    writer: _Writer, numbers: list[int], seed: int, batch_size: int
+) -> Iterator[tuple[int, Record]]:
+    """Each of these samples, from the first attempt at it that is not degenerate."""
+    waiting = [(n, 0) for n in numbers]
+    while batch := waiting[:batch_size]:
+        try:
+            records = writer([np.random.default_rng([seed, *attempt]) for attempt in batch])
+        except torch.OutOfMemoryError:
+            if not (batch_size := len(batch) // 2):
+                raise
+            continue
+        outcomes = list(zip(batch, records, strict=True))
+        yield from ((n, record) for (n, _), record in outcomes if record is not None)
+        again = [(n, attempt + 1) for (n, attempt), record in outcomes if record is None]
+        if any(attempt == _ATTEMPTS for _, attempt in again):
+            raise ValueError(
+                f"{_ATTEMPTS} times in a row, the model wrote a sample that is blank or loops, so "
+                "it cannot write its own data; give it some"
+            )
+        waiting[:batch_size] = again
 
 
 def _texts(

@@ -170,7 +170,7 @@ def calling_the_student():
 def under_reentrant_checkpointing():
     model = llama()
     model.gradient_checkpointing_enable({"use_reentrant": True})
-    return Distiller(model, hidden="model.layers.*", hidden_weight=1)(model, tokens())
+    return Distiller(model, hidden="*.mlp", hidden_weight=1)(model, tokens())
 
 
 @pytest.mark.parametrize(
@@ -184,6 +184,7 @@ def under_reentrant_checkpointing():
         (lambda: Distiller(m := mlp(), "kl", task_weight=1)(m, torch.ones(32)), "task_weight"),
         (lambda: Distiller(m := mlp(), "kl", copy=False)(m, torch.ones(32)), "its own teacher"),
         (lambda: Distiller(None)(llama(), tokens()), "must be a PeftModel"),
+        (lambda: Distiller(m := llama())(nn.Sequential(m), tokens()), "in no wrapper"),
         (calling_the_student, "the teacher calls the model that is trained"),
         (under_reentrant_checkpointing, "use_reentrant=False"),
     ],

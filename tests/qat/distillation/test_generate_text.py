@@ -70,6 +70,18 @@ def test_a_sample_depends_on_its_seed_and_number_alone():
     assert not any(record in whole for record in generate_text(model, tokenizer, 6, 32, seed=1))
 
 
+def test_a_batch_that_does_not_fit_is_halved():
+    model, tokenizer = llama(), tokenizer_of()
+    expected = generate_text(model, tokenizer, 5, 8)
+
+    def run_out(_, inputs):
+        if len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    model.lm_head.register_forward_pre_hook(run_out)
+    assert generate_text(model, tokenizer, 5, 8) == expected
+
+
 def test_a_chat_model_writes_both_sides_within_the_length():
     tokenizer = tokenizer_of(TEMPLATE)
     records = generate_text(llama(), tokenizer, 12, 128)

@@ -27,6 +27,7 @@ class DistillSettings(FinetuneSettings):
 
     training_only = (*FinetuneSettings.training_only, "hidden_weight", "hidden_log1p")
     paths = ("model", "teacher", "train", "eval")
+    learns_task = False
 
     teacher: str | None = None
     hidden_weight: float = 0.0
@@ -35,17 +36,6 @@ class DistillSettings(FinetuneSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         number("hidden_weight", self.hidden_weight, 0)
-        if self.distill_weight:
-            raise ValueError(
-                f"distill_weight has no effect in the recipe {self.recipe}, only in finetune, lora"
-            )
-
-    def share_to_generate(self) -> float:
-        if self.generated_share is None:
-            return 0.0 if self.train else 1.0
-        if self.generated_share == 1 and self.train:
-            raise ValueError("--train has no effect with a generated_share of 1")
-        return self.generated_share
 
 
 class Distill(Finetune):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers
@@ -64,6 +64,8 @@ class PretrainedSettings(LanguageSettings):
     """
 
     training_only = (*Settings.training_only, "distill_weight", "generated_share", "chat_share")
+    # Whether it trains on the labels of --train, and so needs some.
+    learns_task: ClassVar[bool] = True
 
     distill_weight: float = field(default=0.0, kw_only=True)
     generated_share: float | None = field(default=None, kw_only=True)
@@ -75,6 +77,14 @@ class PretrainedSettings(LanguageSettings):
         for name in ("generated_share", "chat_share"):
             if getattr(self, name) is not None:
                 number(name, getattr(self, name), 0, 1)
+        if self.distill_weight and not self.learns_task:
+            raise ValueError(
+                f"distill_weight has no effect in the recipe {self.recipe}, only in finetune, lora"
+            )
+        if self.generated_share == 1 and self.learns_task:
+            raise ValueError("generated_share must be less than 1, or no row would be the task's")
+        if self.generated_share == 1 and self.train:
+            raise ValueError("--train has no effect with a generated_share of 1")
         if not self.share_to_generate() and self.chat_share is not None:
             raise ValueError("chat_share has no effect without generated_share")
         if self.pretrain_steps and (self.distill_weight or self.generated_share):
@@ -83,11 +93,11 @@ class PretrainedSettings(LanguageSettings):
             )
 
     def share_to_generate(self) -> float:
-        if self.generated_share == 1:
-            raise ValueError("generated_share must be less than 1, or no row would be the task's")
-        if self.generated_share is None:
-            return 0.5 if self.distill_weight else 0.0
-        return self.generated_share
+        if self.generated_share is not None:
+            return self.generated_share
+        if not (self.learns_task or self.train):
+            return 1.0
+        return 0.5 if self.distill_weight else 0.0
 
 
 @dataclass(frozen=True)
