@@ -243,6 +243,7 @@ _FLOAT = Spec()
 SPEC_PRESETS = {
     **{name: _as_deployed(cast) for name, cast in CAST_PRESETS.items()},
     "fp8_block": Spec(Cast("e4m3fn", 128), Cast("e4m3fn", (128, 128))),
+    "mxfp4_rotated": as_spec(Cast.preset("mxfp4", hadamard=32)),
     "fp8_weights": Spec(weight="fp8_row"),
     "mxfp4_weights": Spec(weight="mxfp4"),
     "nvfp4_weights": Spec(weight="nvfp4"),

@@ -4,6 +4,7 @@
 from that code, and has not been run.
 """
 
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 # The releases that the table describes.
@@ -134,6 +135,22 @@ VLLM_CAST_HEADS = (
     *("granitemoe", "llama", "llama4_text", "mistral", "mixtral", "nemotron_h", "olmo2", "olmoe"),
     *("phi", "phi3", "qwen2", "qwen2_5_vl_text", "qwen2_moe", "qwen3", "qwen3_5_moe_text"),
     *("qwen3_5_text", "qwen3_moe", "qwen3_vl_text", "starcoder2"),
+)
+# What becomes of a layer whose inputs and weight are rotated.
+_rotated = partial(Behaviour, "*", "mxfp4", _MXFP4)
+ROTATIONS = {
+    "transformers": _rotated("changed", "ignores the rotation"),
+    "vllm": _rotated("served", "rotates the inputs, and so refuses tensor parallelism"),
+    "vllm, experts or head": _rotated("fails", "rotates the inputs of neither experts nor heads"),
+    "vllm, bias": _rotated("fails", "cannot run a rotated layer that has a bias"),
+    "vllm, other family": _rotated("fails", "is not known to load a rotation in this family"),
+}
+# The families in which vLLM has been seen to. It does not translate the names of rotated layers,
+# and cannot load the matrix of one that the files hold fused, as Phi-3's do.
+VLLM_ROTATES = (
+    *("cohere", "gemma2", "gemma3", "gemma3_text", "glm4_moe", "granite", "granitemoe", "llama"),
+    *("llama4", "llama4_text", "llava", "mistral", "mixtral", "olmo2", "olmoe", "qwen3"),
+    "qwen3_moe",
 )
 # What each does with the scales of an FP8 cache.
 KV_CACHES = {

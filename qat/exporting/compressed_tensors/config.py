@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qat.exporting.compressed_tensors import rotation
 from qat.exporting.compressed_tensors.plan import Plan
 from qat.exporting.compressed_tensors.schemes import Scheme
 from qat.exporting.runtimes import VLLM_OWN_NAMES, VLLM_SPELLINGS
@@ -45,7 +46,7 @@ def quantization_config(
     if _has_only_float_experts(plan, tensors):
         groups.insert(0, {"targets": [_NO_EXPERTS], **Scheme("fp8_row", "float").group})
     cache = Scheme("fp8_tensor", "fp8_static").group["input_activations"]
-    return {
+    config = {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
@@ -53,6 +54,9 @@ def quantization_config(
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "kv_cache_scheme": cache if plan.cached else None,
     }
+    if rotated := [name for name, target in plan.targets.items() if target.is_rotated]:
+        config["transform_config"] = rotation.transform_config(_targets(plan, rotated))
+    return config
 
 
 def _targets(plan: Plan, names: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qat.exporting import runtimes
-from qat.exporting.compressed_tensors import gpt_oss, tensors
+from qat.exporting.compressed_tensors import gpt_oss, rotation, tensors
 from qat.exporting.compressed_tensors.checkpoint import Checkpoint
 from qat.exporting.compressed_tensors.config import quantization_config
 from qat.exporting.compressed_tensors.floats import with_floats
@@ -86,6 +86,8 @@ def _coded(plan: Plan, values: Values) -> tuple[dict[str, Scheme], Tensors]:
                 amax = _input_amax(name, target, part, read)
                 input_scales[name, part.product] = tensors.input_tensors(cast, amax)
             layer |= {leaf: x.clone() for leaf, x in input_scales[name, part.product].items()}
+        if target.is_rotated:
+            layer |= {rotation.LEAF: rotation.matrix(packed.codes.device)}
         names = target.names[tuple(key)]  # type: ignore[index]
         for stored, each in zip(names, tensors.split(layer, len(names)), strict=True):
             found |= {f"{stored}.{leaf}": x for leaf, x in each.items()}

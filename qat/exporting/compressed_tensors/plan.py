@@ -120,7 +120,7 @@ def _fused(model: Any, targets: dict[str, Target]) -> list[list[str]]:
     groups = [[names[layer] for layer in group] for group in families.fused_groups(model)]
     for group in groups:
         specs = [targets[name].layer.spec if name in targets else None for name in group]
-        if len({targets[name].scheme if name in targets else None for name in group}) > 1:
+        if len({targets[name].casts if name in targets else None for name in group}) > 1:
             raise ValueError(
                 f"runtimes fuse {', '.join(group)} into one matrix; give them one spec, or use "
                 "format='packed'"

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from qat.exporting.compressed_tensors import rotation
 from qat.exporting.state import meta_copy
 from qat.layers.huggingface.experts import ExpertsLayer
 from qat.layers.linear import LinearLayer
@@ -116,8 +117,11 @@ def scheme_of(spec: Spec, width: int) -> Scheme:
     if spec.weight is None:
         raise ValueError(f"its weight is not cast; use {_PRESETS}")
     for role, cast in (("weight", spec.weight), ("input", spec.input)):
-        if cast is not None and cast.hadamard is not None:
-            raise ValueError(f"runtimes do not rotate; give the {role} hadamard=None")
+        if cast is not None and cast.hadamard is not None and not _is_served_rotation(cast):
+            raise ValueError(
+                f"the one rotation that is exported is that of mxfp4_rotated; use that, or give "
+                f"the {role} hadamard=None"
+            )
         if cast is not None and isinstance(run := _kind(cast)[1], int) and width % run:
             raise ValueError(
                 f"blocks of {run} do not divide its {width} inputs; give it fp8_row or "
@@ -155,6 +159,10 @@ def _input_scheme(cast: Cast) -> str:
     if cast.block == "tensor" and cast.amax != "current":
         return "fp8_static"
     return next(name for name, each in rules.items() if cast.scale_rounding in each)
+
+
+def _is_served_rotation(cast: Cast) -> bool:
+    return (cast.hadamard, _kind(cast)) == (rotation.SIZE, WEIGHTS["mxfp4"][0])
 
 
 def _kind(cast: Cast) -> tuple[Any, ...]:

@@ -28,6 +28,16 @@ class Target(NamedTuple):
         return "experts" if isinstance(self.layer, ExpertsLayer) else "linear"
 
     @property
+    def is_rotated(self) -> bool:
+        """Whether its inputs and its weight are rotated before their casts."""
+        return self.layer.spec.weight.hadamard is not None
+
+    @property
+    def casts(self) -> str:
+        """Its casts, in words."""
+        return f"rotated {self.scheme}" if self.is_rotated else str(self.scheme)
+
+    @property
     def rows(self) -> int:
         """The outputs of its first matrix."""
         part = self.layer.weight_parts()[0]

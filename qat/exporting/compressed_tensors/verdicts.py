@@ -50,13 +50,19 @@ def verdicts_on(
         does = "decodes all experts by one scheme, and this model's differ"
         own |= {name: _unless_worse(own[name], "changed", does) for name in experts}
 
+    for name, target in targets.items():
+        if target.is_rotated:
+            own[name] = runtimes.ROTATIONS["transformers"]
+        if target.is_rotated and vllm[name].outcome == "served":
+            vllm[name] = _rotated_in_vllm(model, target, vllm[name])
+
     verdicts = {}
     for runtime, rows in (("vllm", vllm), ("transformers", own)):
         cache = Behaviour("*", "*", "*", "served", runtimes.KV_CACHES[runtime])
         if runtime == "vllm" and (is_lacking or family in runtimes.VLLM_FLOAT_CACHES):
             cache = cache._replace(outcome="fails", does="has no place for this family's scales")
         verdicts[runtime] = [
-            *(Verdict(name, str(targets[name].scheme), row) for name, row in rows.items()),
+            *(Verdict(name, targets[name].casts, row) for name, row in rows.items()),
             *(Verdict(name, "an FP8 KV cache", cache) for name in cached),
         ]
     return verdicts
@@ -105,6 +111,17 @@ def _vllm_exceptions(
                     "fails",
                     f"holds it in parts, and one of {rows} outputs would cut a block",
                 )
+
+
+def _rotated_in_vllm(model: Any, target: Target, unrotated: Behaviour) -> Behaviour:
+    if target.kind == "experts" or target.layer is model.get_output_embeddings():
+        return runtimes.ROTATIONS["vllm, experts or head"]
+    if target.layer.bias is not None:
+        return runtimes.ROTATIONS["vllm, bias"]
+    if model.config.model_type not in runtimes.VLLM_ROTATES:
+        return runtimes.ROTATIONS["vllm, other family"]
+    row = runtimes.ROTATIONS["vllm"]
+    return row._replace(does=f"{row.does}; it {unrotated.does}")
 
 
 def _parts(model: Any, name: str, target: Target) -> list[int]:

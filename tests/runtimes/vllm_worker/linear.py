@@ -9,6 +9,7 @@ from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.compressed_tensors import schemes
+from vllm.model_executor.layers.quantization.compressed_tensors.transform import module as rotation
 from vllm.model_executor.layers.quantization.utils import fp8_utils, quant_utils
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
@@ -100,6 +101,7 @@ def install():
         if name.startswith(schemes.__name__):
             vars(module).update({key: _FACTORIES[key] for key in _FACTORIES.keys() & vars(module)})
     _custom_ops.scaled_fp8_quant = lambda x, scale: (to_fp8(x, scale), scale)
+    rotation.dispatch_unquantized_gemm = lambda: utils.default_unquantized_gemm
     # Float weights stay as they were loaded, and are not repacked for this processor.
     for method in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
         method.process_weights_after_loading = lambda self, layer: None

@@ -65,6 +65,8 @@ def _one_rank():
 
 def _load(config):
     loader = get_model_loader(config.load_config)
+    # vLLM expects one model in a process, and a later matrix may get the address of an earlier one.
+    linear.rotation.HadamardTransform.scaled_data_ptrs.clear()
     with set_default_torch_dtype(config.model_config.dtype):
         torch.use_deterministic_algorithms(True)  # fills `torch.empty` with NaN
         try:
@@ -87,9 +89,16 @@ def _bytes(values):
     return values.data.reshape(-1).view(torch.uint8)
 
 
+def _parameters(model):
+    """With the matrix of each part of a rotated layer, which vLLM keeps out of sight."""
+    for name, values in model.named_parameters():
+        parts = getattr(values, "partitions", None)
+        yield from ((f"{name}_{i}", x) for i, x in parts.items()) if parts else [(name, values)]
+
+
 def _from_the_file(model):
     """The parameters that a checkpoint must fill."""
-    for name, values in model.named_parameters():
+    for name, values in _parameters(model):
         path, _, leaf = name.rpartition(".")
         if values.numel() and not _is_optional(model.get_submodule(path), leaf):
             yield name, values
@@ -122,7 +131,7 @@ def _describe(model):
         )
         for key, (weight, inputs) in held.items():
             layers[key], tensors[key] = (method, inputs, looks_up), weight
-    for name, values in model.named_parameters():
+    for name, values in _parameters(model):
         path, _, leaf = name.rpartition(".")
         is_cache_scale = path in caches and leaf.endswith(("_scale", "_point"))
         if not is_cache_scale and (path not in decoded or leaf.endswith("bias")):
