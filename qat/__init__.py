@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from qat import distributed, layers, testing, utils, wire
+from qat import distributed, layers, testing, transforms, utils, wire
 from qat.exporting import export, load, quantized_weights
 from qat.exporting import onnx as _onnx
 from qat.layers.base import quantized_layers
@@ -50,6 +50,7 @@ __all__ = [
     "restore",
     "summary",
     "testing",
+    "transforms",
     "utils",
     "verify",
     "wire",

@@ -45,10 +45,7 @@ def calibrate(
         >>> qat.calibrate(layer, [torch.full((2, 64), 3.0), torch.ones(2, 64)]).input_amax
         tensor(3.)
     """
-    if isinstance(batches, Tensor | Mapping):
-        raise TypeError(
-            f"batches must be an iterable of batches, as in [batch]; got a {type(batches).__name__}"
-        )
+    check_batches(batches)
     layers = quantized_layers(model).values()
     if not layers:
         raise ValueError("the model has no quantized layer; call qat.prepare before qat.calibrate")
@@ -67,7 +64,7 @@ def calibrate(
         ):
             for batch in batches:
                 padding.start(batch)
-                _run(model, batch, forward, buffers[0].device)
+                run_batch(model, batch, forward, buffers[0].device)
         if not any(buffer.any() for buffer in buffers):
             raise ValueError(
                 "no batch reached a layer with finite, non-zero values; is batches empty?"
@@ -84,9 +81,18 @@ def _forward_buffers(layer: QuantLayer) -> list[Tensor]:
     return [buffer for name, buffer in layer.amax_buffers.items() if name in names]
 
 
-def _run(
+def check_batches(batches: object) -> None:
+    """Raise TypeError for one batch, where an iterable of them is wanted."""
+    if isinstance(batches, Tensor | Mapping):
+        raise TypeError(
+            f"batches must be an iterable of batches, as in [batch]; got a {type(batches).__name__}"
+        )
+
+
+def run_batch(
     model: nn.Module, batch: Any, forward: Callable[[Any], object] | None, device: torch.device
-) -> None:
+) -> object:
+    """The output for one batch, which is passed as `calibrate` says."""
     move = partial(compat.tree_map_only, Tensor, lambda x: x.to(device))
     if isinstance(batch, UserDict):  # such as a tokenizer's result, which keeps its type
         batch = copy.copy(batch)
@@ -94,10 +100,7 @@ def _run(
     else:
         batch = move(dict(batch) if isinstance(batch, Mapping) else batch)
     if forward is not None:
-        forward(batch)
-    elif isinstance(batch, Mapping):
-        model(**batch)
-    elif isinstance(batch, tuple | list):
-        model(*batch)
-    else:
-        model(batch)
+        return forward(batch)
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, tuple | list) else model(batch)

@@ -53,16 +53,22 @@ class PaddingHider:
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
         self._scopes = [_Scope(_real_tokens(mask))]
 
+    def real_tokens_of(self, x: object) -> Tensor | None:
+        """During a pass, the mask that applies to a layer's input, if there is one."""
+        scope = self._scopes[-1]
+        return scope.source if x is scope.encoded else scope.real
+
     @contextmanager
-    def attached(self, model: nn.Module) -> Iterator[None]:
-        """Hook the model within the block."""
+    def attached(self, model: nn.Module, hiding: bool = True) -> Iterator[None]:
+        """Hook the model within the block. Without `hiding`, the masks are only followed."""
         with ExitStack() as stack:
             # Compiled code does not notice new hooks.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             for module in model.modules():
                 before: list[Any] = []
                 if module is model or hasattr(type(module), "main_input_name"):
-                    before.append(self._enter)
+                    enter = module.register_forward_pre_hook(self._enter, with_kwargs=True)
+                    stack.enter_context(enter)
                     stack.enter_context(module.register_forward_hook(self._leave))
                 if isinstance(module, QuantAttentionProducts):
                     before.append(self._hide_from_attention)
@@ -70,7 +76,7 @@ class PaddingHider:
                     before.append(self._hide_from_cache)
                 elif _acts_on_each_token(module):
                     before.append(self._hide)
-                for hook in before:
+                for hook in before if hiding else ():
                     stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             yield
 
@@ -105,10 +111,8 @@ class PaddingHider:
             outer.encoded = getattr(output, "last_hidden_state", None)
 
     def _hide(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
-        scope = self._scopes[-1]
-
         def hidden(x: Any) -> Any:
-            real = scope.source if x is scope.encoded else scope.real
+            real = self.real_tokens_of(x)
             return _without_padding(x, real) if isinstance(x, Tensor) and real is not None else x
 
         return tuple(map(hidden, args)), {name: hidden(x) for name, x in kwargs.items()}

@@ -1,0 +1,160 @@
+"""`gptq`: solving a prepared model's layers, in the order in which they run."""
+
+import inspect
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qat.layers.base import Block, QuantLayer, quantized_layers
+from qat.model.calibrate import calibrate
+from qat.model.modes import switched
+from qat.transforms.batches import Batches
+from qat.transforms.lockstep import Pass
+from qat.transforms.solver import Call, Solver, obstacle
+from qat_kernels.checks import number
+
+
+class GPTQReport(NamedTuple):
+    """What `gptq` did with each layer that casts a weight.
+
+    Attributes:
+        solved: The names of the layers that it changed, in the order in which they ran.
+        left: Each layer, or each expert of one, that keeps its weights, with the reason. Its cast
+            still rounds them to the nearest value.
+    """
+
+    solved: list[str]
+    left: dict[str, str]
+
+
+def gptq(
+    model: nn.Module,
+    batches: Iterable[Any],
+    forward: Callable[[Any], object] | None = None,
+    *,
+    damping: float = 0.01,
+) -> GPTQReport:
+    """Choose each weight's codes so that its layer's outputs stay close to the float model's.
+
+    Layers are solved in the order in which they run, each on the inputs that the solved ones give
+    it. A layer first takes the float weight that best makes up for the error in those inputs, and
+    GPTQ then rounds that. Tokens with outlying norms are weighed down, and positions that an
+    `attention_mask` marks as padding do not count. The weights are changed in place, to values
+    from which the layer's own cast gives those codes, so the model can be trained or exported.
+
+    Each stored amax is calibrated first. The model then runs twice on each batch, in float and
+    with its casts, and all those passes are in memory at once. After an error, the layers that
+    were solved stay so.
+
+    Args:
+        model: A prepared model. Linear layers, convolutions and stacked experts are solved.
+        batches: As in `qat.calibrate`.
+        forward: As in `qat.calibrate`. It is called in other threads, one at a time.
+        damping: The least that is added to a Hessian's diagonal, as a share of its mean.
+
+    Returns:
+        The layers that were solved, and those that were left, of which it also warns.
+
+    Raises:
+        ValueError: No layer can be solved, a layer's inputs or weights are not finite, or the
+            model is sharded or offloaded.
+        TypeError: `batches` is one batch, and not an iterable of them.
+
+    Example:
+        >>> layer = qat.prepare(torch.nn.Linear(64, 16), "mxfp4")
+        >>> qat.transforms.gptq(layer, [torch.randn(256, 64)]).left
+        {}
+        >>> torch.equal(qat.fake_quant(layer.weight, "mxfp4"), layer.weight)
+        True
+    """
+    number("damping", damping, 0)
+    data = Batches(model, batches, forward)
+    names = {x: name for name, x in quantized_layers(model).items() if _casts_weights(x)}
+    if not names:
+        raise ValueError("the model casts no weight; call qat.prepare before qat.transforms.gptq")
+    owners = Counter(id(x) for module in model.modules() for x in module.parameters(recurse=False))
+    left = {name: reason for layer, name in names.items() if (reason := obstacle(layer, owners))}
+    pending = {layer: name for layer, name in names.items() if name not in left}
+    solver, solved = Solver(damping), []
+    if pending:
+        calibrate(model, data.each, forward)
+        with ExitStack() as stack:
+            stack.enter_context(data.running())
+            block = stack.enter_context(switched(model, enabled=True))
+            for layer, calls in _in_order(data, pending, block, stack):
+                name = names[layer]
+                try:
+                    with torch.autocast(data.device.type, enabled=False):
+                        idle = solver.solve(layer, calls)
+                except ValueError as error:
+                    raise ValueError(f"cannot solve {name or 'the model'}: {error}") from None
+                left |= {name + part: "no batch gave it an input but zero" for part in idle}
+                solved += [] if name in left else [name]
+    left |= dict.fromkeys(pending.values(), "no batch reached it")
+    if left:
+        name, reason = next(iter(left.items()))
+        first = f"{name or 'the model'}, as {reason}"
+        if not solved:
+            raise ValueError(f"GPTQ can solve no layer: not {first}")
+        warnings.warn(f"GPTQ left {len(left)} to round to nearest, such as {first}", stacklevel=2)
+    return GPTQReport(solved, left)
+
+
+def _casts_weights(layer: QuantLayer) -> bool:
+    return layer.spec.weight is not None and next(layer.parameters(), None) is not None
+
+
+def _in_order(
+    data: Batches, pending: dict[QuantLayer, str], block: Block, stack: ExitStack
+) -> Iterator[tuple[QuantLayer, list[tuple[Call, Call]]]]:
+    """Each layer that is reached, with its calls in float and with casts. It leaves `pending`."""
+
+    def wait(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if layer in pending and isinstance(thread := threading.current_thread(), Pass):
+            given = inspect.signature(layer.forward).bind(*args, **kwargs)
+            inputs: list[Tensor] = [*given.args, *given.kwargs.values()]
+            thread.wait_before(layer, Call(inputs, data.real_rows(inputs[0])))
+
+    def advance(passes: list[Pass], with_casts: bool) -> None:
+        block.enabled = with_casts
+        for each in passes:
+            each.advance()
+        block.enabled = True
+
+    for layer in pending:
+        stack.enter_context(layer.register_forward_pre_hook(wait, with_kwargs=True))
+    floats, casts = ([Pass(partial(data.run, x), data.device) for x in data.each] for _ in range(2))
+    for each in floats + casts:
+        stack.callback(each.end)
+    advance(floats, False)
+    advance(casts, True)
+    # Passes part ways where tokens choose their experts. The layers' own order joins them again.
+    order: dict[Any, int] = {layer: place for place, layer in enumerate(pending)}
+    while waiting := [x.layer for x in floats + casts if x.layer is not None]:
+        layer = min(waiting, key=order.__getitem__)  # type: ignore[assignment]
+        is_routed = ".experts." in f".{pending[layer]}"  # so the two passes bring other tokens
+        calls = [
+            (exact.call if not is_routed and _are_alike(exact, seen) else seen.call, seen.call)
+            for exact, seen in zip(floats, casts, strict=True)
+            if seen.layer is layer
+        ]
+        if calls:
+            del pending[layer]
+        if pending:  # the float passes go through the layer before it changes
+            advance([x for x in floats if x.layer is layer], False)
+        if calls:
+            yield layer, calls
+            if not pending:
+                return
+            advance([x for x in casts if x.layer is layer], True)
+
+
+def _are_alike(exact: Pass, seen: Pass) -> bool:
+    return exact.layer is seen.layer and exact.call.inputs[0].shape == seen.call.inputs[0].shape

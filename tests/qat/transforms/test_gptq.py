@@ -1,0 +1,246 @@
+"""GPTQ: it lowers the error, and the layer's own cast keeps its codes."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import qat
+from qat import Cast, Spec
+from qat.transforms import gptq, solver
+from qat.transforms.moments import channels_last, patches
+from support.models import VOCABULARY, family, llama, mlp
+
+WEIGHTS = {
+    "tiles": Cast("e2m1", (16, 32)),
+    "tensor of e8m0": Cast("e2m1", "tensor", "e8m0"),
+    "fixed amax": Cast("int4", "tensor", amax=0.1),
+    "stored amax": Cast.preset("nvfp4", amax="running"),
+    "int4 rows": Cast("int4", "row"),
+    "nvfp4 mse": Cast.preset("nvfp4", scale_rounding="mse"),
+    **{rule: Cast.preset("mxfp4", scale_rounding=rule) for rule in ("floor", "ceil", "mse")},
+}
+SPECS = {
+    **{name: Spec.preset(name) for name in ("mxfp4", "mxfp4_rotated", "nvfp4", "int4_weights")},
+    **{name: Spec.preset(name) for name in ("fp8", "fp8_row", "fp8_block", "mxfp8", "mxint8")},
+    **{name: Spec(weight=cast) for name, cast in WEIGHTS.items()},
+    "rotated rceil": Spec.preset("mxfp4_rotated", scale_rounding="rceil"),
+    "rotated floor": Spec.preset("mxfp4_rotated", scale_rounding="floor"),
+    "rotated nvfp4": Spec.preset("nvfp4", hadamard=16),
+}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """The values that GPTQ chose for each matrix, by its layer, product and expert."""
+    found, rounded = {}, solver.rounded
+
+    def recording(weight, moments):
+        result = rounded(weight, moments)
+        found[weight.layer, weight.part.product, weight.part.expert] = result.values
+        return result
+
+    monkeypatch.setattr(solver, "rounded", recording)
+    return found
+
+
+def assert_kept(model, chosen, rtol=0.0):
+    weights = list(qat.quantized_weights(model))
+    assert len(weights) == len(chosen)
+    for x in weights:
+        assert_close(
+            x.pack().unpack(), chosen[x.layer, x.part.product, x.part.expert], rtol=rtol, atol=0
+        )
+
+
+def correlated(*shape):
+    """Two samples of inputs whose last dimension has few strong directions."""
+    mixing = torch.randn(8, shape[-1])
+    return [torch.randn(*shape[:-1], 8) @ mixing + 0.1 * torch.randn(shape) for _ in range(2)]
+
+
+@torch.no_grad()
+def errors(model, spec, batch, held_out, output=lambda model, x: model(x)):
+    """The error on `held_out` of the direct cast, and after GPTQ on `batch`."""
+    exact = output(model.eval(), held_out)
+    qat.calibrate(qat.prepare(model, spec), [batch])
+    before = (output(model, held_out) - exact).norm()
+    assert not gptq(model, [batch]).left
+    return before, (output(model, held_out) - exact).norm()
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_the_error_falls_on_new_inputs_and_the_cast_keeps_the_codes(name, chosen):
+    width = 64 if SPECS[name].weight.hadamard else 40
+    model = nn.Sequential(nn.Linear(160, width), nn.ReLU(inplace=True), nn.Linear(width, 24))
+    before, after = errors(model, SPECS[name], *correlated(1024, 160))
+    assert after < 0.9 * before
+    # Rotating back and forth moves an fp32 scale by its last bit, and no code.
+    assert_kept(model, chosen, 1e-6 if name == "rotated nvfp4" else 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp4_rotated", "nvfp4", "fp8", "int4_weights"])
+def test_siblings_keep_their_codes_in_any_dtype(name, dtype, chosen):
+    model = qat.prepare(llama(num_hidden_layers=1).to(dtype), name)
+    gptq(model, [torch.randint(VOCABULARY, (4, 32))])
+    assert_kept(model, chosen)
+
+
+def test_it_equals_rounding_one_weight_at_a_time_by_least_squares():
+    layer = qat.prepare(nn.Linear(160, 6, bias=False), Spec(weight=Cast("int4", "row")))
+    x = nn.functional.normalize(torch.randn(2048, 160) @ torch.randn(160, 160), dim=1)
+    weight, hessian = layer.weight.detach().double(), (x.T @ x).double()
+    hessian += 0.01 * hessian.diagonal().mean() * torch.eye(160)
+    peak, held = weight.abs().max(1)
+    expected = weight.clone()
+    for j in range(160):
+        error = (weight - expected)[:, :j]
+        best = weight[:, j] + torch.linalg.solve(hessian[j:, j:], hessian[j:, :j] @ error.T)[0]
+        best = torch.where(held == j, weight[:, j], best)
+        expected[:, j] = (best * 7 / peak).round().clamp(-7, 7) * peak / 7
+    gptq(layer, x.chunk(3))
+    assert_close(layer.weight, expected.float())
+
+
+CONVOLUTIONS = {
+    "plain": lambda: nn.Conv2d(64, 8, 3, padding=1),
+    "grouped": lambda: nn.Conv2d(64, 8, (3, 2), 2, (2, 1), (2, 1), 2, padding_mode="reflect"),
+    "1d": lambda: nn.Conv1d(64, 8, 4, padding="same"),
+    "3d": lambda: nn.Conv3d(64, 8, 2),
+}
+
+
+@pytest.mark.parametrize("spec", ["mxfp4_rotated", "nvfp4", "fp8_row"])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions(name, spec, chosen):
+    layer = CONVOLUTIONS[name]()
+    sides = {1: (64,), 2: (12, 12), 3: (5, 5, 5)}[len(layer.kernel_size)]
+    batch, held_out = (x.movedim(-1, 1) for x in correlated(16, *sides, 64))
+    rows = layer.weight.movedim(1, -1).flatten(1).unflatten(0, (layer.groups, -1))
+    product = torch.einsum("tgi,goi->tgo", patches(layer, channels_last(layer, batch)), rows)
+    expected = layer(batch).movedim(1, -1).flatten(0, -2)
+    assert_close(product.flatten(1) + layer.bias, expected, atol=1e-4, rtol=1e-4)
+    before, after = errors(layer, spec, batch, held_out)
+    assert after < 0.9 * before
+    assert_kept(layer, chosen)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "mixtral", "gpt_oss", "vit", "resnet"])
+def test_any_family(name, chosen):
+    model, batch = family(name)
+    if "input_ids" in batch:
+        batch = dict.fromkeys(batch, torch.randint(VOCABULARY, (8, 32)))
+    else:
+        batch = {"pixel_values": torch.randn(128, 3, 16, 16)}
+    before, after = errors(model, "mxfp4", batch, batch, lambda model, x: model(**x).logits)
+    assert after < before
+    assert_kept(model, chosen)
+
+
+def test_layers_are_solved_as_they_run_in_two_passes_of_each_batch():
+    class Backwards(nn.Sequential):
+        def forward(self, x):
+            return self[0](self[1](self[2](x)) + x)
+
+    model, calls = qat.prepare(Backwards(*(nn.Linear(32, 32) for _ in range(3))), "mxfp4"), []
+    model[2].register_forward_hook(lambda layer, *_: calls.append(layer.enabled))
+    threads = threading.active_count()
+    assert gptq(model, torch.randn(2, 64, 32).unbind()).solved == ["2", "1", "0"]
+    assert calls == [False, False, True, True]
+    assert model.training
+    assert threading.active_count() == threads
+
+
+def test_a_layer_makes_up_for_an_earlier_one_that_is_left():
+    model, (batch, held_out) = mlp(), correlated(1024, 32)
+    exact = model(held_out)
+    coarse = Spec(weight=Cast("int4", "tensor", rounding="toward_zero"))
+    before = (qat.prepare(model, "fp8_weights", {"0": coarse})(held_out) - exact).norm()
+    with pytest.warns(UserWarning, match="left 1 .* 0, as its cast does not round to nearest"):
+        assert gptq(model, [batch]).solved == ["2"]
+    assert (model(held_out) - exact).norm() < 0.5 * before
+
+
+def test_huge_tokens_count_no_more_for_being_larger():
+    first = qat.prepare(nn.Linear(64, 16), "mxfp4")
+    second, (x, _) = copy.deepcopy(first), correlated(512, 64)
+    huge = torch.randn(4, 64)
+    gptq(first, [x, huge * 2**6])
+    gptq(second, [x, huge * 2**16])
+    assert torch.equal(first.weight, second.weight)
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_padding_does_not_count(name):
+    first = qat.prepare(family(name)[0], "mxfp4")
+    second, ids = copy.deepcopy(first), torch.randint(VOCABULARY, (2, 4, 32))
+    masks = torch.arange(32) < torch.randint(8, 32, (2, 4, 1))
+    for model, filler in ((first, 0), (second, 1)):
+        pairs = zip(ids.where(masks, filler), masks, strict=True)
+        gptq(model, [{"input_ids": x, "attention_mask": mask} for x, mask in pairs])
+    assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def test_experts_that_only_some_batches_reach():
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+            self.last = nn.Linear(32, 32)
+
+        def forward(self, x, expert):
+            return self.last(self.experts[expert](x))
+
+    model = qat.prepare(Routed(), "mxfp4")
+    with pytest.warns(UserWarning, match="GPTQ left"):
+        report = gptq(model, [(torch.randn(64, 32), expert) for expert in (2, 0)])
+    assert report == (["experts.0", "experts.2", "last"], {"experts.1": "no batch reached it"})
+
+
+def test_what_is_left_is_reported_and_unchanged():
+    rules = {"lm_head": "mxfp4", "model.embed_tokens": "mxfp4"}
+    model = qat.prepare(llama(tie_word_embeddings=True), "mxfp4", rules)
+    table = model.lm_head.weight.clone()
+    with pytest.warns(UserWarning, match="GPTQ left 2"):
+        report = gptq(model, [torch.randint(VOCABULARY, (2, 16))])
+    assert "tied" in report.left["lm_head"]
+    assert "not a linear layer" in report.left["model.embed_tokens"]
+    assert torch.equal(model.lm_head.weight, table)
+
+
+def test_a_rotation_that_pads_is_left():
+    model = qat.prepare(mlp(), "mxfp4_rotated")
+    with pytest.warns(UserWarning, match="2, as its rotation pads"):
+        assert gptq(model, [torch.randn(64, 32)]).solved == ["0"]
+
+
+def test_the_callers_autocast_holds_in_each_pass():
+    model, dtypes = qat.prepare(mlp(), "mxfp4"), set()
+    model[1].register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        gptq(model, [torch.randn(64, 32)])
+    assert dtypes == {torch.bfloat16}
+
+
+def test_bad_input_is_named_and_leaves_no_thread():
+    model, x, threads = qat.prepare(mlp(), "mxfp4"), torch.randn(8, 32), threading.active_count()
+    for arguments, error, message in (
+        ((mlp(), [x]), ValueError, "call qat.prepare"),
+        ((model, x), TypeError, "iterable of batches"),
+        ((model, []), ValueError, "empty"),
+        ((model, [x, x * torch.nan]), ValueError, "cannot solve 0: its inputs hold NaN"),
+        ((model, [x], lambda _: None), ValueError, "no batch reached it"),
+        ((model, [x, x], lambda x: model[1](model[0](x)).view(7)), RuntimeError, "invalid"),
+    ):
+        with pytest.raises(error, match=message):
+            gptq(*arguments)
+    assert threading.active_count() == threads
