@@ -12,12 +12,12 @@ from torch.testing import assert_close
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import qat
+from qat.transforms.smoothing import smooth
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.recovery import summarise
 from qat_recipes.tasks.language import divergence
-from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.registry import task_for
 from qat_recipes.tasks.schedules import share_of_peak
 from support.models import family, llama, tokens

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qat.model import towers
+from qat.transforms.smoothing import smooth
 from qat.utils import integer, number
 from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
 from qat_recipes.tasks.fingerprints import file_stamps
@@ -18,7 +19,6 @@ from qat_recipes.tasks.folders import default_splits
 from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.files import files_of
 from qat_recipes.tasks.language.inputs import model_inputs, step_inputs
-from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.language.sources import Source
 from qat_recipes.tasks.language.windows import IGNORED, Windows, batch_of
 from qat_recipes.tasks.settings import Settings

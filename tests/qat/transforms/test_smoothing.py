@@ -8,7 +8,7 @@ import transformers
 from torch.nn import functional
 from torch.testing import assert_close
 
-from qat_recipes.tasks.language.smoothing import smooth
+from qat.transforms.smoothing import smooth
 from support.models import SIZES, VOCABULARY, family, llama, tokens
 
 

@@ -11,11 +11,9 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 
 from qat.model import evaluating
-from qat_recipes.tasks.language.inputs import model_inputs
 
 
 class Fold(NamedTuple):
@@ -52,7 +50,7 @@ def smooth(model: Any, batches: Sequence[Tensor | Mapping[str, Tensor]], strengt
             if fold.consumers[0] in power  # text does not reach a vision tower
         ]
     why = "" if kept else ", as the model has no Llama-shaped block"
-    rank_zero_only(print)(f"smoothing: kept {sum(kept)} of {len(kept)} folds{why}", file=sys.stderr)
+    print(f"smoothing: kept {sum(kept)} of {len(kept)} folds{why}", file=sys.stderr)
     return sum(kept)
 
 
@@ -110,7 +108,7 @@ def _measure(
                 hooks.enter_context(fold.consumers[0].register_forward_pre_hook(add_power))
         for batch, mask in zip(batches, masks, strict=True):
             real = mask.flatten().bool()
-            model(**model_inputs(batch))
+            model(batch["input_ids"], attention_mask=batch.get("attention_mask"), use_cache=False)
     return power, calls
 
 
