@@ -1,5 +1,6 @@
 """Changes to a model's weights that lower the error of its casts, with no training."""
 
 from qat.transforms.layerwise import GPTQReport, gptq
+from qat.transforms.smoothing import smooth
 
-__all__ = ["GPTQReport", "gptq"]
+__all__ = ["GPTQReport", "gptq", "smooth"]

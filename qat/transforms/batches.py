@@ -69,3 +69,10 @@ class Batches:
 def as_rows(x: Tensor) -> Tensor:
     """`x` with a row for each token."""
     return x.reshape(-1, x.shape[-1])
+
+
+def tensors_in(values: object) -> list[Tensor]:
+    """The tensors in any nest of tuples, lists and mappings."""
+    found: list[Tensor] = []
+    compat.tree_map_only(Tensor, found.append, values)
+    return found

@@ -5,149 +5,202 @@ their neighbours. Dividing a channel where it is made and multiplying the weight
 leaves the float model's function as it was, and its layout too.
 """
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qat.model import evaluating
+from qat._utils.seeding import seeded
+from qat.layers.base import quantized_layers
+from qat.model.calibrate import calibrate
+from qat.model.modes import switched
+from qat.transforms.batches import Batches, as_rows, tensors_in
+from qat.transforms.folds import Fold, find_folds, parameters_by_outputs, weight_by_inputs
+from qat_kernels.checks import number
 
 
-class Fold(NamedTuple):
-    """A place where a scale can be folded in without changing the model's function.
+def smooth(
+    model: nn.Module,
+    batches: Iterable[Any],
+    forward: Callable[[Any], object] | None = None,
+    *,
+    strength: float = 0.4,
+) -> dict[str, list[str]]:
+    """Move range from outlying activation channels into the weights that read them.
 
-    Attributes:
-        producer: The norm or linear layer whose output channels are divided.
-        consumers: The linear layers that read those channels, and whose weights are multiplied.
-        repeats: How many query heads share each value head, under grouped-query attention.
-        head_dim: The channels in each of those heads.
-        first_row: Where those channels start, in a producer that is several projections fused.
+    The first batch is traced, to find each norm or linear layer whose channels go only to linear
+    layers, routers or experts. A fold is kept only if trying it leaves the model's output on that
+    batch unchanged. So that batch must reach every layer that reads those channels. Every token
+    counts alike in the scales, but for padding that an `attention_mask` marks.
+
+    Args:
+        model: Any model. If it is prepared, it is measured in float and then calibrated again.
+        batches: As in `qat.calibrate`.
+        forward: As in `qat.calibrate`. It must return the model's output.
+        strength: The share of each channel's range that moves, from 0 to 1.
+
+    Returns:
+        The name of each layer whose outputs were divided, with those of the layers that read them.
+
+    Raises:
+        ValueError: The output holds no tensor or is not repeatable, a layer's inputs are not
+            finite, or the model is sharded or offloaded. The weights are then as they were.
+        TypeError: `batches` is one batch, and not an iterable of them.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 16))
+        >>> qat.transforms.smooth(model, [torch.randn(256, 64)])
+        {'0': ['1']}
     """
+    number("strength", strength, 0, 1)
+    data = Batches(model, batches, forward)
+    names = {module: name for name, module in model.named_modules()}
+    layers = quantized_layers(model).values()
+    if any(layer.quantizers.weights_are_precast for layer in layers):
+        raise ValueError("the model holds cast weights, as after qat.load; smooth the float model")
+    # A head stays in float unless it is named, and then has nothing to gain.
+    heads = [x.get_output_embeddings() for x in names if hasattr(x, "get_output_embeddings")]  # type: ignore[operator]
+    idle = [head for head in heads if getattr(head, "spec", None) is None]
 
-    producer: Any
-    consumers: list[Any]
-    repeats: int = 1
-    head_dim: int = 1
-    first_row: int = 0
+    def run() -> object:
+        with seeded(data.device, 0):
+            return data.run(data.each[0])
 
-
-def smooth(model: Any, batches: Sequence[Tensor | Mapping[str, Tensor]], strength: float) -> int:
-    """Smooth each fold that leaves its block's output unchanged. Say and return how many did.
-
-    A batch is token ids, or a mapping with `input_ids` and perhaps an `attention_mask`.
-    """
-    blocks = {block: list(_folds(block)) for block in model.modules() if any(_folds(block))}
-    mappings = [{"input_ids": batch} if isinstance(batch, Tensor) else batch for batch in batches]
-    with evaluating(model):
-        power, calls = _measure(model, blocks, mappings)
-        kept = [
-            _try_fold(block, calls[block], fold, _scales(fold, power[fold.consumers[0]], strength))
-            for block, folds in blocks.items()
-            for fold in folds
-            if fold.consumers[0] in power  # text does not reach a vision tower
-        ]
-    why = "" if kept else ", as the model has no Llama-shaped block"
-    print(f"smoothing: kept {sum(kept)} of {len(kept)} folds{why}", file=sys.stderr)
-    return sum(kept)
-
-
-def _folds(block: nn.Module) -> Iterator[Fold]:
-    """The folds of a Llama-shaped block, which most causal models follow."""
-    attention, mlp = getattr(block, "self_attn", None), getattr(block, "mlp", None)
-    if layers := _linears(attention, "q", "k", "v", "o") or _linears(attention, "qkv", "o"):
-        *readers, o = layers
-        yield from _after_norm(block, "input_layernorm", readers)
-        rows = readers[-1].out_features
-        values = rows if readers[1:] else (rows - o.in_features) // 2
-        head_dim = getattr(attention, "head_dim", 1)
-        yield Fold(readers[-1], [o], o.in_features // values, head_dim, rows - values)
-    if layers := _linears(mlp, "gate", "up", "down") or _linears(mlp, "gate_up", "down"):
-        *readers, down = layers
-        yield from _after_norm(block, "post_attention_layernorm", readers)
-        yield Fold(readers[-1], [down], first_row=readers[-1].out_features - down.in_features)
+    with data.running(), switched(model, enabled=False):
+        folds = [x for x in find_folds(model, run) if not set(x.consumers) <= set(idle)]
+        folds = _proven(folds, run)
+        power = _power(folds, data)
+        if bad := [names[layer] for layer, x in power.items() if not x.isfinite().all()]:
+            raise ValueError(f"cannot smooth {bad[0]}: its inputs hold NaN or Inf")
+        for fold in folds:
+            scales = _scales(fold, power[fold.consumers[0]], strength)
+            for tensor, move in _moves(fold):
+                move(tensor, scales)
+    if layers and folds:
+        calibrate(model, data.each, forward)
+    found: dict[str, list[str]] = {}
+    for fold in folds:
+        found.setdefault(names[fold.producer], []).extend(names[x] for x in fold.consumers)
+    return found
 
 
-def _linears(parent: nn.Module | None, *names: str) -> list[Any]:
-    """These projections, or none unless they are all linear layers."""
-    layers = [getattr(parent, f"{name}_proj", None) for name in names]
-    return layers if all(isinstance(layer, nn.Linear) for layer in layers) else []
+def _power(folds: list[Fold], data: Batches) -> dict[Any, Tensor]:
+    """The mean square of each input channel of each fold's first consumer."""
+    means: dict[Any, list[tuple[Tensor, int]]] = {fold.consumers[0]: [] for fold in folds}
 
-
-def _after_norm(block: nn.Module, name: str, consumers: list[Any]) -> Iterator[Fold]:
-    norm = getattr(block, name, None)
-    if isinstance(getattr(norm, "weight", None), Tensor):
-        yield Fold(norm, consumers)
-
-
-def _measure(
-    model: Any, blocks: dict[Any, list[Fold]], batches: list[Mapping[str, Tensor]]
-) -> tuple[dict[Any, Tensor], dict[Any, Any]]:
-    """Each consumer's mean square by input channel, and the arguments of one call of each block."""
-    power: dict[Any, Tensor] = {}
-    calls: dict[Any, Any] = {}
-    masks = [batch.get("attention_mask", torch.ones_like(batch["input_ids"])) for batch in batches]
-    average = sum(int(mask.sum()) for mask in masks) / len(masks)
-
-    def add_power(consumer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def add(layer: nn.Module, args: Any, kwargs: Any) -> None:
+        x = tensors_in((args, kwargs))[0]
+        squares = as_rows(x)[data.real_rows(x)].float().square()
         # Each token counts alike, or the few with huge activations would set every scale.
-        squares = inputs[0].flatten(0, -2).float().square()
-        squares = squares[real] if len(squares) == len(real) else squares  # some add positions
         shares = squares / squares.mean(1, keepdim=True).clamp(min=1e-30)
-        power[consumer] = power.get(consumer, 0) + shares.mean(0) * (len(shares) / average)
-
-    def keep_call(block: nn.Module, args: Any, kwargs: Any) -> None:
-        calls[block] = args, kwargs
+        means[layer].append((shares.mean(0) if len(shares) else shares.sum(0), len(shares)))
 
     with ExitStack() as hooks:
-        for block, folds in blocks.items():
-            hooks.enter_context(block.register_forward_pre_hook(keep_call, with_kwargs=True))
-            for fold in folds:
-                hooks.enter_context(fold.consumers[0].register_forward_pre_hook(add_power))
-        for batch, mask in zip(batches, masks, strict=True):
-            real = mask.flatten().bool()
-            model(batch["input_ids"], attention_mask=batch.get("attention_mask"), use_cache=False)
-    return power, calls
+        for layer in means:
+            hooks.enter_context(layer.register_forward_pre_hook(add, with_kwargs=True))
+        for batch in data.each if folds else ():
+            data.run(batch)
+    power: dict[Any, Any] = {}
+    for layer, each in means.items():
+        average = max(sum(count for _, count in each), 1) / len(each)
+        power[layer] = sum(mean * (count / average) for mean, count in each)
+    return power
 
 
 def _scales(fold: Fold, power: Tensor, strength: float) -> Tensor:
     """What to divide each of the producer's channels by."""
-    weights = torch.cat([consumer.weight for consumer in fold.consumers]).float().square().mean(0)
+    matrices: list[Any] = [weight_by_inputs(layer) for layer in fold.consumers]
+    # Experts are summed one by one, as their stack may not fit twice.
+    rows = [
+        x if x.dim() == 2 else torch.stack([e.float().norm(dim=0) for e in x]) for x in matrices
+    ]
+    weights = torch.cat(rows).float().square().sum(0) / sum(x[..., 0].numel() for x in matrices)
+    places, counts = fold.reads.cpu(), fold.reads.cpu().bincount()
     power, weights = (
-        x.view(-1, fold.repeats, fold.head_dim).mean(1).flatten() for x in (power, weights)
+        torch.zeros(len(counts)).index_add(0, places, x.cpu()) / counts for x in (power, weights)
     )
     power, weights = (x.clamp(min=1e-6 * float(x.mean()) + 1e-30) for x in (power, weights))
     scales = power ** (strength / 2) / weights ** ((1 - strength) / 2)
-    return scales / scales.log().mean().exp()
+    scales = (scales / scales.log().mean().exp()).to(fold.channels.device)
+    if fold.offset:  # a small gain, stored as its distance from 1, would lose its digits in bf16
+        gains = (fold.producer.weight[fold.channels].float() + 1).abs()
+        scales = scales.minimum((4 * gains).clamp(min=1))
+    return scales
 
 
-def _try_fold(block: nn.Module, call: Any, fold: Fold, scales: Tensor) -> bool:
-    """Names can mislead, as with a norm that adds one to its weight, so the output decides."""
+def _moves(fold: Fold) -> Iterator[tuple[Tensor, Callable[[Tensor, Tensor], object]]]:
+    """Each tensor of a fold, and what changes it in place, given the scales."""
 
-    def output() -> Tensor:
-        result = block(*call[0], **call[1])
-        return result[0] if isinstance(result, tuple) else result
+    def divide(offset: int, x: Tensor, scales: Tensor) -> None:
+        rows = x[fold.channels].to(torch.promote_types(x.dtype, torch.float32)) + offset
+        x[fold.channels] = (rows / scales.view(-1, *[1] * (x.dim() - 1)) - offset).to(x.dtype)
 
-    rows = [parameter[fold.first_row :] for parameter in fold.producer.parameters()]
-    weights = [consumer.weight for consumer in fold.consumers]
-    if any(len(part) != len(scales) for part in rows):
-        return False
+    for x, offset in zip(parameters_by_outputs(fold.producer), (fold.offset, 0), strict=False):
+        yield x, partial(divide, offset)
+    for layer in fold.consumers:
+        weight: Any = weight_by_inputs(layer)
+        yield weight, lambda x, scales: x.mul_(scales[fold.reads].to(x.device))
 
-    def move(by: Tensor) -> None:
-        for part in rows:
-            part.div_(by.view(-1, *[1] * (part.dim() - 1)))
-        for weight in weights:
-            weight.mul_(by.view(-1, 1, fold.head_dim).expand(-1, fold.repeats, -1).flatten())
 
-    before, saved = output(), [part.clone() for part in (*rows, *weights)]
-    # Powers of two change no rounding, so the trial holds under TF32 as it does in fp32.
-    exponents = scales.log2()
-    move((exponents.sign() * exponents.abs().ceil()).exp2())
-    holds = bool(((output() - before).norm(dim=-1) <= 1e-4 * before.norm(dim=-1)).all())
-    for part, values in zip((*rows, *weights), saved, strict=True):
-        part.copy_(values)
-    if holds:
-        move(scales)
-    return holds
+def _proven(folds: list[Fold], run: Callable[[], object]) -> list[Fold]:
+    """The folds that leave the output unchanged. All are tried at once, and halved if they fail."""
+
+    def outputs() -> list[Tensor]:
+        found = [x for x in tensors_in(run()) if x.is_floating_point()]
+        if not found:
+            raise ValueError("smoothing compares outputs, so forward must return the model's")
+        return [x.nan_to_num(0, 0, 0) for x in found]
+
+    def distance() -> float:
+        pairs = zip(outputs(), expected, strict=True)
+        return max(
+            float((x - y).float().norm() / y.float().norm().clamp(min=1e-30))
+            if x.shape == y.shape
+            else 1
+            for x, y in pairs
+        )
+
+    def holding(tried: list[Fold]) -> list[Fold]:
+        with _on_trial(tried):
+            if not tried or distance() <= tolerance:
+                return tried
+        half = len(tried) // 2
+        return holding(tried[:half]) + holding(tried[half:]) if half else []
+
+    with ExitStack() as stack:
+        # 1 + w would be rounded otherwise than a power of two times it.
+        for weight in (fold.producer.weight for fold in folds if fold.offset):
+            stack.callback(weight.copy_, weight.clone())
+            weight.zero_()
+        expected = outputs()
+        if (noise := distance()) > 1e-2:
+            raise ValueError("smoothing compares outputs, and two runs on one batch differ")
+        # Sums may be taken in any order on a GPU, and halving loses fp16's smallest values.
+        is_fp16 = any(
+            x.dtype == torch.float16 for x in (*expected, *(f.producer.weight for f in folds))
+        )
+        tolerance = max(4 * noise, 1e-2 if is_fp16 else 1e-5)
+        return holding(folds)
+
+
+@contextmanager
+def _on_trial(folds: list[Fold]) -> Iterator[None]:
+    """Fold in powers of two within the block. They change no rounding, in bf16 or under TF32."""
+    generator = torch.Generator().manual_seed(0)
+    with ExitStack() as stack:
+        for fold in folds:
+            signs = torch.randint(2, fold.channels.shape, generator=generator, device="cpu") * 2 - 1
+            scales = signs.float().exp2().to(fold.channels.device)
+            for tensor, move in _moves(fold):
+                # A copy is kept only where moving back is not exact, so the model is not held twice.
+                before = tensor.clone()
+                move(tensor, scales)
+                move(back := tensor.clone(), 1 / scales)
+                is_exact = torch.equal(back, before)
+                stack.callback(
+                    *((move, tensor, 1 / scales) if is_exact else (tensor.copy_, before))
+                )
+        yield

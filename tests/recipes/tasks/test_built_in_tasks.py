@@ -12,7 +12,6 @@ from torch.testing import assert_close
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import qat
-from qat.transforms.smoothing import smooth
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 from qat_recipes.run.module import Score, TaskModule
@@ -20,7 +19,7 @@ from qat_recipes.run.recovery import summarise
 from qat_recipes.tasks.language import divergence
 from qat_recipes.tasks.registry import task_for
 from qat_recipes.tasks.schedules import share_of_peak
-from support.models import family, llama, tokens
+from support.models import family, llama
 
 
 def distillation(inputs, teacher, **settings):
@@ -53,26 +52,6 @@ def test_distillation_is_the_divergence_of_the_models_own_logits(name, inputs, m
     )
     assert max(sizes) == 5
     assert not any("teacher" in key for key in TaskModule(task, student).state_dict())
-
-
-@pytest.mark.parametrize(("name", "folds"), [("llama", 8), ("gemma2", 4), ("gpt2", 0)])
-def test_smoothing_keeps_the_function_and_skips_a_fold_that_would_not(name, folds):
-    model, batch = family(name)
-    expected = model.eval()(**batch).logits
-    assert smooth(model, [batch["input_ids"]], 0.5) == folds
-    assert_close(model(**batch).logits, expected)
-
-
-def test_smoothing_takes_the_harm_out_of_an_outlier_channel():
-    model, batch = llama().eval(), tokens(64)
-    for block in model.model.layers:
-        block.post_attention_layernorm.weight.data[3] = 100
-        for reader in (block.mlp.gate_proj, block.mlp.up_proj):
-            reader.weight.data[:, 3] /= 100
-    exact = model(**batch).logits
-    before = (qat.prepare(model, "mxfp4")(**batch).logits - exact).norm()
-    smooth(qat.restore(model), [batch["input_ids"]], 0.5)
-    assert (qat.prepare(model, "mxfp4")(**batch).logits - exact).norm() < 0.7 * before
 
 
 def test_matching_hidden_states_adds_each_blocks_relative_error(inputs):

@@ -1,5 +1,6 @@
 """The tasks that train a causal language model on its next-token loss."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import Any
 
 import torch
 import transformers
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 from torch.nn import functional
 
 from qat.model import towers
-from qat.transforms.smoothing import smooth
+from qat.transforms import smooth
 from qat.utils import integer, number
 from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
 from qat_recipes.tasks.fingerprints import file_stamps
@@ -175,7 +177,9 @@ class Finetune(LanguageTask):
         spec, rules = self.settings.quantization()
         casts_inputs = any(s is not None and s.input is not None for s in (spec, *rules.values()))
         if casts_inputs and self.settings.smoothing:
-            smooth(model.to(device), batches(), self.settings.smoothing)
+            inputs = map(model_inputs, batches())
+            folds = smooth(model.to(device), inputs, strength=self.settings.smoothing)
+            rank_zero_only(print)(f"smoothing: kept {len(folds)} folds", file=sys.stderr)
 
 
 class Pretrain(LanguageTask):
