@@ -76,10 +76,7 @@ def rounded(weight: QuantizedWeight, moments: Moments) -> Rounded:
 
 def _tensor_amax(weight: QuantizedWeight, start: Tensor) -> tuple[Tensor | None, Tensor]:
     """The amax of any tensor-level scale, and zeros but for the element that it comes from."""
-    quantizer, pins = (
-        weight.quantizer,
-        torch.zeros_like(start, memory_format=torch.contiguous_format),
-    )
+    quantizer, pins = weight.quantizer, start.new_zeros(start.shape)
     if not quantizer.cast.has_tensor_scale:
         return None, pins
     x = quantizer.operand(weight.matrix, -1)

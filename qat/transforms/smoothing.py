@@ -113,15 +113,11 @@ def _power(folds: list[Fold], data: Batches) -> dict[Any, Tensor]:
 def _scales(fold: Fold, power: Tensor, strength: float) -> Tensor:
     """What to divide each of the producer's channels by."""
     matrices: list[Any] = [weight_by_inputs(layer) for layer in fold.consumers]
-    # Experts are summed one by one, as their stack may not fit twice.
-    rows = [
-        x if x.dim() == 2 else torch.stack([e.float().norm(dim=0) for e in x]) for x in matrices
-    ]
+    # Experts are reduced first, as their stack may not fit twice.
+    rows = [x if x.dim() == 2 else x.norm(dim=1) for x in matrices]
     weights = torch.cat(rows).float().square().sum(0) / sum(x[..., 0].numel() for x in matrices)
-    places, counts = fold.reads.cpu(), fold.reads.cpu().bincount()
-    power, weights = (
-        torch.zeros(len(counts)).index_add(0, places, x.cpu()) / counts for x in (power, weights)
-    )
+    places = fold.reads.cpu()  # where sums repeat
+    power, weights = (places.bincount(x.cpu()) / places.bincount() for x in (power, weights))
     power, weights = (x.clamp(min=1e-6 * float(x.mean()) + 1e-30) for x in (power, weights))
     scales = power ** (strength / 2) / weights ** ((1 - strength) / 2)
     scales = (scales / scales.log().mean().exp()).to(fold.channels.device)
@@ -155,13 +151,7 @@ def _proven(folds: list[Fold], run: Callable[[], object]) -> list[Fold]:
         return [x.nan_to_num(0, 0, 0) for x in found]
 
     def distance() -> float:
-        pairs = zip(outputs(), expected, strict=True)
-        return max(
-            float((x - y).float().norm() / y.float().norm().clamp(min=1e-30))
-            if x.shape == y.shape
-            else 1
-            for x, y in pairs
-        )
+        return max(map(_distance, outputs(), expected))
 
     def holding(tried: list[Fold]) -> list[Fold]:
         with _on_trial(tried):
@@ -179,11 +169,15 @@ def _proven(folds: list[Fold], run: Callable[[], object]) -> list[Fold]:
         if (noise := distance()) > 1e-2:
             raise ValueError("smoothing compares outputs, and two runs on one batch differ")
         # Sums may be taken in any order on a GPU, and halving loses fp16's smallest values.
-        is_fp16 = any(
-            x.dtype == torch.float16 for x in (*expected, *(f.producer.weight for f in folds))
-        )
-        tolerance = max(4 * noise, 1e-2 if is_fp16 else 1e-5)
+        dtypes = {x.dtype for x in (*expected, *(fold.producer.weight for fold in folds))}
+        tolerance = max(4 * noise, 1e-2 if torch.float16 in dtypes else 1e-5)
         return holding(folds)
+
+
+def _distance(x: Tensor, expected: Tensor) -> float:
+    if x.shape != expected.shape:
+        return 1.0
+    return float((x - expected).float().norm() / expected.float().norm().clamp(min=1e-30))
 
 
 @contextmanager
@@ -195,12 +189,12 @@ def _on_trial(folds: list[Fold]) -> Iterator[None]:
             signs = torch.randint(2, fold.channels.shape, generator=generator, device="cpu") * 2 - 1
             scales = signs.float().exp2().to(fold.channels.device)
             for tensor, move in _moves(fold):
-                # A copy is kept only where moving back is not exact, so the model is not held twice.
+                # A copy is kept only where moving back is not exact, to save memory.
                 before = tensor.clone()
                 move(tensor, scales)
                 move(back := tensor.clone(), 1 / scales)
-                is_exact = torch.equal(back, before)
-                stack.callback(
-                    *((move, tensor, 1 / scales) if is_exact else (tensor.copy_, before))
-                )
+                if torch.equal(back, before):
+                    stack.callback(move, tensor, 1 / scales)
+                else:
+                    stack.callback(tensor.copy_, before)
         yield

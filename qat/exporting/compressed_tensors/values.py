@@ -41,9 +41,8 @@ class Values(NamedTuple):
 def _meta_weights(model: Any) -> Iterator[tuple[str, WeightPart, Packed]]:
     @cache
     def packed(shape: torch.Size, cast: Cast) -> Packed:
-        return pack(
-            torch.empty(shape, dtype=torch.float32, device="meta"), cast.replace(hadamard=None)
-        )
+        matrix = torch.empty(shape, dtype=torch.float32, device="meta")
+        return pack(matrix, cast.replace(hadamard=None))
 
     for name, layer in quantized_layers(model).items():
         for part in layer.weight_parts() if layer.quantizing else ():

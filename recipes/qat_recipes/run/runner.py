@@ -20,7 +20,7 @@ from qat.model import evaluating
 from qat.rules import Rules
 from qat.utils import seeded
 from qat_recipes.run import precision
-from qat_recipes.run.checkpoints import newest_checkpoint, safeguards
+from qat_recipes.run.checkpoints import AtomicCheckpointIO, newest_checkpoint, safeguards
 from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
@@ -159,6 +159,9 @@ class Runner:
     ) -> None:
         """Train the module, from the newest checkpoint in `folder` if there is one."""
         settings, callbacks = self.settings, list[Callback]()
+        if not settings.trains:
+            self._solve(module, folder)
+            return
         if quantized:
             self._before_qat(module.model)
             spec, rules = settings.quantization()
@@ -185,6 +188,18 @@ class Runner:
             trainer.fit(module, TaskData(self.task), ckpt_path=resumed, weights_only=True)
         if isinstance(module.model, FSDPModule) and isinstance(self._scoring, HalfPrecision):
             module.model = self._gathered(module.model, quantized)
+
+    def _solve(self, module: TaskModule, folder: Path | None) -> None:
+        if self.processes > 1:
+            raise ValueError(f"the recipe {self.settings.recipe} runs on one device")
+        self._before_qat(module.model)
+        self.cast_directly(module)
+        with seeded(self.device, self.settings.seed):
+            self.task.solve(module.to(self.device).model, self.calibration_batches())
+        if folder is not None:
+            folder.mkdir(exist_ok=True)
+            state = {"state_dict": module.state_dict()}
+            AtomicCheckpointIO().save_checkpoint(state, folder / f"step-{self.settings.steps}.ckpt")
 
     def _gathered(self, sharded: nn.Module, quantized: bool) -> nn.Module:
         """A whole copy, since FSDP2 cannot change the dtype of a model that has run."""

@@ -147,6 +147,15 @@ class Task(ABC):
         """
         return None
 
+    def solve(self, model: Any, batches: list) -> None:
+        """Change the weights with no training, as GPTQ does, if the settings' `trains` is False.
+
+        Args:
+            model: The prepared and calibrated model, on its device.
+            batches: The calibration batches, on that device.
+        """
+        raise ValueError(f"{type(self).__name__} takes no steps, so it must define solve")
+
     def on_fit_start(self, device: torch.device) -> None:
         """Load onto `device` what only training needs, such as a teacher."""
         return None

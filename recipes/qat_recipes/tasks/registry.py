@@ -13,6 +13,7 @@ from qat_recipes.tasks.settings import Settings
 BUILT_IN = {
     "finetune": "qat_recipes.tasks.language.task:Finetune",
     "distill": "qat_recipes.tasks.language.distill:Distill",
+    "gptq": "qat_recipes.tasks.language.gptq:Gptq",
     "lora": "qat_recipes.tasks.language.lora:Lora",
     "pretrain": "qat_recipes.tasks.language.task:Pretrain",
     "image": "qat_recipes.tasks.image:ImageClassification",

@@ -26,11 +26,12 @@ class Settings:
     Each field is a flag of the command, with its help taken from the docstring. A subclass can
     extend three tuples of field names: `training_only`, which change no score of a model that is
     not trained, and can be axes of a study; `qat_only`, which do nothing in float training; and
-    `paths`, which may name a local file or folder.
+    `paths`, which may name a local file or folder. With `trains = False`, the task's `solve` takes
+    the place of training.
 
     Attributes:
-        recipe: The task: finetune, distill, lora, pretrain, image, recommender, or a class of
-            your own as package.module:Class.
+        recipe: The task: finetune, distill, gptq, lora, pretrain, image, recommender, or a class
+            of your own as package.module:Class.
         model: A Hugging Face model's name or folder; for images, a timm model or cnn.
         train: The training data. Text or records, as a file, a folder, a glob or a data set's
             name; a folder of images; or a CSV of ratings.
@@ -75,6 +76,7 @@ class Settings:
     )
     qat_only: ClassVar[tuple[str, ...]] = ("start_step",)
     paths: ClassVar[tuple[str, ...]] = ("model", "train", "eval")
+    trains: ClassVar[bool] = True
 
     recipe: str = "finetune"
     model: str | None = None
@@ -106,7 +108,8 @@ class Settings:
     runtime: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_size", "calibration_batches"):
+        integer("steps", self.steps, int(self.trains))
+        for name in ("batch_size", "calibration_batches"):
             integer(name, getattr(self, name), 1)
         for name in ("eval_batches", "checkpoint_every", "diagnostics"):
             if getattr(self, name) is not None:
@@ -115,7 +118,7 @@ class Settings:
             integer("loader_workers", self.loader_workers, 0, 256)
         integer("seed", self.seed, 0, 2**32 - 1)
         integer("pretrain_steps", self.pretrain_steps, 0)
-        integer("start_step", self.start_step, 0, self.steps - 1)
+        integer("start_step", self.start_step, 0, max(self.steps - 1, 0))
         for name in ("learning_rate", "pretrain_learning_rate", "weight_decay"):
             number(name, getattr(self, name), 0)
         number("warmup", self.warmup, 0, 1)

@@ -56,9 +56,8 @@ def assert_kept(model, chosen, rtol=0.0):
     weights = list(qat.quantized_weights(model))
     assert len(weights) == len(chosen)
     for x in weights:
-        assert_close(
-            x.pack().unpack(), chosen[x.layer, x.part.product, x.part.expert], rtol=rtol, atol=0
-        )
+        values = chosen[x.layer, x.part.product, x.part.expert]
+        assert_close(x.pack().unpack(), values, rtol=rtol, atol=0)
 
 
 def correlated(*shape):

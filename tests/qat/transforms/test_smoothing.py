@@ -63,9 +63,8 @@ def test_folds_are_found_in_any_family_and_keep_its_function(name):
     expected, before = model(**batch).logits, copy.deepcopy(model.state_dict())
     folds = smooth(model, [batch])
     assert_close(model(**batch).logits, expected, atol=1e-4, rtol=1e-4)
-    changed = {
-        key.rpartition(".")[0] for key, x in model.state_dict().items() if not x.equal(before[key])
-    }
+    state = model.state_dict()
+    changed = {key.rpartition(".")[0] for key in state if not state[key].equal(before[key])}
     assert changed == {*folds, *(layer for each in folds.values() for layer in each)}
     first = {
         layer.split(".")[-1]: " ".join(x.split(".")[-1] for x in readers)

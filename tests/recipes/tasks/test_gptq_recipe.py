@@ -1,0 +1,31 @@
+"""`--recipe gptq`."""
+
+import pytest
+import torch
+
+import qat
+from qat_recipes.cli import main
+from qat_recipes.run.config import resolve
+
+GPTQ = {"recipe": "gptq", "steps": None, "learning_rate": None, "calibration_batches": 4}
+
+
+@pytest.mark.parametrize("spec", ["mxfp4", "nvfp4"])
+def test_a_run_is_exported_with_the_codes_that_it_scored(command, tmp_path, spec, capsys):
+    result = command("train", **GPTQ, spec=spec)
+    assert "GPTQ" in capsys.readouterr().out
+    assert result["loss"]["qat"] != result["loss"]["direct_cast"]
+    state = torch.load(tmp_path / "run/checkpoints/step-0.ckpt")["state_dict"]
+    main(["export", "--run", str(tmp_path / "run"), "--out", str(tmp_path / "export")])
+    exported = qat.exporting.dequantize(tmp_path / "export").state_dict()
+    weights = [key for key in exported if key.endswith("_proj.weight")]
+    assert len(weights) == 14
+    for key in weights:  # which the cast would move, had GPTQ not put them on its grid
+        torch.testing.assert_close(exported[key], state[f"model.{key}"], rtol=1e-6, atol=0)
+    assert command("train", **GPTQ, spec=spec) == result
+
+
+@pytest.mark.parametrize("setting", [{"steps": 5}, {"learning_rate": 0.1}, {"control": True}])
+def test_the_settings_of_training_are_refused(setting):
+    with pytest.raises(ValueError, match="no effect in the recipe gptq"):
+        resolve({"recipe": "gptq"} | setting)
