@@ -1,6 +1,7 @@
 """ONNX exports, as onnxruntime runs them at its default level of optimization."""
 
 import copy
+import math
 import sys
 
 import numpy as np
@@ -244,6 +245,48 @@ def test_an_axis_on_which_the_model_branches_is_fixed(tmp_path):
         assert exported(model, tmp_path, torch.randn(1, 8)).get_inputs()[0].shape == [1, 8]
 
 
+def test_an_axis_under_an_adaptive_pool_is_fixed(tmp_path):
+    # The traced window of two also gives four values at 18 and 19, but not the right ones.
+    pools = nn.MaxPool2d((1, 2)), nn.AdaptiveAvgPool2d((1, 4))
+    model = qat.prepare(nn.Sequential(*pools, nn.Flatten(), nn.Linear(4, 2)), "fp8_row")
+    session = exported(model, tmp_path, torch.randn(2, 1, 1, 16))
+    assert session.get_inputs()[0].shape[::3] == ["batch", 16]
+
+
+def test_sizes_that_torch_cannot_translate_as_dynamic_are_fixed(tmp_path):
+    def to_twice_the_length(layer, x):
+        return layer(x[..., ::2], output_size=x.shape[-1:])
+
+    model = qat.prepare(Defined(nn.ConvTranspose1d(4, 4, 3, 2, 1), to_twice_the_length), "fp8_row")
+    session, x = exported(model, tmp_path, torch.randn(1, 4, 8)), torch.randn(3, 4, 8)
+    assert session.get_inputs()[0].shape == ["batch", 4, 8]
+    assert_agree(run(session, x)[0], model(x))
+
+
+def test_an_output_that_is_an_input_or_another_output_has_its_own_name(tmp_path):
+    def with_features(layer, x):
+        return {"pooled": (y := layer(x)), "embedding": y, "features": x}
+
+    model, x = qat.prepare(Defined(nn.Linear(8, 8), with_features), "fp8_row"), torch.randn(2, 8)
+    session = exported(model, tmp_path, x)
+    names = [y.name for y in session.get_outputs()]
+    assert_agree(dict(zip(names, run(session, x), strict=True)), model(x))
+
+
+def test_sizes_whose_formulas_grow_at_each_layer_are_fixed(tmp_path):
+    def padded_as_in_tensorflow(layers, x):
+        for layer in layers:
+            size = x.shape[-1]
+            x = layer(nn.functional.pad(x, (0, max(math.ceil(size / 2) * 2 + 1 - size, 0))))
+        return x
+
+    layers = nn.ModuleList(nn.Conv1d(2, 2, 3, 2) for _ in range(4))
+    model = qat.prepare(Defined(layers, padded_as_in_tensorflow), "int8_weights")
+    session, x = exported(model, tmp_path, torch.randn(1, 2, 64)), torch.randn(3, 2, 64)
+    assert session.get_inputs()[0].shape == ["batch", 2, 64]
+    assert_agree(run(session, x)[0], model(x))
+
+
 def test_a_users_layer(tmp_path):
     class Halved(QuantLayer, nn.Linear):
         def forward(self, x):
@@ -320,6 +363,7 @@ def test_bad_input(tmp_path, monkeypatch):
     for inputs, error, message in (
         (None, ValueError, "needs example_inputs"),
         (x.numpy(), TypeError, "got ndarray"),
+        ((x, x.numpy()), TypeError, "holds a NumPy array"),
         ((3,), ValueError, "must hold tensors"),
         (x[:, :5], ValueError, "expected 32 input features"),
     ):
