@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qat.exporting import rotation
 from qat.model.families import DECODED_METHODS
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
@@ -50,6 +51,7 @@ class Decoder:
             self.groups = {name: self._group(name) for name in names}
             self.decoded = {f"{name}.weight": name for name in names}
             spent = set(filter(_DESCRIPTIONS.search, keys))
+            spent |= {f"{name}.{rotation.LEAF}" for name in names}
         self.keys = list(dict.fromkeys([*self.decoded, *(k for k in keys if k not in spent)]))
 
     def tensor(self, key: str, on_meta: bool = False) -> Tensor:
@@ -107,7 +109,8 @@ class Decoder:
         scales = _scale_values(self.part(name, *_SCALES))
         if arguments["strategy"] == "tensor_group":
             scales = scales / self._read(f"{name}.weight_global_scale").float()
-        return values * spread(scales)
+        values, signs = values * spread(scales), self.part(name, rotation.LEAF)
+        return values if signs is None else rotation.undone(values, signs)
 
     def _group(self, name: str) -> dict[str, Any]:
         if self.config["quant_method"] == "fp8":
@@ -136,8 +139,9 @@ def check_method(config: dict[str, Any]) -> None:
     if (method := config.get("quant_method")) not in DECODED_METHODS:
         known = ", ".join(DECODED_METHODS)
         raise ValueError(f"its quant_method is {method!r}, and qat decodes {known}")
-    if (config.get("transform_config") or {}).get("config_groups"):
-        raise ValueError("its weights are rotated (transform_config), which qat cannot undo")
+    transforms = config.get("transform_config") or {}
+    if transforms.get("config_groups") and not rotation.is_ours(transforms):
+        raise ValueError("its weights are rotated (transform_config) in a way that qat cannot undo")
     if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ValueError(f"its weights are stored as {sparse}, which qat cannot decode")
 

@@ -146,9 +146,9 @@ class _Tracer(TorchFunctionMode):
     def enter(self, layer: Any, args: Any, kwargs: Any) -> None:
         """Note which channels a layer reads."""
         self._is_in_layer = True
-        x, *others = tensors_in((args, kwargs)) or [None]
+        x, *others = tensors_in((args, kwargs)) or [torch.empty(0)]
         weight, reads = weight_by_inputs(layer), ()
-        if weight is not None and self._tagged(x) and x.shape[-1:] == weight.shape[-1:]:  # type: ignore[union-attr]
+        if weight is not None and self._tagged(x) and x.shape[-1:] == weight.shape[-1:]:
             rows = self._tags[x].reshape(-1, weight.shape[-1])
             reads = tuple(rows[0].tolist()) if len(rows) and (rows == rows[0]).all() else ()
         self._reads[layer].add(reads)

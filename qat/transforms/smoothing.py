@@ -62,7 +62,7 @@ def smooth(
     if any(layer.quantizers.weights_are_precast for layer in layers):
         raise ValueError("the model holds cast weights, as after qat.load; smooth the float model")
     # A head stays in float unless it is named, and then has nothing to gain.
-    heads = [x.get_output_embeddings() for x in names if hasattr(x, "get_output_embeddings")]  # type: ignore[operator]
+    heads = [x.get_output_embeddings() for x in names if hasattr(x, "get_output_embeddings")]
     idle = [head for head in heads if getattr(head, "spec", None) is None]
 
     def run() -> object:

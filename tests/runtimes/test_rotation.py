@@ -88,3 +88,14 @@ def test_transformers_would_load_another_model_and_so_is_refused(tmp_path):
     with torch.no_grad():
         own, other = (x(**subject.batch).logits[0].float() for x in (model, loaded))
     assert distance(other, own) > 1
+
+
+@pytest.mark.parametrize("rule", ["even", "floor"])
+def test_our_own_loader_gives_the_trained_model_back(rule, tmp_path):
+    subject = Subject("llama", tmp_path, None)
+    setup = Setup(qat.Spec.preset("mxfp4_rotated", scale_rounding=rule), {"*.0.mlp": "mxfp8"})
+    model = subject.train(setup.for_runtime("vllm")).float()
+    folder = qat.export(model, tmp_path / "export", runtime="vllm")
+    loaded = qat.prepare(qat.exporting.dequantize(folder, frozen=True))
+    with torch.no_grad():
+        assert torch.equal(loaded(**subject.batch).logits, model(**subject.batch).logits)

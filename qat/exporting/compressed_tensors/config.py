@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qat.exporting.compressed_tensors import rotation
+from qat.exporting import rotation
 from qat.exporting.compressed_tensors.plan import Plan
 from qat.exporting.compressed_tensors.schemes import Scheme
 from qat.exporting.runtimes import VLLM_OWN_NAMES, VLLM_SPELLINGS

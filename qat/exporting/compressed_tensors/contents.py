@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qat.exporting import runtimes
-from qat.exporting.compressed_tensors import gpt_oss, rotation, tensors
+from qat.exporting import rotation, runtimes
+from qat.exporting.compressed_tensors import gpt_oss, tensors
 from qat.exporting.compressed_tensors.checkpoint import Checkpoint
 from qat.exporting.compressed_tensors.config import quantization_config
 from qat.exporting.compressed_tensors.floats import with_floats

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from qat.exporting.compressed_tensors import rotation
+from qat.exporting import rotation
 from qat.exporting.state import meta_copy
 from qat.layers.huggingface.experts import ExpertsLayer
 from qat.layers.linear import LinearLayer

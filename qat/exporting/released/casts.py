@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat.exporting import rotation
 from qat.exporting.compressed_tensors.checkpoint import Checkpoint
 from qat.exporting.compressed_tensors.plan import expert_names
 from qat.exporting.decoding import Decoder
@@ -20,6 +21,7 @@ from qat_kernels import Cast
 
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
 _SCALE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_ROTATED = Spec.preset("mxfp4_rotated").weight
 _BLOCK = re.compile(r".*?\.\d+\.")
 
 
@@ -45,6 +47,10 @@ def record_of(
         if len(each := {_spec(decoder, layer) for layer in stored}) > 1:
             raise ValueError(f"the experts in {name} have different schemes")
         specs[name] = spec = trained.get(name) or trained.get(stored[0]) or each.pop()
+        if decoder.part(stored[0], rotation.LEAF) is not None:
+            # It is rotated and cast again, and this scale rule gives any MXFP4 values back.
+            inputs = spec.input and spec.input.replace(hadamard=rotation.SIZE)
+            specs[name] = spec = Spec(inputs, _ROTATED)
         found |= set(stored)
         for role in (role for role, cast in spec.casts.items() if cast.stores_amax):
             for product, names in products.items():
@@ -62,7 +68,8 @@ def record_of(
             amax[f"{name}.{KV_CACHE}.{x}_input_amax"] = scale * _E4M3_MAX
     prefix = name_prefix(model) and f"{name_prefix(model)}."
     specs = {prefix + name: spec for name, spec in specs.items()}
-    return Record(specs, {prefix + name: x for name, x in amax.items()}, frozenset(specs))
+    precast = frozenset(name for name, spec in specs.items() if spec.weight != _ROTATED)
+    return Record(specs, {prefix + name: x for name, x in amax.items()}, precast)
 
 
 def holds_experts(module: nn.Module) -> bool:

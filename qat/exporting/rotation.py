@@ -1,4 +1,4 @@
-"""The rotation of a layer's inputs, which vLLM applies from a matrix in the files."""
+"""A rotation in compressed-tensors, which vLLM applies from a matrix in the files."""
 
 from typing import Any
 
@@ -28,3 +28,16 @@ def transform_config(targets: list[str]) -> dict[str, Any]:
     # For the type "hadamard", vLLM would use Sylvester's matrix, and not the stored one.
     group = {"type": "random-hadamard", "head_dim": SIZE, "apply": apply}
     return {"config_groups": {_GROUP: group}}
+
+
+def is_ours(config: dict[str, Any]) -> bool:
+    """Whether `transform_config` gives this config for some layers."""
+    apply = config["config_groups"].get(_GROUP, {}).get("apply") or [{}]
+    return config == transform_config(apply[0].get("targets"))
+
+
+def undone(weight: Tensor, stored: Tensor) -> Tensor:
+    """The float model's weight, from a layer's decoded one and its `stored` matrix."""
+    if not torch.equal(stored, matrix(stored.device)):
+        raise ValueError("its rotation is not that of mxfp4_rotated")
+    return rotate(weight, SIZE, inverse=True)
