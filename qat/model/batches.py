@@ -2,7 +2,7 @@
 
 import copy
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -27,3 +27,18 @@ def call(model: nn.Module, batch: Any, **options: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**{**batch, **options})
     return model(*batch, **options) if isinstance(batch, tuple | list) else model(batch, **options)
+
+
+def check_batches(batches: object) -> None:
+    """Raise TypeError for one batch, where an iterable of them is wanted."""
+    if isinstance(batches, Tensor | Mapping):
+        raise TypeError(
+            f"batches must be an iterable of batches, as in [batch]; got a {type(batches).__name__}"
+        )
+
+
+def run_batch(
+    model: nn.Module, batch: Any, forward: Callable[[Any], object] | None, device: torch.device
+) -> object:
+    """The output for one batch, which is passed as `qat.calibrate` says."""
+    return (forward or partial(call, model))(on_device(batch, device))

@@ -1,13 +1,12 @@
 """Filling each stored amax from data, without training."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
 from qat.layers.base import QuantLayer, quantized_layers
-from qat.model.batches import call, on_device
+from qat.model.batches import check_batches, run_batch
 from qat.model.modes import evaluating, switched
 from qat.model.padding import PaddingHider
 from qat.spec import FORWARD_ROLES
@@ -42,10 +41,7 @@ def calibrate(
         >>> qat.calibrate(layer, [torch.full((2, 64), 3.0), torch.ones(2, 64)]).input_amax
         tensor(3.)
     """
-    if isinstance(batches, Tensor | Mapping):
-        raise TypeError(
-            f"batches must be an iterable of batches, as in [batch]; got a {type(batches).__name__}"
-        )
+    check_batches(batches)
     layers = quantized_layers(model).values()
     if not layers:
         raise ValueError("the model has no quantized layer; call qat.prepare before qat.calibrate")
@@ -64,7 +60,7 @@ def calibrate(
         ):
             for batch in batches:
                 padding.start(batch)
-                (forward or partial(call, model))(on_device(batch, buffers[0].device))
+                run_batch(model, batch, forward, buffers[0].device)
         if not any(buffer.any() for buffer in buffers):
             raise ValueError(
                 "no batch reached a layer with finite, non-zero values; is batches empty?"

@@ -1,5 +1,6 @@
 """The tasks that train a causal language model on its next-token loss."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,11 +8,13 @@ from typing import Any, ClassVar
 
 import torch
 import transformers
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 from torch.nn import functional
 
 from qat.distillation import Distiller, generate_text
 from qat.model import towers
+from qat.transforms import smooth
 from qat.utils import integer, number
 from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
 from qat_recipes.tasks.fingerprints import file_stamps
@@ -20,7 +23,6 @@ from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.files import files_of
 from qat_recipes.tasks.language.generated import GeneratedRow
 from qat_recipes.tasks.language.inputs import model_inputs, step_inputs
-from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.language.sources import Source
 from qat_recipes.tasks.language.windows import IGNORED, Windows, batch_of
 from qat_recipes.tasks.settings import Settings
@@ -286,7 +288,9 @@ class Finetune(PretrainedTask):
         spec, rules = self.settings.quantization()
         casts_inputs = any(s is not None and s.input is not None for s in (spec, *rules.values()))
         if casts_inputs and self.settings.smoothing:
-            smooth(model.to(device), batches(), self.settings.smoothing)
+            inputs = map(model_inputs, batches())
+            folds = smooth(model.to(device), inputs, strength=self.settings.smoothing)
+            rank_zero_only(print)(f"smoothing: kept {len(folds)} folds", file=sys.stderr)
 
 
 class Pretrain(LanguageTask):
