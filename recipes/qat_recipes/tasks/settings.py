@@ -34,7 +34,7 @@ class Settings:
             of your own as package.module:Class.
         model: A Hugging Face model's name or folder; for images, a timm model or cnn.
         train: The training data. Text or records, as a file, a folder, a glob or a data set's
-            name; a folder of images; or a CSV of ratings. Without it, distill writes its own.
+            name; a folder of images; or a CSV of ratings. distill and gptq need none.
         eval: The held-out data, in the same forms.
         spec: A preset's name, a YAML or JSON file, or a mapping.
         rules: Patterns over layer names, each with a spec or null: a file or a mapping.

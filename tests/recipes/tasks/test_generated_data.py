@@ -64,6 +64,11 @@ def test_a_run_writes_what_it_lacks_and_no_more(command, written, tmp_path):
     assert len(written) == 2
 
 
+def test_gptq_writes_its_calibration_batches(command, written):
+    command("train", **NO_DATA | {"recipe": "gptq", "steps": None}, learning_rate=None)
+    assert written == [(0, 4)]
+
+
 def test_rows_are_mixed_by_their_share_and_more_text_moves_none(inputs, tmp_path):
     def rows(steps):
         runner = runner_of(inputs, recipe="distill", generated_share=0.25, steps=steps)

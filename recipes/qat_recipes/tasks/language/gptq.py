@@ -15,6 +15,7 @@ class GptqSettings(FinetuneSettings):
     """The settings of `Gptq`. Those of the optimizer must keep their defaults."""
 
     trains = False
+    learns_task = False
 
     steps: int = 0
 
