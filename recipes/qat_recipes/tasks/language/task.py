@@ -1,17 +1,20 @@
 """The tasks that train a causal language model on its next-token loss."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 from torch.nn import functional
 
 from qat.distillation import Distiller, generate_text
 from qat.model import towers
+from qat.transforms import smooth
 from qat.utils import integer, number
 from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
 from qat_recipes.tasks.fingerprints import file_stamps
@@ -21,7 +24,6 @@ from qat_recipes.tasks.language.files import files_of
 from qat_recipes.tasks.language.generated import GeneratedRow
 from qat_recipes.tasks.language.greedy import greedy_generations
 from qat_recipes.tasks.language.inputs import model_inputs, step_inputs
-from qat_recipes.tasks.language.smoothing import smooth
 from qat_recipes.tasks.language.sources import Source
 from qat_recipes.tasks.language.windows import IGNORED, Windows, batch_of
 from qat_recipes.tasks.settings import Settings
@@ -70,6 +72,8 @@ class PretrainedSettings(LanguageSettings):
     """
 
     training_only = (*Settings.training_only, "distill_weight", "generated_share", "chat_share")
+    # Whether it trains on the labels of --train, and so needs some.
+    learns_task: ClassVar[bool] = True
 
     distill_weight: float = field(default=0.0, kw_only=True)
     generated_share: float | None = field(default=None, kw_only=True)
@@ -81,6 +85,14 @@ class PretrainedSettings(LanguageSettings):
         for name in ("generated_share", "chat_share"):
             if getattr(self, name) is not None:
                 number(name, getattr(self, name), 0, 1)
+        if self.distill_weight and not self.learns_task:
+            raise ValueError(
+                f"distill_weight has no effect in the recipe {self.recipe}, only in finetune, lora"
+            )
+        if self.generated_share == 1 and self.learns_task:
+            raise ValueError("generated_share must be less than 1, or no row would be the task's")
+        if self.generated_share == 1 and self.train:
+            raise ValueError("--train has no effect with a generated_share of 1")
         if not self.share_to_generate() and self.chat_share is not None:
             raise ValueError("chat_share has no effect without generated_share")
         if self.pretrain_steps and (self.distill_weight or self.generated_share):
@@ -89,11 +101,11 @@ class PretrainedSettings(LanguageSettings):
             )
 
     def share_to_generate(self) -> float:
-        if self.generated_share == 1:
-            raise ValueError("generated_share must be less than 1, or no row would be the task's")
-        if self.generated_share is None:
-            return 0.5 if self.distill_weight else 0.0
-        return self.generated_share
+        if self.generated_share is not None:
+            return self.generated_share
+        if not (self.learns_task or self.train):
+            return 1.0
+        return 0.5 if self.distill_weight else 0.0
 
 
 @dataclass(frozen=True)
@@ -286,7 +298,9 @@ class Finetune(PretrainedTask):
         spec, rules = self.settings.quantization()
         casts_inputs = any(s is not None and s.input is not None for s in (spec, *rules.values()))
         if casts_inputs and self.settings.smoothing:
-            smooth(model.to(device), batches(), self.settings.smoothing)
+            inputs = map(model_inputs, batches())
+            folds = smooth(model.to(device), inputs, strength=self.settings.smoothing)
+            rank_zero_only(print)(f"smoothing: kept {len(folds)} folds", file=sys.stderr)
 
 
 class Pretrain(LanguageTask):
