@@ -6,6 +6,7 @@ in the files.
 
 import copy
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
@@ -36,12 +37,15 @@ class Checkpoint:
         self._model, self.source = model, Source.of(model)
         own, cls = copy.deepcopy(model.config), float_class(model)
         own.architectures = [cls.__name__]
+        # vLLM goes by the config, and would take the embedding for a head that was trained apart.
+        if getattr(own, "tie_word_embeddings", False) and has_own_head(model):
+            unties_head = unties_head or _can_untie(own)
         if unties_head:
-            own.tie_word_embeddings = own.get_text_config().tie_word_embeddings = False
-            if type(own).from_dict(own.to_dict()).tie_word_embeddings:
+            if not _can_untie(own):
                 raise ValueError(
                     f"{cls.__name__} always ties its head to its embedding; leave the head in float"
                 )
+            own.tie_word_embeddings = own.get_text_config().tie_word_embeddings = False
         with torch.device("meta"):
             self._skeleton: Any = cls(copy.deepcopy(own))
         self.config, self.classes = own, {cls: own}
@@ -105,6 +109,8 @@ class Checkpoint:
         ours = {*written, *self.convert(self._meta_state)}
         owners = {_owner(key) for key in ours}
         others = [key for key in self.source.dtypes if _owner(key) not in owners]
+        # A source that was saved while it was prepared holds each stored amax.
+        others = [key for key in others if not key.endswith("_amax")]
         return {key: self.source.read(key).to(device) for key in others}
 
     def dtype_of(self, key: str, own: torch.dtype) -> torch.dtype:
@@ -132,34 +138,63 @@ class Checkpoint:
     @cached_property
     def _prefixed(self) -> Callable[[str], str]:
         """transformers also adds or drops the base model's prefix, and keeps no record of that."""
+        return self._closest_naming[0] if self.inherits else lambda key: key
+
+    @cached_property
+    def _closest_naming(self) -> tuple[Callable[[str], str], float]:
+        """The naming under which the source has most of the model's tensors, and their share."""
         prefix = f"{self._model.base_model_prefix}."
         ways: list[Callable[[str], str]] = [
             lambda key: key,
             lambda key: prefix + key,
             lambda key: key.removeprefix(prefix),
         ]
-        if self.source is None or not self.inherits:
-            return ways[0]
-        keys, stored = self._reverted(self._meta_state, True), self.source.dtypes
-        return max(ways, key=lambda way: sum(way(key) in stored for key in keys))
+        keys = self._reverted(self._meta_state, True)
+        stored = self.source.dtypes if self.source is not None else {}
+        shares = [(way, sum(way(key) in stored for key in keys) / len(keys)) for way in ways]
+        return max(shares, key=lambda pair: pair[1])
 
     def _is_the_source(self, cls: type) -> bool:
         source = self.source.config if self.source is not None else None
-        return cls.__name__ in (getattr(source, "architectures", None) or ()) and self._is_as_deep()
+        is_its_class = cls.__name__ in (getattr(source, "architectures", None) or ())
+        return is_its_class and self._has_the_layers_of(source)
 
     def _whole_class(self, source: Any) -> type | None:
         """The source's class, if the model is the language model within it."""
         import transformers
 
         is_part = type(getattr(source, "text_config", None)) is type(self._model.config)
-        if not (is_part and self._model.can_generate() and self._is_as_deep()):
+        if not (
+            is_part and self._model.can_generate() and self._has_the_layers_of(source.text_config)
+        ):
+            return None
+        # The weights may be pickled, or have come from a subfolder or a variant.
+        if self._closest_naming[1] < 0.5:
+            warnings.warn(
+                f"{self._model.name_or_path} does not hold this model in model.safetensors or its "
+                "shards, so the export has only the language model",
+                stacklevel=2,
+            )
             return None
         return getattr(transformers, (source.architectures or [""])[0], None)
 
-    def _is_as_deep(self) -> bool:
-        """Layers that were dropped on purpose must not come back."""
-        configs = self._model.config, self.source.config  # type: ignore[union-attr]
-        return len({getattr(c.get_text_config(), "num_hidden_layers", 0) for c in configs}) == 1
+    def _has_the_layers_of(self, config: Any) -> bool:
+        """Layers that were dropped or replaced on purpose must not come back."""
+        with torch.device("meta"):
+            original = type(self._skeleton)(copy.deepcopy(config))
+        return original.state_dict().keys() <= self.expected_keys
+
+
+def has_own_head(model: Any) -> bool:
+    """Whether the model has a head whose weight is not the embedding's, despite any config."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return sum(x is head for _, x in model.named_parameters(remove_duplicate=False)) == 1
+
+
+def _can_untie(config: Any) -> bool:
+    config = copy.deepcopy(config)
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return not type(config).from_dict(config.to_dict()).tie_word_embeddings
 
 
 def _owner(key: str) -> str:
