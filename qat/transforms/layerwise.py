@@ -4,7 +4,7 @@ import inspect
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from qat.model.calibrate import calibrate
 from qat.model.modes import switched
 from qat.transforms.batches import Batches
 from qat.transforms.lockstep import Pass
-from qat.transforms.solver import Call, Solver, obstacle
+from qat.transforms.solver import Call, Calls, Solution, Solver, obstacle
 from qat_kernels.checks import number
 
 
@@ -83,20 +83,22 @@ def gptq(
     left = {name: reason for layer, name in names.items() if (reason := obstacle(layer, owners))}
     pending = {layer: name for layer, name in names.items() if name not in left}
     solver, solved = Solver(damping), []
+
+    def solve(layer: QuantLayer, calls: Calls) -> Solution:
+        name = names[layer]
+        try:
+            with torch.autocast(data.device.type, enabled=False):
+                solution = solver.solve(layer, calls)
+        except ValueError as error:
+            raise ValueError(f"cannot solve {name or 'the model'}: {error}") from None
+        left.update({name + part: "no batch gave it an input but zero" for part in solution.idle})
+        solved.extend([name] if solution.matrices else [])
+        return solution
+
     if pending:
         calibrate(model, data.each, forward)
-        with ExitStack() as stack:
-            stack.enter_context(data.running())
-            block = stack.enter_context(switched(model, enabled=True))
-            for layer, calls in _in_order(data, pending, block, stack):
-                name = names[layer]
-                try:
-                    with torch.autocast(data.device.type, enabled=False):
-                        idle = solver.solve(layer, calls)
-                except ValueError as error:
-                    raise ValueError(f"cannot solve {name or 'the model'}: {error}") from None
-                left |= {name + part: "no batch gave it an input but zero" for part in idle}
-                solved += [] if name in left else [name]
+        with data.running(), switched(model, enabled=True) as block, ExitStack() as stack:
+            _in_order(data, pending, solve, block, stack)
     left |= dict.fromkeys(pending.values(), "no batch reached it")
     if left:
         name, reason = next(iter(left.items()))
@@ -112,9 +114,13 @@ def _casts_weights(layer: QuantLayer) -> bool:
 
 
 def _in_order(
-    data: Batches, pending: dict[QuantLayer, str], block: Block, stack: ExitStack
-) -> Iterator[tuple[QuantLayer, list[tuple[Call, Call]]]]:
-    """Each layer that is reached, with its calls in float and with casts. It leaves `pending`."""
+    data: Batches,
+    pending: dict[QuantLayer, str],
+    solve: Callable[[Any, Calls], Solution],
+    block: Block,
+    stack: ExitStack,
+) -> None:
+    """Solve each layer as the passes reach it, and take it out of `pending`."""
 
     def wait(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if layer in pending and isinstance(thread := threading.current_thread(), Pass):
@@ -145,15 +151,15 @@ def _in_order(
             for exact, seen in zip(floats, casts, strict=True)
             if seen.layer is layer
         ]
+        solution = solve(layer, calls) if calls else Solution([], [])
         if calls:
             del pending[layer]
         if pending:  # the float passes go through the layer before it changes
             advance([x for x in floats if x.layer is layer], False)
-        if calls:
-            yield layer, calls
-            if not pending:
-                return
-            advance([x for x in casts if x.layer is layer], True)
+        solution.write()
+        if not pending:
+            return
+        advance([x for x in casts if x.layer is layer], True)
 
 
 def _are_alike(exact: Pass, seen: Pass) -> bool:

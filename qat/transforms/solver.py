@@ -62,30 +62,59 @@ def obstacle(layer: Any, owners: Mapping[int, int]) -> str | None:
     return None
 
 
+class Solution(NamedTuple):
+    """A layer's new weights.
+
+    Attributes:
+        matrices: Each weight that was solved, with its new values.
+        idle: What had no inputs to be solved on: "" for the layer, or "[n]" for an expert.
+    """
+
+    matrices: list[tuple[QuantizedWeight, Tensor]]
+    idle: list[str]
+
+    def write(self) -> None:
+        """Put them in the layer."""
+        for weight, matrix in self.matrices:
+            stored = weight.part.view(getattr(weight.layer, weight.part.name))
+            stored.copy_(matrix.reshape(stored.shape))
+
+
 class Solver:
-    """Changes the weights of one layer after another."""
+    """Solves one layer after another."""
 
     def __init__(self, damping: float) -> None:
         self._damping = damping
         # Siblings such as q, k and v have one input. Holding it keeps its id from being reused.
         self._last: tuple[object, Calls, Moments | None] | None = None
 
-    def solve(self, layer: Any, calls: Calls) -> list[str]:
-        """Return what had no inputs to be solved on: "" for the layer, or "[n]" for an expert."""
+    def solve(self, layer: Any, calls: Calls) -> Solution:
+        """The layer is not changed. ValueError if its inputs or its weights are not finite."""
+        if not all(x.isfinite().all() for x in layer.parameters()):
+            raise ValueError("its weights hold NaN or Inf")
         if isinstance(layer, ExpertsLayer):
             return self._experts(layer, calls)
         (weight,) = quantized_weights(layer)
         if isinstance(layer, _CONVOLUTIONS):
             moments = moments_of(partial(_convolved, weight, calls), self._damping)
-            return [] if _write(weight, moments) else [""]
-        inputs = [call.inputs[0] for pair in calls for call in pair]
-        key = layer.spec.input, [(id(x), compat.write_count(x)) for x in inputs]
-        if self._last is None or self._last[0] != key:
-            self._last = None
-            self._last = key, calls, self._moments(weight, _tokens(calls))
-        return [] if _write(weight, self._last[2]) else [""]
+        else:
+            moments = self._shared_moments(weight, calls)
+        if moments is None:
+            return Solution([], [""])
+        return Solution([(weight, rounded(weight, moments).matrix)], [])
 
-    def _moments(self, weight: QuantizedWeight, tokens: list[tuple[Tensor, Tensor]]) -> Any:
+    def _shared_moments(self, weight: QuantizedWeight, calls: Calls) -> Moments | None:
+        inputs = [call.inputs[0] for pair in calls for call in pair]
+        marks = [(id(x), x.is_inference() or compat.write_count(x)) for x in inputs]
+        key = weight.layer.spec.input, marks
+        if self._last is None or self._last[0] != key:
+            self._last = None  # its memory is needed now
+            self._last = key, calls, self._moments(weight, _tokens(calls))
+        return self._last[2]
+
+    def _moments(
+        self, weight: QuantizedWeight, tokens: list[tuple[Tensor, Tensor]]
+    ) -> Moments | None:
         def pairs() -> Iterator[tuple[Tensor, Tensor]]:
             for pair in tokens:
                 exact, cast = _operands(weight, *pair)
@@ -93,25 +122,25 @@ class Solver:
 
         return moments_of(pairs, self._damping)
 
-    def _experts(self, layer: Any, calls: Calls) -> list[str]:
+    def _experts(self, layer: Any, calls: Calls) -> Solution:
         """Each expert is solved on the tokens that the quantized model sends it."""
         exact, seen = (torch.cat(each) for each in zip(*_tokens(calls), strict=True))
         chosen = torch.cat([as_rows(call.inputs[1])[call.real] for _, call in calls])
-        weights, idle = list(quantized_weights(layer)), []
+        weights, solution = list(quantized_weights(layer)), Solution([], [])
         count = len(weights) // 2
         for expert, (up, down) in enumerate(zip(weights[:count], weights[count:], strict=True)):
-            is_routed = (chosen == expert).any(1)
-            wanted, x = exact[is_routed], seen[is_routed]
-            bias = getattr(layer, f"{up.part.name}_bias")[expert] if layer.has_bias else None
-            hidden = functional.linear(wanted.to(up.matrix.dtype), up.matrix, bias)
-            if not _write(up, self._moments(up, [(wanted, x)])):
-                idle.append(f"[{expert}]")
-                continue
-            x = layer.linear(x.to(hidden.dtype), up.matrix, bias, product="up", expert=expert)
-            pair = compat.expert_activation(layer, hidden), compat.expert_activation(layer, x)
-            if not _write(down, self._moments(down, [pair])):
-                idle.append(f"[{expert}]")
-        return [""] if len(idle) == count else idle
+            wanted, x = (each[(chosen == expert).any(1)].to(up.matrix) for each in (exact, seen))
+            if (moments := self._moments(up, [(wanted, x)])) is not None:
+                solution.matrices.append((up, matrix := rounded(up, moments).matrix))
+                bias = getattr(layer, f"{up.part.name}_bias")[expert] if layer.has_bias else None
+                wanted = compat.expert_activation(layer, functional.linear(wanted, up.matrix, bias))
+                x = layer.linear(x, matrix, bias, product="up", expert=expert)
+                moments = self._moments(down, [(wanted, compat.expert_activation(layer, x))])
+            if moments is None:
+                solution.idle.append(f"[{expert}]")
+            else:
+                solution.matrices.append((down, rounded(down, moments).matrix))
+        return solution if solution.matrices else Solution([], [""])
 
 
 def _tokens(calls: Calls) -> list[tuple[Tensor, Tensor]]:
@@ -128,13 +157,3 @@ def _convolved(weight: QuantizedWeight, calls: Calls) -> Iterator[tuple[Tensor, 
     for pair in calls:
         exact, cast = _operands(weight, *(channels_last(layer, call.inputs[0]) for call in pair))
         yield patches(layer, exact), patches(layer, cast)
-
-
-def _write(weight: QuantizedWeight, moments: Moments | None) -> bool:
-    if moments is None:
-        return False
-    if not weight.matrix.isfinite().all():
-        raise ValueError("its weight holds NaN or Inf")
-    stored = weight.part.view(getattr(weight.layer, weight.part.name))
-    stored.copy_(rounded(weight, moments).matrix.reshape(stored.shape))
-    return True

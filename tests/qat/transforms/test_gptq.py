@@ -169,6 +169,14 @@ def test_a_layer_makes_up_for_an_earlier_one_that_is_left():
     assert (model(held_out) - exact).norm() < 0.5 * before
 
 
+def test_a_residual_that_is_added_in_place_changes_nothing():
+    first = qat.prepare(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), "mxfp4")
+    second, x = copy.deepcopy(first), torch.randn(256, 32)
+    gptq(first, [x], lambda x: first[1](x + first[0](x)))
+    gptq(second, [x], lambda x: second[1]((y := x.clone()).add_(second[0](y))))
+    assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
 def test_huge_tokens_count_no_more_for_being_larger():
     first = qat.prepare(nn.Linear(64, 16), "mxfp4")
     second, (x, _) = copy.deepcopy(first), correlated(512, 64)
