@@ -51,7 +51,8 @@ def print_result(result: dict[str, Any]) -> None:
         if stage in result["loss"]
     }
     if "qat" in labels and not result["config"]["steps"]:
-        labels["qat"] = f"{result['config']['recipe']}, with no training"
+        method = "GPTQ" if result["config"]["recipe"] == "gptq" else "solved"
+        labels["qat"] = f"{method}, with no training"
     _print_generations(result.get("generations", {}), labels)
     styles = {metric: ".4g", "loss": ".4f"}  # one entry, if the task has no other figure
     if "sets" in result:
