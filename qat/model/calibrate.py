@@ -1,16 +1,12 @@
 """Filling each stored amax from data, without training."""
 
-import copy
-from collections import UserDict
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from qat._utils import compat
 from qat.layers.base import QuantLayer, quantized_layers
+from qat.model.batches import check_batches, run_batch
 from qat.model.modes import evaluating, switched
 from qat.model.padding import PaddingHider
 from qat.spec import FORWARD_ROLES
@@ -45,10 +41,7 @@ def calibrate(
         >>> qat.calibrate(layer, [torch.full((2, 64), 3.0), torch.ones(2, 64)]).input_amax
         tensor(3.)
     """
-    if isinstance(batches, Tensor | Mapping):
-        raise TypeError(
-            f"batches must be an iterable of batches, as in [batch]; got a {type(batches).__name__}"
-        )
+    check_batches(batches)
     layers = quantized_layers(model).values()
     if not layers:
         raise ValueError("the model has no quantized layer; call qat.prepare before qat.calibrate")
@@ -67,7 +60,7 @@ def calibrate(
         ):
             for batch in batches:
                 padding.start(batch)
-                _run(model, batch, forward, buffers[0].device)
+                run_batch(model, batch, forward, buffers[0].device)
         if not any(buffer.any() for buffer in buffers):
             raise ValueError(
                 "no batch reached a layer with finite, non-zero values; is batches empty?"
@@ -82,22 +75,3 @@ def calibrate(
 def _forward_buffers(layer: QuantLayer) -> list[Tensor]:
     names = {q.stored.buffer for q in layer.quantizers if q.stored and q.role in FORWARD_ROLES}
     return [buffer for name, buffer in layer.amax_buffers.items() if name in names]
-
-
-def _run(
-    model: nn.Module, batch: Any, forward: Callable[[Any], object] | None, device: torch.device
-) -> None:
-    move = partial(compat.tree_map_only, Tensor, lambda x: x.to(device))
-    if isinstance(batch, UserDict):  # such as a tokenizer's result, which keeps its type
-        batch = copy.copy(batch)
-        batch.data = move(batch.data)
-    else:
-        batch = move(dict(batch) if isinstance(batch, Mapping) else batch)
-    if forward is not None:
-        forward(batch)
-    elif isinstance(batch, Mapping):
-        model(**batch)
-    elif isinstance(batch, tuple | list):
-        model(*batch)
-    else:
-        model(batch)

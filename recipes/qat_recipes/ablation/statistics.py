@@ -8,8 +8,8 @@ import numpy as np
 
 from qat_recipes.ablation.grid import Variant
 from qat_recipes.run.module import Score
+from qat_recipes.run.recovery import paired_interval
 
-RESAMPLES = 2000
 DIVERGED = "diverged"
 
 
@@ -30,6 +30,7 @@ class Row:
         difference: The value less the baseline's.
         low: With `high`, the 95% interval of that difference over the choice of held-out batches.
         seed_spread: The standard deviation of the value over the seeds, which the interval omits.
+        figure: What the value is.
     """
 
     variant: Variant
@@ -43,6 +44,7 @@ class Row:
     seed_spread: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     curve: list[float] = field(default_factory=list)
+    figure: str = "loss"
 
 
 def compare(
@@ -69,15 +71,6 @@ def compare(
     return sorted(rows, key=lambda row: math.inf if row.value is None else sign * row.value)
 
 
-def paired_interval(differences: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """The 95% percentile bootstrap of the weighted mean of per-batch differences."""
-    random, count = np.random.default_rng(0), len(differences)
-    picks = (random.integers(count, size=count) for _ in range(RESAMPLES))
-    means = [differences[pick] @ weights[pick] / weights[pick].sum() for pick in picks]
-    low, high = np.percentile(means, [2.5, 97.5])
-    return float(low), float(high)
-
-
 def _summarise(variant: Variant, bits: float, cells: list[Outcome]) -> Row:
     problems = [cell.problem for cell in cells if cell.problem]
     if problem := next((problem for problem in problems if problem != DIVERGED), None):
@@ -93,6 +86,7 @@ def _summarise(variant: Variant, bits: float, cells: list[Outcome]) -> Row:
     metrics = {
         name: float(np.mean([score.metrics[name] for score in scores]))
         for name in scores[0].metrics
+        if all(name in score.metrics for score in scores)
     }
     spread = float(values.std(ddof=1)) if len(values) > 1 else None
     return Row(

@@ -14,6 +14,8 @@ from qat_recipes.tasks import Settings
 from qat_recipes.tasks.registry import BUILT_IN, built_in_settings, recipe_name, task_class
 
 MAPPINGS = ("spec", "rules", "attention", "trainer")
+# The flags that take several words.
+_LISTS = {"eval": "+", "eval_prompts": "*"}
 _OPTIMIZATION = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
 
 
@@ -40,6 +42,8 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
     for layer in (task.defaults, *layers, {"recipe": recipe}):
         given = known_keys("the settings", with_underscores(layer), [*own, *others])
         for name, value in given.items():
+            if name == "eval" and value == [None]:  # as the flag gives null
+                value = None
             merges = name == "trainer" and isinstance(value, Mapping)
             values[name] = _plain({**values.get(name, {}), **value} if merges else value)
 
@@ -59,6 +63,7 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
 def idle_without_training(settings: Settings, given: Mapping[str, Any]) -> list[str]:
     """Those of the `given` settings that do nothing to a direct cast."""
     given, idle = with_underscores(given), ["control", "checkpoint_every", "diagnostics"]
+    idle += ["eval_every"]
     if settings.pretrain_steps:  # that stage has its own length and rate, and shares the rest
         return [n for n in given if n in (*idle, "steps", "learning_rate", *settings.qat_only)]
     idle += [*settings.training_only, "pretrain_learning_rate"]
@@ -80,9 +85,16 @@ def settings_of_others(recipe: str) -> dict[str, dict[str, type[Settings]]]:
 
 
 def add_flags(
-    parser: Any, cls: type[Settings], names: Iterable[str], defaults: Mapping[str, Any]
+    parser: Any,
+    cls: type[Settings],
+    names: Iterable[str],
+    defaults: Mapping[str, Any],
+    takes_words: bool = True,
 ) -> None:
-    """Add a flag for each of these fields, with its help from the docstrings of `cls`."""
+    """Add a flag for each of these fields, with its help from the docstrings of `cls`.
+
+    With `takes_words`, a list of text is given as a shell gives it, one word for each item.
+    """
     types, helps = typing.get_type_hints(cls), dict[str, str]()
     for base in reversed(cls.__mro__):
         described = docstring_parser.parse(base.__doc__ or "").params
@@ -92,6 +104,11 @@ def add_flags(
         options: dict[str, Any] = {"nargs": "?", "const": True} if types[name] is bool else {}
         if name in defaults and not isinstance(defaults[name], Mapping):
             options["default"] = defaults[name]
+        if takes_words and name in _LISTS:
+            options["nargs"] = _LISTS[name]
+            types[name] = str | None if name == "eval" else str
+            if isinstance(options.get("default"), str):
+                options["default"] = [options["default"]]
         text = " ".join(helps.get(name, "").split()).replace("%", "%%")
         parser.add_argument(*flags, type=types[name], help=text, **options)
 
@@ -114,5 +131,5 @@ def _plain(value: Any) -> Any:
 
 def _parser_of(cls: type[Settings]) -> Parser:
     parser = Parser()
-    add_flags(parser, cls, [field.name for field in dataclasses.fields(cls)], {})
+    add_flags(parser, cls, [field.name for field in dataclasses.fields(cls)], {}, False)
     return parser

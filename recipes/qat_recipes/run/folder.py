@@ -15,7 +15,11 @@ from qat.utils import write_text
 
 # Version 1 knew a model's files by their sizes and times, and wrote NaN, which JSON lacks.
 FORMAT_VERSION = 2
-_OUTPUTS = ("result.json", "scores.json", "checkpoints", "control", "pretraining", "trained-with")
+GENERATED = "generated.jsonl"
+_OUTPUTS = (
+    *("result.json", "scores.json", "checkpoints", "control", "pretraining", "trained-with"),
+    GENERATED,
+)
 
 
 class DamagedFileError(ValueError):
@@ -38,6 +42,11 @@ def say(message: str) -> None:
     """Print a note beside the results, once for all the ranks."""
     if is_main_process():
         print(message, file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """The text on one line, with an escape for each character that a terminal would act on."""
+    return "".join(x if x.isprintable() else x.encode("unicode_escape").decode() for x in text)
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:

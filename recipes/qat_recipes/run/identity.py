@@ -16,6 +16,7 @@ from qat_recipes.tasks.fingerprints import code_digest, digest, earlier_stamps, 
 # These change no score, though a control adds some. Data counts by its digest, not by its name.
 _INCIDENTAL = (
     *("out", "checkpoint_every", "diagnostics", "control", "loader_workers", "train", "eval"),
+    *("eval_every", "eval_prompts"),
 )
 # Stored runs and cells are found by a digest of their settings in this order, less those with these
 # values; others come after, less those that are None. These are not the fields' defaults, which may
@@ -48,6 +49,8 @@ _UNSTATED: dict[str, Any] = {
     "calibration_batches": 8,
     "seed": 0,
     "trainer": {},
+    "distill_weight": 0.0,
+    "hidden_log1p": False,
 }
 MODEL_FILES = "model files"
 
@@ -62,7 +65,11 @@ def code_of(task: Task) -> str | None:
 
 def fingerprint_of(task: Task) -> dict[str, Any]:
     """Digests of the task's inputs and, for a user's own task, of its code."""
-    digests, paths = task.input_digests(), task.settings.model_paths()
+    digests, *others = (one.input_digests() for one in task.for_each_set())
+    for number, other in enumerate(others, 2):
+        own = [value for name, value in other.items() if value != digests.get(name)]
+        digests[f"eval set {number}"] = digest(own)
+    paths = task.settings.model_paths()
     # A stamp changes when a file is only touched or copied, so a model counts by its contents.
     if digests.get(MODEL_FILES) in earlier_stamps(*paths):
         digests[MODEL_FILES] = model_digest(*paths)

@@ -20,8 +20,10 @@ from qat.model import evaluating
 from qat.rules import Rules
 from qat.utils import seeded
 from qat_recipes.run import precision
-from qat_recipes.run.checkpoints import newest_checkpoint, safeguards
+from qat_recipes.run.checkpoints import AtomicCheckpointIO, newest_checkpoint, safeguards
 from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
+from qat_recipes.run.fidelity import Reference
+from qat_recipes.run.folder import printable
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
 from qat_recipes.run.trainer import make_trainer
@@ -133,8 +135,32 @@ class Runner:
             print("calibrating batch by batch, as a whole step does not fit", file=sys.stderr)
             self._calibrate(module, 1)
 
+    def float_reference(self, trained: TaskModule, folder: Path | None = None) -> Reference:
+        """The float model that `trained` started from. Only under LoRA is it not a second one."""
+        keeps_weights = (
+            self.settings.recipe == "lora" and type(self.task).before_qat is Task.before_qat
+        )
+        if keeps_weights and not isinstance(trained.model, FSDPModule):
+            adapted: Any = trained.model
+            return Reference("float", adapted, adapted.disable_adapter)
+        return Reference("float", self.in_precision(self.start(folder)).model)
+
+    def score_sets(
+        self, module: TaskModule, label: str | None = None, reference: Reference | None = None
+    ) -> list[Score]:
+        """The module's result on each held-out set, and beside any `reference`."""
+        names, own, scores = list(self.settings.eval_sets), module.task, []
+        try:
+            for name, task in zip(names, self.task.for_each_set(), strict=True):
+                module.task, module.reference = task, reference
+                shown = f"{label}, {printable(name)}" if label and names[1:] else label
+                scores.append(self.score(module, shown))
+        finally:
+            module.task, module.reference = own, None
+        return scores
+
     def score(self, module: TaskModule, label: str | None = None) -> Score:
-        """The module's result on the held-out data. With a `label`, it shows its progress."""
+        """The module's result on the first held-out set. With a `label`, it shows its progress."""
         try:
             with ExitStack() as module.cache:
                 return self._score(module, label)
@@ -147,18 +173,36 @@ class Runner:
         return self._score(module, label)
 
     def _score(self, module: TaskModule, label: str | None) -> Score:
-        bar = StageBar(label, held_out_batches(self.task) // self.processes) if label else None
+        bar = StageBar(label, held_out_batches(module.task) // self.processes) if label else None
         trainer = make_trainer(self.settings.trainer, bar=bar, logger=False)
         trainer.strategy.precision_plugin = self._scoring
-        trainer.validate(module, datamodule=TaskData(self.task), verbose=False)
+        trainer.validate(module, datamodule=TaskData(module.task), verbose=False)
         assert module.score is not None
         return module.score
 
+    def generations(self, module: TaskModule) -> dict[str, str]:
+        """The task's few outputs of a module that has been scored, in the same precision."""
+        with (
+            evaluating(module.model),
+            seeded(self.device, self.settings.seed),
+            self._scoring.forward_context(),
+            qat.cached_weights(module.model),
+        ):
+            return self.task.generations(module.model, self.device)
+
     def fit(
-        self, module: TaskModule, quantized: bool, folder: Path | None, label: str | None = None
+        self,
+        module: TaskModule,
+        quantized: bool,
+        folder: Path | None,
+        label: str | None = None,
+        monitor: Callback | None = None,
     ) -> None:
         """Train the module, from the newest checkpoint in `folder` if there is one."""
         settings, callbacks = self.settings, list[Callback]()
+        if not settings.trains:
+            self._solve(module, folder)
+            return
         if quantized:
             self._before_qat(module.model)
             spec, rules = settings.quantization()
@@ -171,6 +215,8 @@ class Runner:
         if self.processes > 1:  # DDP would wait for their gradients
             for part in self.task.idle_parts(module.model):
                 part.requires_grad_(False)
+        # After the stored amax is synchronized, and before a checkpoint is written.
+        callbacks += [monitor] if monitor else []
         callbacks += safeguards(settings, folder)
         bar = StageBar(label, settings.steps * self._accumulation) if label else None
         trainer = make_trainer(
@@ -185,6 +231,18 @@ class Runner:
             trainer.fit(module, TaskData(self.task), ckpt_path=resumed, weights_only=True)
         if isinstance(module.model, FSDPModule) and isinstance(self._scoring, HalfPrecision):
             module.model = self._gathered(module.model, quantized)
+
+    def _solve(self, module: TaskModule, folder: Path | None) -> None:
+        if self.processes > 1:
+            raise ValueError(f"the recipe {self.settings.recipe} runs on one device")
+        self._before_qat(module.model)
+        self.cast_directly(module)
+        with seeded(self.device, self.settings.seed):
+            self.task.solve(module.to(self.device).model, self.calibration_batches())
+        if folder is not None:
+            folder.mkdir(exist_ok=True)
+            state = {"state_dict": module.state_dict()}
+            AtomicCheckpointIO().save_checkpoint(state, folder / f"step-{self.settings.steps}.ckpt")
 
     def _gathered(self, sharded: nn.Module, quantized: bool) -> nn.Module:
         """A whole copy, since FSDP2 cannot change the dtype of a model that has run."""

@@ -1,6 +1,7 @@
 """`Task`: what `qat train` needs to know of some data, a model and a loss."""
 
 import copy
+import dataclasses
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -38,6 +39,32 @@ class Prediction(NamedTuple):
             raise ValueError(f"a prediction's loss must be one sum; got {tuple(self.loss.shape)}")
         return self.loss / torch.as_tensor(self.terms).clamp(min=1)
 
+    def with_logits(self, logits: Tensor, labels: Tensor) -> "Prediction":
+        """The same, from which a run also reports the KL from the float model and top-1 agreement.
+
+        Args:
+            logits: [examples, classes], or [examples, positions, classes] for sequences.
+            labels: The right class at each of those places, or -100 where there is no loss.
+
+        Raises:
+            ValueError: The shapes do not agree.
+        """
+        if logits.dim() < 2 or logits.shape[:-1] != labels.shape or labels.is_floating_point():
+            raise ValueError(
+                "labels must be integers, in the shape of the logits less their last dimension; "
+                f"got {labels.dtype} {tuple(labels.shape)} for {tuple(logits.shape)}"
+            )
+        prediction = ClassPrediction(*self)
+        prediction.logits, prediction.labels = logits, labels
+        return prediction
+
+
+class ClassPrediction(Prediction):
+    """What `Prediction.with_logits` gives. It still unpacks into three values."""
+
+    logits: Tensor
+    labels: Tensor
+
 
 class Task(ABC):
     """Data, a model and a loss. Run a subclass with `qat train --recipe package.module:Class`.
@@ -59,6 +86,8 @@ class Task(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}
     has_adapters: ClassVar[bool] = False
     tokenizer: Any = None
+    # The examples that a language model has written for this run.
+    generated_data: Any = None
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -71,7 +100,7 @@ class Task(ABC):
         split gives the same two parts each time.
 
         Args:
-            source: The value of `--train` or of `--eval`.
+            source: The value of `--train`, or one set of `--eval`.
             for_training: Whether it is that of `--train`.
 
         Returns:
@@ -110,6 +139,18 @@ class Task(ABC):
         """Figures that follow from the held-out loss, such as perplexity."""
         return {}
 
+    def generations(self, model: Any, device: torch.device) -> dict[str, str]:
+        """A few of the model's outputs, which a run shows beside the float model's.
+
+        Args:
+            model: What `build_model` returned, perhaps prepared, in eval mode.
+            device: Where it is.
+
+        Returns:
+            Text for each of some prompts. By default, none.
+        """
+        return {}
+
     def training_loss(self, model: Any, batch: Any) -> tuple[Tensor, Tensor | int]:
         """What training minimises. By default, the loss of `predict`.
 
@@ -146,6 +187,15 @@ class Task(ABC):
             batches: Gives the calibration batches, on that device.
         """
         return None
+
+    def solve(self, model: Any, batches: list) -> None:
+        """Change the weights with no training, as GPTQ does, if the settings' `trains` is False.
+
+        Args:
+            model: The prepared and calibrated model, on its device.
+            batches: The calibration batches, on that device.
+        """
+        raise ValueError(f"{type(self).__name__} takes no steps, so it must define solve")
 
     def on_fit_start(self, device: torch.device) -> None:
         """Load onto `device` what only training needs, such as a teacher."""
@@ -200,6 +250,7 @@ class Task(ABC):
 
         A run is resumed, and a study's cell reused, only while these, the settings and the file
         that defines the task stay the same. By default they cover the data and the other `paths`.
+        With several sets in `--eval`, it is called on each task of `for_each_set`.
         """
         return {
             "train data": data_digest(self.settings.train),
@@ -210,12 +261,29 @@ class Task(ABC):
     @cached_property
     def training_data(self) -> Any:
         """The examples of `--train`, loaded when first used."""
-        return self._loaded("train")
+        return self._loaded(self.settings.required("train"), for_training=True)
 
     @cached_property
     def held_out_data(self) -> Any:
-        """The examples of `--eval`, loaded when first used."""
-        return self._loaded("eval")
+        """The examples of the first set in `--eval`, loaded when first used."""
+        self.settings.required("eval")
+        return self._loaded(next(iter(self.settings.eval_sets.values())), for_training=False)
+
+    @cached_property
+    def held_out_sets(self) -> list[Any]:
+        """The examples of each set in `--eval`, loaded when first used."""
+        others = list(self.settings.eval_sets.values())[1:]
+        return [self.held_out_data, *(self._loaded(x, for_training=False) for x in others)]
+
+    def for_each_set(self) -> list[Self]:
+        """For each set in `--eval`, this task with that set alone."""
+        if len(sources := self.settings.eval_sets.values()) < 2:
+            return [self]
+        tasks = []
+        for source, examples in zip(sources, self.held_out_sets, strict=True):
+            tasks.append(self.with_settings(dataclasses.replace(self.settings, eval=source)))
+            vars(tasks[-1]).update(held_out_data=examples, held_out_sets=[examples])
+        return tasks
 
     def with_settings(self, settings: Settings) -> Self:
         """A copy with other `settings`, which shares the data loaded so far."""
@@ -223,10 +291,9 @@ class Task(ABC):
         task.settings = settings
         return task
 
-    def _loaded(self, flag: str) -> Any:
-        source = self.settings.required(flag)
+    def _loaded(self, source: str, for_training: bool) -> Any:
         with seeded(torch.device("cpu"), 0):
-            examples = self.load_data(source, for_training=flag == "train")
+            examples = self.load_data(source, for_training=for_training)
         if not hasattr(examples, "__len__"):
             raise TypeError(
                 f"{type(self).__name__}.load_data must return a data set with a length, such as "

@@ -26,15 +26,16 @@ class Settings:
     Each field is a flag of the command, with its help taken from the docstring. A subclass can
     extend three tuples of field names: `training_only`, which change no score of a model that is
     not trained, and can be axes of a study; `qat_only`, which do nothing in float training; and
-    `paths`, which may name a local file or folder.
+    `paths`, which may name a local file or folder. With `trains = False`, the task's `solve` takes
+    the place of training.
 
     Attributes:
-        recipe: The task: finetune, distill, lora, pretrain, image, recommender, or a class of
-            your own as package.module:Class.
+        recipe: The task: finetune, distill, gptq, lora, pretrain, image, recommender, or a class
+            of your own as package.module:Class.
         model: A Hugging Face model's name or folder; for images, a timm model or cnn.
         train: The training data. Text or records, as a file, a folder, a glob or a data set's
-            name; a folder of images; or a CSV of ratings.
-        eval: The held-out data, in the same forms.
+            name; a folder of images; or a CSV of ratings. distill and gptq need none.
+        eval: The held-out data, in the same forms. Give several sets to score each one apart.
         spec: A preset's name, a YAML or JSON file, or a mapping.
         rules: Patterns over layer names, each with a spec or null: a file or a mapping.
         attention: A spec, in the same forms as --spec, for the two products inside a Hugging Face
@@ -56,7 +57,9 @@ class Settings:
         diagnostics: Send each layer's SQNR, clipping, flushing and flips to the trainer's logger
             once in this many steps.
         control: Also train in float on the same batches, to tell recovery from adaptation.
-        eval_batches: Evaluate on only this many batches.
+        eval_batches: Evaluate on only this many batches of each set.
+        eval_every: Steps between looks at a few held-out batches during QAT; 0 for none. By
+            default a tenth of the run, and at least 20.
         eval_dtype: Score and export the model in this dtype, whatever it trains in: fp32, bf16 or
             fp16. By default, in the trainer's precision.
         calibration_batches: Stored amax and smoothing are measured on the examples of this many
@@ -75,11 +78,12 @@ class Settings:
     )
     qat_only: ClassVar[tuple[str, ...]] = ("start_step",)
     paths: ClassVar[tuple[str, ...]] = ("model", "train", "eval")
+    trains: ClassVar[bool] = True
 
     recipe: str = "finetune"
     model: str | None = None
     train: str | None = None
-    eval: str | None = None
+    eval: str | list[str] | None = None
     spec: str | dict[str, Any] | None = "mxfp4"
     rules: str | dict[str, Any] | None = None
     attention: str | dict[str, Any] | None = None
@@ -104,18 +108,27 @@ class Settings:
     out: str | None = None
     kv_cache: str | None = field(default=None, kw_only=True)
     runtime: str | None = field(default=None, kw_only=True)
+    eval_every: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_size", "calibration_batches"):
+        if isinstance(self.eval, list | tuple):
+            sets = list(self.eval)
+            if len(sets) > 1 and (not all(sets) or len(set(sets)) < len(sets)):
+                raise ValueError(f"eval must name each set once; got {sets}")
+            object.__setattr__(self, "eval", sets if len(sets) > 1 else next(iter(sets), None))
+        integer("steps", self.steps, int(self.trains))
+        for name in ("batch_size", "calibration_batches"):
             integer(name, getattr(self, name), 1)
         for name in ("eval_batches", "checkpoint_every", "diagnostics"):
             if getattr(self, name) is not None:
                 integer(name, getattr(self, name), 1)
         if self.loader_workers is not None:
             integer("loader_workers", self.loader_workers, 0, 256)
+        if self.eval_every is not None:
+            integer("eval_every", self.eval_every, 0)
         integer("seed", self.seed, 0, 2**32 - 1)
         integer("pretrain_steps", self.pretrain_steps, 0)
-        integer("start_step", self.start_step, 0, self.steps - 1)
+        integer("start_step", self.start_step, 0, max(self.steps - 1, 0))
         for name in ("learning_rate", "pretrain_learning_rate", "weight_decay"):
             number(name, getattr(self, name), 0)
         number("warmup", self.warmup, 0, 1)
@@ -148,6 +161,17 @@ class Settings:
             raise ValueError(f"--{name.replace('_', '-')} is required")
         return str(getattr(self, name))
 
+    @property
+    def eval_sets(self) -> dict[str, str]:
+        """Each source in `eval`, under its last part if those all differ, or else under itself."""
+        sources = self.eval if isinstance(self.eval, list) else [self.eval] if self.eval else []
+        names = [Path(source).name or source for source in sources]
+        return dict(zip(names if len(set(names)) == len(names) else sources, sources, strict=True))
+
+    def share_to_generate(self) -> float:
+        """The share of the training examples that the model writes. At 1, it needs no `--train`."""
+        return 0.0
+
     def quantization(self) -> tuple[qat.Spec | None, Rules]:
         """The spec and the rules, with any files read, and with the runtime's scale rules."""
         rules: Any = self.rules
@@ -167,11 +191,15 @@ class Settings:
             model, *self.quantization(), attention=self.attention_spec(), kv_cache=self.kv_cache
         )
 
-    def locations(self) -> dict[str, str]:
+    def locations(self) -> dict[str, Any]:
         """The settings that name a local file or folder, as paths that hold from anywhere."""
         given = {name: getattr(self, name) for name in self.paths}
-        paths = {name: Path(path).expanduser() for name, path in given.items() if path}
-        return {name: str(path.resolve()) for name, path in paths.items() if _is_local(path)}
+        found = {
+            name: [_located(x) or x for x in path] if isinstance(path, list) else _located(path)
+            for name, path in given.items()
+            if path
+        }
+        return {name: path for name, path in found.items() if path}
 
     def as_in_version_1(self) -> "Settings":
         """These settings, with what they meant in a run of format version 1 spelled out."""
@@ -191,10 +219,12 @@ class Settings:
         return _plain(dataclasses.asdict(self) | spelled)
 
 
-def _is_local(path: Path) -> bool:
-    """Whether it is a file, a folder, `folder@split`, or a glob that matches something."""
+def _located(source: str) -> str | None:
+    """The full path of a file, a folder, `folder@split`, or a glob that matches something."""
+    path = Path(source).expanduser()
     matches = glob.iglob(str(path), recursive=True)
-    return path.exists() or Path(str(path).rsplit("@", 1)[0]).is_dir() or any(matches)
+    is_local = path.exists() or Path(str(path).rsplit("@", 1)[0]).is_dir() or any(matches)
+    return str(path.resolve()) if is_local else None
 
 
 def _read_spec(

@@ -1,0 +1,159 @@
+"""GPTQ on one layer: which kinds it takes, and what each of their products multiplies."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from qat._utils import compat
+from qat.exporting.weights import QuantizedWeight, quantized_weights
+from qat.layers.conv import QuantConv1d
+from qat.layers.huggingface.experts import ExpertsLayer
+from qat.layers.huggingface.other_experts import DenseExpertsLayer
+from qat.layers.linear import LinearLayer
+from qat.transforms.batches import as_rows
+from qat.transforms.moments import Moments, as_multiplied, channels_last, moments_of, patches
+from qat.transforms.rounding import rounded
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_KNOWN_FORWARDS = (LinearLayer.forward, QuantConv1d.forward, ExpertsLayer.forward)
+
+
+class Call(NamedTuple):
+    """One call of a layer.
+
+    Attributes:
+        inputs: Its arguments.
+        real: An index of the tokens that are not padding.
+    """
+
+    inputs: list[Tensor]
+    real: Tensor | slice
+
+
+Calls = list[tuple[Call, Call]]  # for each batch, in the float model and in the quantized one
+
+
+def obstacle(layer: Any, owners: Mapping[int, int]) -> str | None:
+    """Why a layer cannot be solved, if so. `owners` counts the modules that hold a parameter."""
+    if type(layer).forward not in _KNOWN_FORWARDS or isinstance(layer, DenseExpertsLayer):
+        return "it is not a linear layer, a convolution or a stack of routed experts"
+    cast, own = layer.spec.weight, dict(layer.named_parameters(recurse=False))
+    names = {part.name for part in layer.weight_parts()}
+    has_adapter = getattr(layer, "lora_link", None) or getattr(layer, "lora_links", None)
+    if has_adapter or not names <= own.keys():
+        return "its weight is computed, by LoRA or a parametrization"
+    if any(owners[id(own[name])] > 1 for name in names):
+        return "its weight is tied to another layer's"
+    if layer.quantizers.weights_are_precast:
+        return "its weight holds cast values already"
+    if cast.is_random or not cast.rounding.startswith("nearest"):
+        return "its cast does not round to nearest"
+    if cast.block is None:
+        return "its cast has no scale"
+    widths = {part.view(own[part.name]).shape[-1] for part in layer.weight_parts()}
+    if any(width % (cast.hadamard or 1) for width in widths):
+        return "its rotation pads its inputs, so no weight gives every choice of codes"
+    if isinstance(cast.block, tuple) and isinstance(layer, _CONVOLUTIONS):
+        return "its tiles span the places of its kernel"
+    return None
+
+
+class Solution(NamedTuple):
+    """A layer's new weights.
+
+    Attributes:
+        matrices: Each weight that was solved, with its new values.
+        idle: What had no inputs to be solved on: "" for the layer, or "[n]" for an expert.
+    """
+
+    matrices: list[tuple[QuantizedWeight, Tensor]]
+    idle: list[str]
+
+    def write(self) -> None:
+        """Put them in the layer."""
+        for weight, matrix in self.matrices:
+            stored = weight.part.view(getattr(weight.layer, weight.part.name))
+            stored.copy_(matrix.reshape(stored.shape))
+
+
+class Solver:
+    """Solves one layer after another."""
+
+    def __init__(self, damping: float) -> None:
+        self._damping = damping
+        # Siblings such as q, k and v have one input. Holding it keeps its id from being reused.
+        self._last: tuple[object, Calls, Moments | None] | None = None
+
+    def solve(self, layer: Any, calls: Calls) -> Solution:
+        """The layer is not changed. ValueError if its inputs or its weights are not finite."""
+        if not all(x.isfinite().all() for x in layer.parameters()):
+            raise ValueError("its weights hold NaN or Inf")
+        if isinstance(layer, ExpertsLayer):
+            return self._experts(layer, calls)
+        (weight,) = quantized_weights(layer)
+        if isinstance(layer, _CONVOLUTIONS):
+            moments = moments_of(partial(_convolved, weight, calls), self._damping)
+        else:
+            moments = self._shared_moments(weight, calls)
+        if moments is None:
+            return Solution([], [""])
+        return Solution([(weight, rounded(weight, moments).matrix)], [])
+
+    def _shared_moments(self, weight: QuantizedWeight, calls: Calls) -> Moments | None:
+        inputs = [call.inputs[0] for pair in calls for call in pair]
+        marks = [(id(x), x.is_inference() or compat.write_count(x)) for x in inputs]
+        key = weight.layer.spec.input, marks
+        if self._last is None or self._last[0] != key:
+            self._last = None  # its memory is needed now
+            self._last = key, calls, self._moments(weight, _tokens(calls))
+        return self._last[2]
+
+    def _moments(
+        self, weight: QuantizedWeight, tokens: list[tuple[Tensor, Tensor]]
+    ) -> Moments | None:
+        def pairs() -> Iterator[tuple[Tensor, Tensor]]:
+            for pair in tokens:
+                exact, cast = _operands(weight, *pair)
+                yield exact[:, None], cast[:, None]
+
+        return moments_of(pairs, self._damping)
+
+    def _experts(self, layer: Any, calls: Calls) -> Solution:
+        """Each expert is solved on the tokens that the quantized model sends it."""
+        exact, seen = (torch.cat(each) for each in zip(*_tokens(calls), strict=True))
+        chosen = torch.cat([as_rows(call.inputs[1])[call.real] for _, call in calls])
+        weights, solution = list(quantized_weights(layer)), Solution([], [])
+        count = len(weights) // 2
+        for expert, (up, down) in enumerate(zip(weights[:count], weights[count:], strict=True)):
+            wanted, x = (each[(chosen == expert).any(1)].to(up.matrix) for each in (exact, seen))
+            if (moments := self._moments(up, [(wanted, x)])) is not None:
+                solution.matrices.append((up, matrix := rounded(up, moments).matrix))
+                bias = getattr(layer, f"{up.part.name}_bias")[expert] if layer.has_bias else None
+                wanted = compat.expert_activation(layer, functional.linear(wanted, up.matrix, bias))
+                x = layer.linear(x, matrix, bias, product="up", expert=expert)
+                moments = self._moments(down, [(wanted, compat.expert_activation(layer, x))])
+            if moments is None:
+                solution.idle.append(f"[{expert}]")
+            else:
+                solution.matrices.append((down, rounded(down, moments).matrix))
+        return solution if solution.matrices else Solution([], [""])
+
+
+def _tokens(calls: Calls) -> list[tuple[Tensor, Tensor]]:
+    return [(as_rows(a.inputs[0])[b.real], as_rows(b.inputs[0])[b.real]) for a, b in calls]
+
+
+def _operands(weight: QuantizedWeight, exact: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+    (quantizer,) = weight.layer.quantizers.products[weight.part.product, weight.part.expert].input
+    return as_multiplied(weight.layer, quantizer, exact, seen)
+
+
+def _convolved(weight: QuantizedWeight, calls: Calls) -> Iterator[tuple[Tensor, Tensor]]:
+    layer = weight.layer
+    for pair in calls:
+        exact, cast = _operands(weight, *(channels_last(layer, call.inputs[0]) for call in pair))
+        yield patches(layer, exact), patches(layer, cast)
