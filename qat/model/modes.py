@@ -44,23 +44,20 @@ def disabled(model: Model) -> Iterator[Model]:
 
 
 @contextmanager
-def switched(model: nn.Module, enabled: bool, calibrating: bool = False) -> Iterator[Block]:
+def switched(model: nn.Module, enabled: bool, calibrating: bool = False) -> Iterator[None]:
     """Turn the casts on or off within the block, for passes that are not checkpointed.
 
     Args:
         model: Any module.
         enabled: Whether its converted layers cast.
         calibrating: Whether each stored amax only rises, as in `qat.calibrate`.
-
-    Yields:
-        The block, whose `enabled` may be changed within it.
     """
     block = Block(enabled, calibrating)
     entered = [open_blocks(layer).blocks for layer in quantized_layers(model).values()]
     for blocks in entered:
         blocks.append(block)
     try:
-        yield block
+        yield
     finally:
         for blocks in entered:
             blocks.remove(block)

@@ -4,7 +4,7 @@ import inspect
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qat.layers.base import Block, QuantLayer, quantized_layers
+from qat.layers.base import QuantLayer, quantized_layers
 from qat.model.calibrate import calibrate
 from qat.model.modes import switched
 from qat.transforms.batches import Batches
 from qat.transforms.lockstep import Pass
-from qat.transforms.solver import Call, Calls, Solution, Solver, obstacle
+from qat.transforms.solver import Call, Solver, obstacle
 from qat_kernels.checks import number
 
 
@@ -39,25 +39,25 @@ def gptq(
     batches: Iterable[Any],
     forward: Callable[[Any], object] | None = None,
     *,
-    damping: float = 0.01,
+    damping: float = 0.1,
 ) -> GPTQReport:
-    """Choose each weight's codes so that its layer's outputs stay close to the float model's.
+    """Choose each weight's codes so that its layer's outputs stay close to those in float.
 
     Layers are solved in the order in which they run, each on the inputs that the solved ones give
-    it. A layer first takes the float weight that best makes up for the error in those inputs, and
+    it. A layer first takes the float weight that best makes up for the cast of those inputs, and
     GPTQ then rounds that. Tokens with outlying norms are weighed down, and positions that an
     `attention_mask` marks as padding do not count. The weights are changed in place, to values
     from which the layer's own cast gives those codes, so the model can be trained or exported.
 
-    Each stored amax is calibrated first. The model then runs twice on each batch, in float and
-    with its casts, and all those passes are in memory at once. After an error, the layers that
-    were solved stay so.
+    Each stored amax is calibrated first. The model then runs once on each batch, and all those
+    passes are in memory at once. After an error, the layers that were solved stay so.
 
     Args:
         model: A prepared model. Linear layers, convolutions and stacked experts are solved.
         batches: As in `qat.calibrate`.
         forward: As in `qat.calibrate`. It is called in other threads, one at a time.
-        damping: The least that is added to a Hessian's diagonal, as a share of its mean.
+        damping: The least that is added to a Hessian's diagonal, as a share of its mean. Less
+            fits the batches more closely, and other inputs worse.
 
     Returns:
         The layers that were solved, and those that were left, of which it also warns.
@@ -84,21 +84,18 @@ def gptq(
     pending = {layer: name for layer, name in names.items() if name not in left}
     solver, solved = Solver(damping), []
 
-    def solve(layer: QuantLayer, calls: Calls) -> Solution:
-        name = names[layer]
-        try:
-            with torch.autocast(data.device.type, enabled=False):
-                solution = solver.solve(layer, calls)
-        except ValueError as error:
-            raise ValueError(f"cannot solve {name or 'the model'}: {error}") from None
-        left.update({name + part: "no batch gave it an input but zero" for part in solution.idle})
-        solved.extend([name] if solution.matrices else [])
-        return solution
-
     if pending:
         calibrate(model, data.each, forward)
-        with data.running(), switched(model, enabled=True) as block, ExitStack() as stack:
-            _in_order(data, pending, solve, block, stack)
+    with data.running(), switched(model, enabled=True), ExitStack() as stack:
+        for layer, calls in _in_order(data, pending, stack):
+            name = names[layer]
+            try:
+                with torch.autocast(data.device.type, enabled=False):
+                    idle = solver.solve(layer, calls)
+            except ValueError as error:
+                raise ValueError(f"cannot solve {name or 'the model'}: {error}") from None
+            left |= {name + part: "no batch gave it an input but zero" for part in idle}
+            solved += [] if name in left else [name]
     left |= dict.fromkeys(pending.values(), "no batch reached it")
     if left:
         name, reason = next(iter(left.items()))
@@ -114,13 +111,9 @@ def _casts_weights(layer: QuantLayer) -> bool:
 
 
 def _in_order(
-    data: Batches,
-    pending: dict[QuantLayer, str],
-    solve: Callable[[Any, Calls], Solution],
-    block: Block,
-    stack: ExitStack,
-) -> None:
-    """Solve each layer as the passes reach it, and take it out of `pending`."""
+    data: Batches, pending: dict[QuantLayer, str], stack: ExitStack
+) -> Iterator[tuple[QuantLayer, list[Call]]]:
+    """Each layer as the batches reach it, with the calls that wait for it. It leaves `pending`."""
 
     def wait(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if layer in pending and isinstance(thread := threading.current_thread(), Pass):
@@ -128,39 +121,20 @@ def _in_order(
             inputs: list[Tensor] = [*given.args, *given.kwargs.values()]
             thread.wait_before(layer, Call(inputs, data.real_rows(inputs[0])))
 
-    def advance(passes: list[Pass], with_casts: bool) -> None:
-        block.enabled = with_casts
-        for each in passes:
-            each.advance()
-        block.enabled = True
-
     for layer in pending:
         stack.enter_context(layer.register_forward_pre_hook(wait, with_kwargs=True))
-    floats, casts = ([Pass(partial(data.run, x), data.device) for x in data.each] for _ in range(2))
-    for each in floats + casts:
+    passes = ready = [Pass(partial(data.run, batch), data.device) for batch in data.each]
+    for each in passes:
         stack.callback(each.end)
-    advance(floats, False)
-    advance(casts, True)
-    # Passes part ways where tokens choose their experts. The layers' own order joins them again.
     order: dict[Any, int] = {layer: place for place, layer in enumerate(pending)}
-    while waiting := [x.layer for x in floats + casts if x.layer is not None]:
-        layer = min(waiting, key=order.__getitem__)  # type: ignore[assignment]
-        is_routed = ".experts." in f".{pending[layer]}"  # so the two passes bring other tokens
-        calls = [
-            (exact.call if not is_routed and _are_alike(exact, seen) else seen.call, seen.call)
-            for exact, seen in zip(floats, casts, strict=True)
-            if seen.layer is layer
-        ]
-        solution = solve(layer, calls) if calls else Solution([], [])
-        if calls:
-            del pending[layer]
-        if pending:  # the float passes go through the layer before it changes
-            advance([x for x in floats if x.layer is layer], False)
-        solution.write()
-        if not pending:
+    while pending:
+        for each in ready:
+            each.advance()
+        waiting: list[Any] = [each.layer for each in passes if each.layer is not None]
+        if not waiting:
             return
-        advance([x for x in casts if x.layer is layer], True)
-
-
-def _are_alike(exact: Pass, seen: Pass) -> bool:
-    return exact.layer is seen.layer and exact.call.inputs[0].shape == seen.call.inputs[0].shape
+        # Passes part ways where tokens choose their experts. The model's order joins them again.
+        layer = min(waiting, key=order.__getitem__)
+        ready = [each for each in passes if each.layer is layer]
+        del pending[layer]
+        yield layer, [each.call for each in ready]

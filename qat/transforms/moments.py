@@ -13,8 +13,8 @@ from qat.ops.quantizer import Quantizer
 from qat.ops.rotation import rotated
 from qat_kernels.functional import default_backend
 
-# Gives, for each batch, a product's inputs in the float model and as it will multiply them. Both
-# are [tokens, groups, inputs].
+# Gives, for each batch, a product's inputs before and after their cast, as
+# [tokens, groups, inputs].
 Pairs = Callable[[], Iterable[tuple[Tensor, Tensor]]]
 
 # A token counts as if its norm were at most this many times the median. Otherwise the few with
@@ -26,7 +26,7 @@ class Moments(NamedTuple):
     """Two matrices of [groups, inputs, inputs].
 
     Attributes:
-        correction: On the cast inputs, W + W @ correction comes closest to the float outputs.
+        correction: On cast inputs, W + W @ correction comes closest to W on uncast ones.
         feedback: The upper Cholesky factor of the inverse Hessian, with rows scaled to a unit
             diagonal. Row j says how the later inputs' weights make up for an error in weight j.
     """
@@ -62,15 +62,15 @@ def moments_of(pairs: Pairs, damping: float) -> Moments | None:
     return Moments(correction, factor / factor.diagonal(dim1=1, dim2=2)[..., None])
 
 
-def as_multiplied(
-    layer: QuantLayer, quantizer: Quantizer | None, exact: Tensor, seen: Tensor
+def before_and_after_cast(
+    layer: QuantLayer, quantizer: Quantizer | None, x: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The float model's input after any rotation, and the quantized model's after its cast."""
-    if quantizer is None or seen.numel() == 0:
-        return exact, seen
-    x, backend = quantizer.operand(seen, -1), default_backend(seen)
-    cast = quantizer.values(x, -1, quantizer.state(x, layer, "eval", backend), backend)
-    return rotated(exact, quantizer.cast, -1), cast
+    """A product's input after any rotation, and then after its cast."""
+    if quantizer is None or x.numel() == 0:
+        return x, x
+    operand, backend = quantizer.operand(x, -1), default_backend(x)
+    cast = quantizer.values(operand, -1, quantizer.state(operand, layer, "eval", backend), backend)
+    return rotated(x, quantizer.cast, -1), cast
 
 
 def channels_last(convolution: Any, x: Tensor) -> Tensor:

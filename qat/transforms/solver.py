@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from qat._utils import compat
 from qat.exporting.weights import QuantizedWeight, quantized_weights
@@ -15,7 +14,13 @@ from qat.layers.huggingface.experts import ExpertsLayer
 from qat.layers.huggingface.other_experts import DenseExpertsLayer
 from qat.layers.linear import LinearLayer
 from qat.transforms.batches import as_rows
-from qat.transforms.moments import Moments, as_multiplied, channels_last, moments_of, patches
+from qat.transforms.moments import (
+    Moments,
+    before_and_after_cast,
+    channels_last,
+    moments_of,
+    patches,
+)
 from qat.transforms.rounding import rounded
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -32,9 +37,6 @@ class Call(NamedTuple):
 
     inputs: list[Tensor]
     real: Tensor | slice
-
-
-Calls = list[tuple[Call, Call]]  # for each batch, in the float model and in the quantized one
 
 
 def obstacle(layer: Any, owners: Mapping[int, int]) -> str | None:
@@ -62,34 +64,16 @@ def obstacle(layer: Any, owners: Mapping[int, int]) -> str | None:
     return None
 
 
-class Solution(NamedTuple):
-    """A layer's new weights.
-
-    Attributes:
-        matrices: Each weight that was solved, with its new values.
-        idle: What had no inputs to be solved on: "" for the layer, or "[n]" for an expert.
-    """
-
-    matrices: list[tuple[QuantizedWeight, Tensor]]
-    idle: list[str]
-
-    def write(self) -> None:
-        """Put them in the layer."""
-        for weight, matrix in self.matrices:
-            stored = weight.part.view(getattr(weight.layer, weight.part.name))
-            stored.copy_(matrix.reshape(stored.shape))
-
-
 class Solver:
-    """Solves one layer after another."""
+    """Changes the weights of one layer after another."""
 
     def __init__(self, damping: float) -> None:
         self._damping = damping
         # Siblings such as q, k and v have one input. Holding it keeps its id from being reused.
-        self._last: tuple[object, Calls, Moments | None] | None = None
+        self._last: tuple[object, list[Call], Moments | None] | None = None
 
-    def solve(self, layer: Any, calls: Calls) -> Solution:
-        """The layer is not changed. ValueError if its inputs or its weights are not finite."""
+    def solve(self, layer: Any, calls: list[Call]) -> list[str]:
+        """Return what had no inputs to be solved on: "" for the layer, or "[n]" for an expert."""
         if not all(x.isfinite().all() for x in layer.parameters()):
             raise ValueError("its weights hold NaN or Inf")
         if isinstance(layer, ExpertsLayer):
@@ -99,12 +83,10 @@ class Solver:
             moments = moments_of(partial(_convolved, weight, calls), self._damping)
         else:
             moments = self._shared_moments(weight, calls)
-        if moments is None:
-            return Solution([], [""])
-        return Solution([(weight, rounded(weight, moments).matrix)], [])
+        return [] if _write(weight, moments) else [""]
 
-    def _shared_moments(self, weight: QuantizedWeight, calls: Calls) -> Moments | None:
-        inputs = [call.inputs[0] for pair in calls for call in pair]
+    def _shared_moments(self, weight: QuantizedWeight, calls: list[Call]) -> Moments | None:
+        inputs = [call.inputs[0] for call in calls]
         marks = [(id(x), x.is_inference() or compat.write_count(x)) for x in inputs]
         key = weight.layer.spec.input, marks
         if self._last is None or self._last[0] != key:
@@ -112,48 +94,48 @@ class Solver:
             self._last = key, calls, self._moments(weight, _tokens(calls))
         return self._last[2]
 
-    def _moments(
-        self, weight: QuantizedWeight, tokens: list[tuple[Tensor, Tensor]]
-    ) -> Moments | None:
+    def _moments(self, weight: QuantizedWeight, tokens: list[Tensor]) -> Moments | None:
         def pairs() -> Iterator[tuple[Tensor, Tensor]]:
-            for pair in tokens:
-                exact, cast = _operands(weight, *pair)
+            for x in tokens:
+                exact, cast = _operands(weight, x)
                 yield exact[:, None], cast[:, None]
 
         return moments_of(pairs, self._damping)
 
-    def _experts(self, layer: Any, calls: Calls) -> Solution:
-        """Each expert is solved on the tokens that the quantized model sends it."""
-        exact, seen = (torch.cat(each) for each in zip(*_tokens(calls), strict=True))
-        chosen = torch.cat([as_rows(call.inputs[1])[call.real] for _, call in calls])
-        weights, solution = list(quantized_weights(layer)), Solution([], [])
+    def _experts(self, layer: Any, calls: list[Call]) -> list[str]:
+        """Each expert is solved on the tokens that are routed to it."""
+        tokens, chosen = torch.cat(_tokens(calls)), torch.cat(_tokens(calls, 1))
+        weights, idle = list(quantized_weights(layer)), []
         count = len(weights) // 2
         for expert, (up, down) in enumerate(zip(weights[:count], weights[count:], strict=True)):
-            wanted, x = (each[(chosen == expert).any(1)].to(up.matrix) for each in (exact, seen))
-            if (moments := self._moments(up, [(wanted, x)])) is not None:
-                solution.matrices.append((up, matrix := rounded(up, moments).matrix))
+            x = tokens[(chosen == expert).any(1)].to(up.matrix)
+            if is_solved := _write(up, self._moments(up, [x])):
                 bias = getattr(layer, f"{up.part.name}_bias")[expert] if layer.has_bias else None
-                wanted = compat.expert_activation(layer, functional.linear(wanted, up.matrix, bias))
-                x = layer.linear(x, matrix, bias, product="up", expert=expert)
-                moments = self._moments(down, [(wanted, compat.expert_activation(layer, x))])
-            if moments is None:
-                solution.idle.append(f"[{expert}]")
-            else:
-                solution.matrices.append((down, rounded(down, moments).matrix))
-        return solution if solution.matrices else Solution([], [""])
+                x = layer.linear(x, up.matrix, bias, product="up", expert=expert)
+                is_solved = _write(down, self._moments(down, [compat.expert_activation(layer, x)]))
+            if not is_solved:
+                idle.append(f"[{expert}]")
+        return [""] if len(idle) == count else idle
 
 
-def _tokens(calls: Calls) -> list[tuple[Tensor, Tensor]]:
-    return [(as_rows(a.inputs[0])[b.real], as_rows(b.inputs[0])[b.real]) for a, b in calls]
+def _tokens(calls: list[Call], argument: int = 0) -> list[Tensor]:
+    return [as_rows(call.inputs[argument])[call.real] for call in calls]
 
 
-def _operands(weight: QuantizedWeight, exact: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+def _operands(weight: QuantizedWeight, x: Tensor) -> tuple[Tensor, Tensor]:
     (quantizer,) = weight.layer.quantizers.products[weight.part.product, weight.part.expert].input
-    return as_multiplied(weight.layer, quantizer, exact, seen)
+    return before_and_after_cast(weight.layer, quantizer, x)
 
 
-def _convolved(weight: QuantizedWeight, calls: Calls) -> Iterator[tuple[Tensor, Tensor]]:
+def _convolved(weight: QuantizedWeight, calls: list[Call]) -> Iterator[tuple[Tensor, Tensor]]:
     layer = weight.layer
-    for pair in calls:
-        exact, cast = _operands(weight, *(channels_last(layer, call.inputs[0]) for call in pair))
+    for call in calls:
+        exact, cast = _operands(weight, channels_last(layer, call.inputs[0]))
         yield patches(layer, exact), patches(layer, cast)
+
+
+def _write(weight: QuantizedWeight, moments: Moments | None) -> bool:
+    if moments is not None:
+        stored = weight.part.view(getattr(weight.layer, weight.part.name))
+        stored.copy_(rounded(weight, moments).matrix.reshape(stored.shape))
+    return moments is not None

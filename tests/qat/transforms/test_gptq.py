@@ -98,7 +98,7 @@ def test_it_equals_rounding_one_weight_at_a_time_by_least_squares():
     layer = qat.prepare(nn.Linear(160, 6, bias=False), Spec(weight=Cast("int4", "row")))
     x = nn.functional.normalize(torch.randn(2048, 160) @ torch.randn(160, 160), dim=1)
     weight, hessian = layer.weight.detach().double(), (x.T @ x).double()
-    hessian += 0.01 * hessian.diagonal().mean() * torch.eye(160)
+    hessian += 0.1 * hessian.diagonal().mean() * torch.eye(160)
     peak, held = weight.abs().max(1)
     expected = weight.clone()
     for j in range(160):
@@ -145,7 +145,7 @@ def test_any_family(name, chosen):
     assert_kept(model, chosen)
 
 
-def test_layers_are_solved_as_they_run_in_two_passes_of_each_batch():
+def test_layers_are_solved_as_they_run_in_one_pass_of_each_batch():
     class Backwards(nn.Sequential):
         def forward(self, x):
             return self[0](self[1](self[2](x)) + x)
@@ -154,27 +154,15 @@ def test_layers_are_solved_as_they_run_in_two_passes_of_each_batch():
     model[2].register_forward_hook(lambda layer, *_: calls.append(layer.enabled))
     threads = threading.active_count()
     assert gptq(model, torch.randn(2, 64, 32).unbind()).solved == ["2", "1", "0"]
-    assert calls == [False, False, True, True]
+    assert calls == [True, True]
     assert model.training
     assert threading.active_count() == threads
 
 
-def test_a_layer_makes_up_for_an_earlier_one_that_is_left():
-    model, (batch, held_out) = mlp(), correlated(1024, 32)
-    exact = model(held_out)
-    coarse = Spec(weight=Cast("int4", "tensor", rounding="toward_zero"))
-    before = (qat.prepare(model, "fp8_weights", {"0": coarse})(held_out) - exact).norm()
-    with pytest.warns(UserWarning, match="left 1 .* 0, as its cast does not round to nearest"):
-        assert gptq(model, [batch]).solved == ["2"]
-    assert (model(held_out) - exact).norm() < 0.5 * before
-
-
-def test_a_residual_that_is_added_in_place_changes_nothing():
-    first = qat.prepare(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), "mxfp4")
-    second, x = copy.deepcopy(first), torch.randn(256, 32)
-    gptq(first, [x], lambda x: first[1](x + first[0](x)))
-    gptq(second, [x], lambda x: second[1]((y := x.clone()).add_(second[0](y))))
-    assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+def test_the_float_weight_makes_up_for_the_cast_of_its_inputs():
+    layer = nn.Linear(64, 16)
+    before, after = errors(layer, Spec("mxfp4", "mxfp8"), *correlated(2048, 64))
+    assert after < 0.95 * before
 
 
 def test_huge_tokens_count_no_more_for_being_larger():
