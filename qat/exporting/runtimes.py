@@ -153,6 +153,8 @@ VLLM_ROTATES = (
     *("llama4", "llama4_text", "llava", "mistral", "mixtral", "olmo2", "olmoe", "qwen3"),
     "qwen3_moe",
 )
+# The families in which it has one weight for the embedding and the head, whatever the config says.
+VLLM_TIED_HEADS = ("cohere", "cohere2", "cohere2_moe", "gemma2", "gemma3n_text", "lfm2", "lfm2_moe")
 # What each does with the scales of an FP8 cache.
 KV_CACHES = {
     "vllm": "stores keys and values so, with the trained scales",

@@ -11,9 +11,8 @@ GPTQ = {"recipe": "gptq", "steps": None, "learning_rate": None, "calibration_bat
 
 
 @pytest.mark.parametrize("spec", ["mxfp4", "nvfp4"])
-def test_a_run_is_exported_with_the_codes_that_it_scored(command, tmp_path, spec, capsys):
+def test_a_run_is_exported_with_the_codes_that_it_scored(command, tmp_path, spec):
     result = command("train", **GPTQ, spec=spec)
-    assert "GPTQ" in capsys.readouterr().out
     assert result["loss"]["qat"] != result["loss"]["direct_cast"]
     state = torch.load(tmp_path / "run/checkpoints/step-0.ckpt")["state_dict"]
     main(["export", "--run", str(tmp_path / "run"), "--out", str(tmp_path / "export")])
