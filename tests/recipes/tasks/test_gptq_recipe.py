@@ -28,3 +28,12 @@ def test_a_run_is_exported_with_the_codes_that_it_scored(command, tmp_path, spec
 def test_the_settings_of_training_are_refused(setting):
     with pytest.raises(ValueError, match="no effect in the recipe gptq"):
         resolve({"recipe": "gptq"} | setting)
+
+
+def test_a_rotated_run_goes_to_vllm_and_its_export_scores_the_same(command, tmp_path):
+    result = command("train", **GPTQ, spec="mxfp4_rotated", runtime="vllm")
+    assert result["config"]["spec"]["input"]["scale_rounding"] == "rceil"
+    main(["export", "--run", str(tmp_path / "run"), "--out", str(tmp_path / "export")])
+    flags = {"model": tmp_path / "export", "train": None, "out": tmp_path / "served"}
+    served = command("eval", **flags, steps=None, learning_rate=None)
+    assert served["loss"]["direct_cast"] == pytest.approx(result["loss"]["qat"], abs=1e-6)
