@@ -9,8 +9,10 @@ from copy import deepcopy
 from itertools import cycle
 
 import pytest
+import transformers
+from packaging.version import Version
 
-from qat.exporting.runtimes import VLLM_CAST_HEADS
+from qat.exporting.runtimes import VERSIONS, VLLM_CAST_HEADS
 from qat.model import families
 from runtimes.cells import FORMATS, RUNTIMES, Subject, check_cell
 from runtimes.comparison import Trained
@@ -91,6 +93,9 @@ def subjects(tmp_path_factory, vllm_if_installed):
 
 @pytest.mark.parametrize(("name", "format"), cells())
 def test_an_export_is_right_or_refused(name, format, subjects, vllm_if_installed, request):
+    is_older = Version(transformers.__version__) < Version(VERSIONS["transformers"].split()[1])
+    if is_older and ARCHITECTURES[name].kind == "multimodal":
+        pytest.skip("transformers 5.17 fails on the FP8 layers of some multimodal models")
     runtimes = RUNTIMES if vllm_if_installed else ("transformers",)
     outcomes, wrong = check_cell(subjects(name), format, runtimes)
     for runtime in runtimes:

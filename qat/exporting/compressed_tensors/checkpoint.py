@@ -97,7 +97,7 @@ class Checkpoint:
             split = compat.as_in_checkpoint(self._skeleton, {f"{name}.{parameter}": numbers})
         except Exception:  # each conversion raises its own kind
             split = {}
-        leaves = {int(x): key.split(".")[-2] for key, x in split.items() if x.shape == (1, 1)}
+        leaves = {int(x): key.split(".")[-2] for key, x in split.items() if x.dim() < 3}
         names = [leaves[part] for part in range(len(usual))] if leaves else usual
         stack = self.key_of(f"{name}.0.{names[0]}.weight").removesuffix(f".0.{names[0]}.weight")
         return [[f"{stack}.{expert}.{leaf}" for leaf in names] for expert in range(count)]
