@@ -201,7 +201,8 @@ class Runner:
         """Train the module, from the newest checkpoint in `folder` if there is one."""
         settings, callbacks = self.settings, list[Callback]()
         if not settings.trains:
-            self._solve(module, folder)
+            if quantized:  # a study's float baseline stays as it is
+                self._solve(module, folder)
             return
         if quantized:
             self._before_qat(module.model)

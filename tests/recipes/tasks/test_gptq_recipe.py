@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import qat
+from qat_recipes.ablation import ablate
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 
@@ -37,3 +38,13 @@ def test_a_rotated_run_goes_to_vllm_and_its_export_scores_the_same(command, tmp_
     flags = {"model": tmp_path / "export", "train": None, "out": tmp_path / "served"}
     served = command("eval", **flags, steps=None, learning_rate=None)
     assert served["loss"]["direct_cast"] == pytest.approx(result["loss"]["qat"], abs=1e-6)
+
+
+def test_a_study_compares_with_the_float_model(command, inputs, tmp_path):
+    loss = command("train", **GPTQ)["loss"]
+    run = {name: str(inputs / f"{name}.txt") for name in ("train", "eval")}
+    run |= {"recipe": "gptq", "model": str(inputs / "model"), "calibration_batches": 4}
+    run |= {"seq_len": 32, "batch_size": 4}
+    rows = ablate({"run": run, "train": True, "grid": {"spec": ["mxfp4"]}}, tmp_path / "study")
+    found = {row.variant.name: row.value for row in rows}
+    assert found == pytest.approx({"float": loss["float"], "spec=mxfp4": loss["qat"]}, abs=1e-7)
