@@ -80,6 +80,15 @@ def test_a_run(run):
 
 
 @pytest.mark.usefixtures("stored")
+def test_prompts_do_not_replace_the_scores_of_the_first_release():
+    before = Path("run-v1/result.json").read_text()
+    flags = [f"--{name}={value}" for name, value in DATA.items()]
+    with pytest.raises(SystemExit, match="an earlier release scored"):
+        main(["eval", "--out", "run-v1", *flags, "--eval-prompts", "the"])
+    assert Path("run-v1/result.json").read_text() == before
+
+
+@pytest.mark.usefixtures("stored")
 def test_a_run_exports_though_its_data_is_now_read_differently_but_not_once_that_is_edited():
     stored = json.loads(Path("run-v1/run.json").read_text())
     stored["identity"]["eval data"] = "other tokens"

@@ -78,6 +78,8 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
             check_finite(result["loss"], folder)
             say(f"{folder} holds this run, finished; here is its result")
             return result | {n: with_nan(result[n]) for n in ("loss", result["metric"])}, folder
+        if result is not None:
+            _check_prompts(result, settings, folder)
         if train:
             generated.provide(runner, folder / GENERATED)
         scores = Evaluations(folder / "scores.json", settings)
@@ -139,6 +141,15 @@ def _has_all(result: dict[str, Any], settings: Settings, train: bool) -> bool:
     """A finished run can still be given a control, or other prompts."""
     lacks_control = train and settings.control and "control_cast" not in result["loss"]
     return not (lacks_control or has_other_prompts(result.get("generations", ()), settings))
+
+
+def _check_prompts(result: dict[str, Any], settings: Settings, folder: Path) -> None:
+    """New prompts score each model again, and the first release cast and calibrated otherwise."""
+    if "default_rules" not in result and has_other_prompts((), settings):
+        raise ValueError(
+            f"an earlier release scored {folder}, and --eval-prompts would replace its scores; "
+            "leave that out, or use another --out"
+        )
 
 
 def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -> None:
