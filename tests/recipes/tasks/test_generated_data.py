@@ -132,6 +132,17 @@ def test_fine_tuning_learns_the_tasks_rows_and_distills_on_all(recipe, inputs):
     assert (task.distiller.teacher is None) == (recipe == "lora")
 
 
+def test_distill_weight_does_not_replace_a_subclasss_own_loss(inputs):
+    class Own(language.Finetune):
+        def predict(self, model, batch):
+            prediction = super().predict(model, batch)
+            return prediction._replace(loss=2 * prediction.loss)
+
+    Own(runner_of(inputs).settings)
+    with pytest.raises(ValueError, match="Own replaces one"):
+        Own(runner_of(inputs, distill_weight=1).settings)
+
+
 def test_lora_with_distillation_runs_on_half_its_own_text(command, written):
     result = command("train", recipe="lora", distill_weight=1, calibration_batches=1)
     assert written == [(0, 12)]

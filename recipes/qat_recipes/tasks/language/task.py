@@ -242,6 +242,11 @@ class PretrainedTask(LanguageTask):
             and (settings.distill_weight or settings.generated_share)
         ):
             raise ValueError(f"the model {TINY} has random weights, so it has nothing to teach")
+        if settings.distill_weight and not self._has_built_in_steps():
+            raise ValueError(
+                "distill_weight needs the recipe's own collate, predict and training_loss, and "
+                f"{type(self).__name__} replaces one; add a qat.distillation.Distiller to its loss"
+            )
         if settings.chat_share and not self.tokenizer.chat_template:
             raise ValueError(f"chat_share needs a chat template, and {self.name} has none")
 
@@ -261,7 +266,7 @@ class PretrainedTask(LanguageTask):
 
     def collate(self, examples: list[dict[str, Tensor]]) -> dict[str, Any]:
         batch = super().collate([dict(row) for row in examples])
-        if not (self.settings.distill_weight and self._has_built_in_steps()):
+        if not self.settings.distill_weight:
             return batch
         is_tasks = [not isinstance(row, GeneratedRow) for row in examples]
         return batch | {"task_rows": torch.tensor(is_tasks)}
