@@ -160,6 +160,10 @@ def test_lora_with_distillation_runs_on_half_its_own_text(command, written):
         ({"chat_share": 0.5}, "no effect without generated_share"),
         (NO_DATA | {"chat_share": 0.5}, "needs a chat template"),
         ({"model": "tiny", "distill_weight": 1}, "nothing to teach"),
+        (
+            NO_DATA | {"recipe": "gptq", "model": "tiny", "steps": None, "learning_rate": None},
+            "or to write",
+        ),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(

@@ -239,9 +239,11 @@ class PretrainedTask(LanguageTask):
         if (
             self.is_tiny
             and self.teacher_name == self.name
-            and (settings.distill_weight or settings.generated_share)
+            and (settings.distill_weight or settings.share_to_generate())
         ):
-            raise ValueError(f"the model {TINY} has random weights, so it has nothing to teach")
+            raise ValueError(
+                f"the model {TINY} has random weights, so it has nothing to teach or to write"
+            )
         if settings.distill_weight and not self._has_built_in_steps():
             raise ValueError(
                 "distill_weight needs the recipe's own collate, predict and training_loss, and "
