@@ -25,7 +25,9 @@ def test_a_run_is_exported_with_the_codes_that_it_scored(command, tmp_path, spec
     assert command("train", **GPTQ, spec=spec) == result
 
 
-@pytest.mark.parametrize("setting", [{"steps": 5}, {"learning_rate": 0.1}, {"control": True}])
+@pytest.mark.parametrize(
+    "setting", [{"steps": 5}, {"learning_rate": 0.1}, {"control": True}, {"eval_every": 2}]
+)
 def test_the_settings_of_training_are_refused(setting):
     with pytest.raises(ValueError, match="no effect in the recipe gptq"):
         resolve({"recipe": "gptq"} | setting)

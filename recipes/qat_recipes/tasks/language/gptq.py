@@ -22,7 +22,8 @@ class GptqSettings(FinetuneSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         defaults = self.declared_defaults()
-        for name in (*Settings.training_only, "control", "checkpoint_every", "diagnostics"):
+        during_training = "control", "checkpoint_every", "diagnostics", "eval_every"
+        for name in (*Settings.training_only, *during_training):
             if getattr(self, name) != defaults[name]:
                 raise ValueError(
                     f"{name} has no effect in the recipe {self.recipe}, which takes no steps; "
