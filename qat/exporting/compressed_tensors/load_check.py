@@ -5,7 +5,7 @@ import io
 import logging
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +35,19 @@ def check_loads(contents: Contents, tensors: dict[str, Tensor]) -> None:
     quantization = contents.quantization
     if quantization["quant_method"] == "mxfp4":
         quantization = quantization | {"dequantize": True}  # or it would download kernels
+        alone: Any = nullcontext
     else:
         require("compressed_tensors", "recipes")
+        # Under torch.distributed it would share the work with ranks that are not doing this.
+        alone = require("compressed_tensors.offload", "recipes").as_single_threaded
     require("accelerate", "recipes")
     state = {key: x.to("meta") for key, x in tensors.items() if not _LEFT_OUT.search(key)}
     for cls, config in contents.checkpoint.classes.items():
         config = copy.deepcopy(config)
         config.quantization_config, config.dtype = copy.deepcopy(quantization), contents.dtype
-        if problem := _problem(cls, config, state, contents.inherited):
+        with alone():
+            problem = _problem(cls, config, state, contents.inherited)
+        if problem:
             vllm = "" if contents.vllm_failure else "runtime='vllm', or "
             raise ValueError(
                 f"transformers' {cls.__name__} could not load this export: {problem}; try another "

@@ -351,6 +351,9 @@ def check_a_sharded_export_goes_through_the_dtype_that_training_cast(rank, folde
         }
         assert stored["sharded"] == stored["bf16"] != stored["fp32"]
         dist.barrier()
+    if rank == 0:  # as under DDP
+        assert (qat.export(whole, folder / "alone") / "config.json").exists()
+    dist.barrier()
     with pytest.raises((ValueError, OSError), match="not an earlier export"):
         qat.export(sharded, folder)
 

@@ -73,6 +73,7 @@ def test_a_model_that_its_own_class_cannot_load_is_not_published(tmp_path):
 
 def test_a_check_draws_no_random_numbers_and_prints_nothing(capfd):
     model, state = on_meta("qwen3_moe", "mxfp4"), torch.get_rng_state()
+    capfd.readouterr()  # what importing transformers may have printed
     check_exportable(model)
     assert torch.equal(state, torch.get_rng_state())
     assert capfd.readouterr() == ("", "")
