@@ -10,12 +10,24 @@ import transformers as hf
 from torch.testing import assert_close
 
 import qat
-from qat.exporting.kv_cache import kv_amax
+from qat.layers.huggingface.kv_cache import QuantKVCache
 from support import architectures
 from support.models import SIZES, VOCABULARY, family, llama
 
 IDS = torch.randint(3, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
 LAYERS = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
+
+
+def kv_amax(model):
+    """The stored amax of the keys and of the values, by attention layer."""
+    return {
+        name.rpartition(".")[0]: (
+            layer.amax_buffers["k_input_amax"],
+            layer.amax_buffers["v_input_amax"],
+        )
+        for name, layer in qat.quantized_layers(model).items()
+        if isinstance(layer, QuantKVCache) and layer.quantizing
+    }
 
 
 def calibrated(spec=None, **options):
