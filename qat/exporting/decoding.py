@@ -67,7 +67,7 @@ class Decoder:
                 return torch.empty(
                     len(blocks), 32 * blocks.shape[2], blocks.shape[1], device="meta"
                 )
-            values = _e2m1(blocks) * _scale_values(scales)[..., None]
+            values = e2m1_values(blocks) * _scale_values(scales)[..., None]
             return values.flatten(2).mT.contiguous()
         try:
             return self._weight(name, on_meta)
@@ -170,7 +170,7 @@ def _block(arguments: dict[str, Any], rows: int, width: int) -> tuple[int, int]:
 
 def _values(codes: Tensor, bits: int) -> Tensor:
     if codes.dtype == torch.uint8:
-        return _e2m1(codes)
+        return e2m1_values(codes)
     if codes.dtype != torch.int32:
         return codes.float()
     # Each word holds integers from its lowest bits up, with an offset.
@@ -182,7 +182,8 @@ def _nibbles(codes: Tensor) -> Tensor:
     return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
 
 
-def _e2m1(codes: Tensor) -> Tensor:
+def e2m1_values(codes: Tensor) -> Tensor:
+    """The two e2m1 values in each byte, the low one first, in fp32."""
     return torch.tensor(_E2M1, dtype=torch.float32)[_nibbles(codes).int()]
 
 

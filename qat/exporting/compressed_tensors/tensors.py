@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qat.exporting.compressed_tensors.schemes import Scheme
+from qat.exporting.decoding import e2m1_values
 from qat_kernels import Cast, Packed
 from qat_kernels.lowering.plan import plan_for
 from qat_kernels.reference.scales import fp32_scale, tensor_scale
@@ -13,7 +14,6 @@ from qat_kernels.reference.scales import fp32_scale, tensor_scale
 _E8M0_BIAS = 127
 # The exponents of the e4m3 scales that every kernel keeps: Marlin takes smaller ones for zero.
 _LOWEST, _HIGHEST = -6, 8
-_TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def weight_tensors(packed: Packed, scheme: Scheme) -> dict[str, Tensor]:
@@ -105,8 +105,7 @@ def _integers(codes: Tensor, scales: Tensor, bits: int) -> dict[str, Tensor]:
 
 
 def _as_int8(codes: Tensor, exponents: Tensor) -> dict[str, Tensor]:
-    nibbles = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
-    values = torch.tensor(_TWICE_E2M1, dtype=torch.int8)[nibbles.int()]
+    values = (2 * e2m1_values(codes)).to(torch.int8)
     return _integers(values.view(torch.uint8), _powers_of_two(exponents - 1).bfloat16(), 8)
 
 
