@@ -2,6 +2,7 @@
 
 from qat._utils.atomic import remove, replacing, write_text
 from qat._utils.compat import tree_leaves
+from qat._utils.imports import require
 from qat._utils.seeding import seeded
 from qat._utils.tokens import encode, opening_of
 from qat._utils.yaml_files import read_values
@@ -19,6 +20,7 @@ __all__ = [
     "read_values",
     "remove",
     "replacing",
+    "require",
     "seeded",
     "tree_leaves",
     "write_text",

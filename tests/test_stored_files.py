@@ -80,11 +80,18 @@ def test_a_run(run):
 
 
 @pytest.mark.usefixtures("stored")
-def test_prompts_do_not_replace_the_scores_of_the_first_release():
+def test_prompts_and_tasks_do_not_replace_the_scores_of_the_first_release():
     before = Path("run-v1/result.json").read_text()
     flags = [f"--{name}={value}" for name, value in DATA.items()]
     with pytest.raises(SystemExit, match="an earlier release scored"):
         main(["eval", "--out", "run-v1", *flags, "--eval-prompts", "the"])
+    Path("words.jsonl").write_text('{"text": "the"}')
+    Path("words.yaml").write_text(
+        "{task: words, dataset_path: json, test_split: train, doc_to_text: '', doc_to_target: text,"
+        " dataset_kwargs: {data_files: words.jsonl, cache_dir: cache}}"
+    )
+    with pytest.raises(SystemExit, match=r"an earlier release scored .* --harness-tasks"):
+        main(["eval", "--out", "run-v1", *flags, "--harness-tasks", "words.yaml"])
     assert Path("run-v1/result.json").read_text() == before
 
 

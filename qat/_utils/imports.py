@@ -9,7 +9,18 @@ from typing import Any
 
 
 def require(name: str, extra: str) -> Any:
-    """Import the module `name`, or say which of this package's extras installs it."""
+    """Import the module `name`, or say which of this package's extras installs it.
+
+    Args:
+        name: The module's full name.
+        extra: The extra of `qat-layers` that has it.
+
+    Returns:
+        The module.
+
+    Raises:
+        ModuleNotFoundError: It is not installed, or one that it imports is not.
+    """
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

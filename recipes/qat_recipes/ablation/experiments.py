@@ -25,7 +25,7 @@ from qat_recipes.ablation.ranking import Ranking, Results
 from qat_recipes.ablation.references import References, tensor_bytes
 from qat_recipes.run import generated, precision
 from qat_recipes.run.config import idle_without_training
-from qat_recipes.run.evaluation import Evaluation, evaluate
+from qat_recipes.run.evaluation import Evaluation, evaluate, harness_for, with_harness
 from qat_recipes.run.exportable import check_runtime
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.identity import fingerprint_of, identity_of, spellings
@@ -73,7 +73,8 @@ class TaskExperiment:
         self.runner = loaded_runner(settings)
         if self.runner.processes > 1:
             raise ValueError("each cell of a study runs on one device; use --workers for several")
-        self.ranking = Ranking.of(study, self.runner.task)
+        self._harness = harness_for(self.runner)
+        self.ranking = Ranking.of(study, self.runner.task, self._harness)
         self.metric = self.ranking.title
         self._fingerprint = fingerprint_of(self.runner.task)
         self._untrained: dict[str, Evaluation] = {}
@@ -125,7 +126,10 @@ class TaskExperiment:
             reference = runner.float_reference(module)
         elif self.ranking.needs_float_logits:
             reference = Reference("float", module.model)
-        return results | {"score": evaluate(runner, module, None, reference, generates=False)}
+        score = evaluate(runner, module, None, reference, generates=False)
+        if self._harness:
+            score = with_harness(score, self._harness, runner, module)
+        return results | {"score": score}
 
     def _before_training(self, runner: Runner, spec: qat.Spec | None) -> Evaluation:
         """The float model's or its direct cast's, which variants that differ in training share."""

@@ -54,8 +54,8 @@ class Study:
         baseline: "float", for the float model with the same training; or one variant's labels.
         exclude: Sets of labels. A variant that has all those of a set is left out.
         run: For `qat ablate`, the settings of `qat train`.
-        rank_by: For `qat ablate`: loss, kl, agreement, worst_window, worse_windows, recovery, or
-            one of the task's metrics.
+        rank_by: For `qat ablate`: loss, kl, agreement, worst_window, worse_windows, recovery, one
+            of the task's metrics, or task/metric for one of `run.harness_tasks`.
         rank_on: The held-out set to rank on. By default, the mean over them all.
     """
 

@@ -204,10 +204,7 @@ def _run_cell(
         write_json(path, {"variant": variant.name, "seed": seed, "qat": qat.__version__, **stored})
         print(f"{progress} {variant.name}, seed {seed}: {note}", file=sys.stderr, flush=True)
         if results and not experiment.ranking.is_in(results):
-            raise ValueError(
-                f"rank_by {experiment.ranking.figure} needs a task whose predictions come "
-                "with_logits, and those of sequences for a figure of windows"
-            )
+            raise ValueError(experiment.ranking.why_not_in(results))
     finally:
         lock.release()
 
@@ -220,6 +217,8 @@ def _read(path: Path, ranking: Ranking) -> _Cell:
         if DIVERGED in stored:
             return _Cell({}, stored["curve"], DIVERGED)
         results = {x: Evaluation.from_dict(stored[x]) for x in STAGES if x in stored}
+        if not ranking.has_harness(results):
+            return _Cell({}, [], "has not measured these harness_tasks")
         if not ranking.is_in(results):
             return _Cell({}, [], f"has not measured {ranking.figure}")
         return _Cell(results, stored["curve"], None)
@@ -232,4 +231,6 @@ def _outcome(ranking: Ranking, cell: _Cell, in_float: _Cell) -> Outcome:
         return Outcome(None, cell.curve, cell.problem)
     if ranking.figure == "worst_window" and not in_float.results:
         return Outcome(None, cell.curve, "has no float model to compare its windows with")
+    if reason := ranking.withheld(cell.results, in_float.results):
+        return Outcome(None, cell.curve, reason)
     return Outcome(ranking.score(cell.results, in_float.results), cell.curve, None)

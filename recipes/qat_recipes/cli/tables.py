@@ -68,6 +68,8 @@ def print_result(result: dict[str, Any]) -> None:
         ]
     print_table(("held out", *result.get("sets", styles)), rows)
     _print_fidelity(sets, labels)
+    if "harness" in result:
+        _print_harness(result["harness"], labels)
     if "sets" in result and "recovery" in result:
         _print_recoveries(result)
     else:
@@ -113,6 +115,23 @@ def _print_fidelity(sets: dict[str, Any], labels: dict[str, str]) -> None:
         print_table(("against float (95% interval)", *sets), rows)
     if columns[0].get("qat", {}).get("against") == "control":
         print("QAT and the control's cast are measured against the control, and not its start.")
+
+
+def _print_harness(harness: dict[str, Any], labels: dict[str, str]) -> None:
+    def cell(figure: dict[str, Any] | None) -> str:
+        if figure is None:
+            return ""
+        error = f" ± {_number(figure['stderr'], '.4f')}" if "stderr" in figure else ""
+        return _number(figure["value"], ".4f") + error
+
+    scores = {labels[x]: harness["scores"][x] for x in labels if x in harness["scores"]}
+    rows = [
+        [name, str(first.get("shots", "")), str(first["examples"])]
+        + [cell(figures.get(name)) for figures in scores.values()]
+        for name, first in harness["scores"]["float"].items()
+    ]
+    title = "harness, as chat" if harness["chat"] else "harness"
+    print_table((f"{title} (± standard error)", "shots", "examples", *scores), rows)
 
 
 def _print_recoveries(result: dict[str, Any]) -> None:
@@ -174,10 +193,9 @@ def print_search(result: dict[str, Any], folder: Path, trials: int) -> None:
 
 
 def print_ranking(rows: Sequence[Any], figure: str) -> None:
-    """The rows of an ablation study, with the `figure` that ranks them on each of several sets."""
-    sets = list(
-        dict.fromkeys(x for row in rows for x in row.metrics if x.startswith(f"{figure} on "))
-    )
+    """The rows of an ablation study, with their `figure` on each set, or its standard error."""
+    beside = f"{figure} on ", f"{rows[0].figure} stderr"
+    sets = list(dict.fromkeys(x for row in rows for x in row.metrics if x.startswith(beside)))
 
     def cells(row: Any) -> list[str]:
         interval = "" if row.low is None else f"{row.low:+.4f} to {row.high:+.4f}"

@@ -15,7 +15,8 @@ from qat_recipes.tasks.registry import BUILT_IN, built_in_settings, recipe_name,
 
 MAPPINGS = ("spec", "rules", "attention", "trainer")
 # The flags that take several words.
-_LISTS = {"eval": "+", "eval_prompts": "*"}
+_LISTS = {"eval": "+", "eval_prompts": "*", "harness_tasks": "*"}
+HARNESS = ("harness_tasks", "harness_limit", "harness_shots", "harness_chat", "harness_batch_size")
 _OPTIMIZATION = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
 
 
@@ -101,7 +102,8 @@ def add_flags(
         helps |= {field.arg_name: field.description or "" for field in described}
     for name in names:
         flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        options: dict[str, Any] = {"nargs": "?", "const": True} if types[name] is bool else {}
+        is_switch = types[name] in (bool, bool | None)
+        options: dict[str, Any] = {"nargs": "?", "const": True} if is_switch else {}
         if name in defaults and not isinstance(defaults[name], Mapping):
             options["default"] = defaults[name]
         if takes_words and name in _LISTS:

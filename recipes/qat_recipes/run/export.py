@@ -15,7 +15,7 @@ import qat
 from qat.exporting import RUNTIMES, check_destination, format_for
 from qat_recipes.run import earlier_defaults, precision, trained_with
 from qat_recipes.run.checkpoints import newest_checkpoint
-from qat_recipes.run.config import MAPPINGS, idle_without_training, recipe_of, resolve
+from qat_recipes.run.config import HARNESS, MAPPINGS, idle_without_training, recipe_of, resolve
 from qat_recipes.run.exportable import check_runtime
 from qat_recipes.run.folder import DamagedFileError, differences, read_json
 from qat_recipes.run.identity import MODEL_FILES, code_of, fingerprint_of
@@ -72,7 +72,7 @@ def export_direct_cast(
                 "direct cast. To export a trained model, give --run the folder of qat train"
             )
 
-    scoring = [name for name in given if name in ("eval_batches", "eval_prompts")]
+    scoring = [name for name in given if name in ("eval_batches", "eval_prompts", *HARNESS)]
     refuse(idle_without_training(settings, given) + scoring)
     check_destination(out, format := format_for(format, settings.runtime))
     runner = Runner(task_for(settings))

@@ -42,6 +42,9 @@ def figures_of(
             prompt: {s: x.generations[prompt] for s, x in stages.items() if prompt in x.generations}
             for prompt in prompts
         }
+    if about := stages["float"].harness:
+        same = [s for s, x in stages.items() if x.harness.get("digest") == about["digest"]]
+        figures["harness"] = about | {"scores": {s: stages[s].harness["scores"] for s in same}}
     if "qat" in stages and stages["qat"].history:
         figures["history"] = [
             {"step": look["step"], "loss": dict(zip(names, look["losses"], strict=True))}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import qat
+from qat_recipes.run.config import HARNESS
 from qat_recipes.run.folder import differences, has_outputs, read_json
 from qat_recipes.run.trainer import without_display
 from qat_recipes.tasks import Task
@@ -16,7 +17,7 @@ from qat_recipes.tasks.fingerprints import code_digest, digest, earlier_stamps, 
 # These change no score, though a control adds some. Data counts by its digest, not by its name.
 _INCIDENTAL = (
     *("out", "checkpoint_every", "diagnostics", "control", "loader_workers", "train", "eval"),
-    *("eval_every", "eval_prompts"),
+    *("eval_every", "eval_prompts", *HARNESS),
 )
 # Stored runs and cells are found by a digest of their settings in this order, less those with these
 # values; others come after, less those that are None. These are not the fields' defaults, which may

@@ -3,7 +3,8 @@
 import dataclasses
 import gc
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -180,15 +181,16 @@ class Runner:
         assert module.score is not None
         return module.score
 
-    def generations(self, module: TaskModule) -> dict[str, str]:
-        """The task's few outputs of a module that has been scored, in the same precision."""
+    @contextmanager
+    def inference(self, module: TaskModule) -> Iterator[nn.Module]:
+        """The model of a module that is on the device, to be run as it is when it is scored."""
         with (
             evaluating(module.model),
             seeded(self.device, self.settings.seed),
             self._scoring.forward_context(),
             qat.cached_weights(module.model),
         ):
-            return self.task.generations(module.model, self.device)
+            yield module.model
 
     def fit(
         self,
@@ -234,8 +236,10 @@ class Runner:
             module.model = self._gathered(module.model, quantized)
 
     def _solve(self, module: TaskModule, folder: Path | None) -> None:
-        if self.processes > 1:
-            raise ValueError(f"the recipe {self.settings.recipe} runs on one device")
+        if folder is not None and (solved := newest_checkpoint(folder)):
+            self.settings.prepare(self.in_precision(module).model)
+            module.load_state_dict(torch.load(solved, "cpu", weights_only=True)["state_dict"])
+            return
         self._before_qat(module.model)
         self.cast_directly(module)
         with seeded(self.device, self.settings.seed):

@@ -9,7 +9,7 @@ from typing import Any
 import qat
 from qat_recipes.run import continuing, generated, precision, trained_with
 from qat_recipes.run.checkpoints import saved_steps
-from qat_recipes.run.evaluation import Evaluations, evaluate, has_other_prompts
+from qat_recipes.run.evaluation import Evaluations, harness_for, has_other_prompts
 from qat_recipes.run.exportable import check_runtime, export_note
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.figures import figures_of
@@ -37,6 +37,7 @@ from qat_recipes.run.monitor import Monitor
 from qat_recipes.run.runner import Runner
 from qat_recipes.run.stopping import DivergedError
 from qat_recipes.tasks import Settings, Task
+from qat_recipes.tasks.language.harness import Harness
 from qat_recipes.tasks.registry import task_for
 
 # The other keys of result.json, which a metric's name must not take.
@@ -44,7 +45,7 @@ _RESULT_KEYS = (
     *("config", "versions", "seed", "metric", "loss", "seconds", "continued_from"),
     *("default_rules", "as_served"),
     *("recovery", "recovery_interval", "recovery_withheld"),
-    *("fidelity", "sets", "mean_recovery", "generations", "history"),
+    *("fidelity", "sets", "mean_recovery", "generations", "history", "harness"),
 )
 
 
@@ -56,8 +57,14 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
     started = time.monotonic()
     if train and settings.share_to_generate() < 1:
         settings.required("train")
-    runner = loaded_runner(settings) if as_served else loaded_runner(settings, check_runtime)
-    task, served = runner.task, {"as_served": True} if as_served else {}
+    runner = Runner(task := task_for(settings))
+    if train and not settings.trains and runner.processes > 1:
+        raise ValueError(f"the recipe {settings.recipe} runs on one device")
+    if not as_served:
+        check_runtime(task)
+    harness = harness_for(runner)
+    _read_data(task)
+    served = {"as_served": True} if as_served else {}
     vars(task).update(served)
     if settings.control and task.is_own_control:
         raise ValueError("a model distilled from itself is its own control; leave out --control")
@@ -74,15 +81,15 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
         elif train:
             continuing.wait_until_reopened(folder, settings)
         result = read_json(folder / "result.json", "loss", "config")
-        if result is not None and _has_all(result, settings, train):
+        if result is not None and _has_all(result, settings, train, harness):
             check_finite(result["loss"], folder)
             say(f"{folder} holds this run, finished; here is its result")
             return result | {n: with_nan(result[n]) for n in ("loss", result["metric"])}, folder
         if result is not None:
-            _check_prompts(result, settings, folder)
+            _check_release(result, settings, folder, harness)
         if train:
             generated.provide(runner, folder / GENERATED)
-        scores = Evaluations(folder / "scores.json", settings)
+        scores = Evaluations(folder / "scores.json", runner, harness)
         _score_before(runner, scores, folder, as_served)
         if train:
             _score_after(runner, scores, folder)
@@ -107,13 +114,18 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
 def loaded_runner(settings: Settings, check: Callable[[Task], None] = lambda _: None) -> Runner:
     """A runner whose task has passed `check`, then read its data, so bad input is found first."""
     runner = Runner(task_for(settings))
-    check(task := runner.task)
+    check(runner.task)
+    _read_data(runner.task)
+    return runner
+
+
+def _read_data(task: Task) -> None:
+    settings = task.settings
     for name, examples in zip(settings.eval_sets, task.held_out_sets, strict=True):
         flag = f"--eval {printable(name)}" if task.held_out_sets[1:] else "--eval"
         say(f"{flag}: {task.describe_data(examples)}")
     if settings.train:
         say(f"--train: {task.describe_data(task.training_data)}")
-    return runner
 
 
 def identified(runner: Runner, command: dict[str, Any]) -> tuple[Runner, dict[str, Any]]:
@@ -137,17 +149,26 @@ def check_finite(losses: dict[str, Any], folder: Path) -> None:
             )
 
 
-def _has_all(result: dict[str, Any], settings: Settings, train: bool) -> bool:
-    """A finished run can still be given a control, or other prompts."""
+def _has_all(
+    result: dict[str, Any], settings: Settings, train: bool, harness: Harness | None
+) -> bool:
+    """A finished run can still be given a control, other prompts, or other tasks of the harness."""
+    if harness is not None:
+        stored, last = result.get("harness", {}), "control_cast" if settings.control else "qat"
+        if stored.get("digest") != harness.digest or (train and last not in stored["scores"]):
+            return False
     lacks_control = train and settings.control and "control_cast" not in result["loss"]
     return not (lacks_control or has_other_prompts(result.get("generations", ()), settings))
 
 
-def _check_prompts(result: dict[str, Any], settings: Settings, folder: Path) -> None:
-    """New prompts score each model again, and the first release cast and calibrated otherwise."""
-    if "default_rules" not in result and has_other_prompts((), settings):
+def _check_release(
+    result: dict[str, Any], settings: Settings, folder: Path, harness: Harness | None
+) -> None:
+    """New prompts or tasks cast the model again, which the first release did otherwise."""
+    if "default_rules" not in result and (harness or has_other_prompts((), settings)):
+        flag = "--harness-tasks" if harness else "--eval-prompts"
         raise ValueError(
-            f"an earlier release scored {folder}, and --eval-prompts would replace its scores; "
+            f"an earlier release scored {folder}, and {flag} would score other casts than it did; "
             "leave that out, or use another --out"
         )
 
@@ -184,44 +205,41 @@ def _check_conversion(task: Task, as_served: bool) -> None:
 def _score_before(runner: Runner, scores: Evaluations, folder: Path, as_served: bool) -> None:
     if scores.lacks("float", "direct_cast"):
         module = runner.start(folder)
-        if scores.lacks("float"):
-            scores.add("float", evaluate(runner, module, "float"))
+        scores.measure("float", module, "float")
         if as_served:
             runner.settings.prepare(runner.in_precision(module).model)
         else:
             runner.cast_directly(module)
         itself = Reference("float", module.model)
-        scores.add("direct_cast", evaluate(runner, module, "direct cast", itself))
+        scores.measure("direct_cast", module, "direct cast", lambda: itself)
 
 
 def _score_after(runner: Runner, scores: Evaluations, folder: Path) -> None:
     has_logits, with_control = bool(scores.done["direct_cast"].against), runner.settings.control
 
-    def score_qat(reference_of: Callable[[TaskModule], Reference | None]) -> None:
+    def score_qat(reference_of: Callable[[TaskModule], Reference | None], again: bool) -> None:
         monitor = Monitor(runner.task, {stage: x.sets for stage, x in scores.done.items()})
         module = _trained(runner, True, folder / "checkpoints", "QAT", monitor)
-        scores.add("qat", evaluate(runner, module, "after QAT", reference_of(module)))
+        scores.measure("qat", module, "after QAT", lambda: reference_of(module), again)
 
     if scores.lacks("qat"):
         if is_main_process():
             trained_with.keep(runner.task, folder)
         compares = has_logits and not with_control
-        score_qat(lambda module: runner.float_reference(module, folder) if compares else None)
+        score_qat(lambda x: runner.float_reference(x, folder) if compares else None, again=False)
     if not with_control:
         return
     compares = has_logits and scores.done["qat"].against != "control"
     if compares or scores.lacks("control", "control_cast"):
         control = _trained(runner, False, folder / "control", "float control")
-        if scores.lacks("control"):
-            scores.add("control", evaluate(runner, control, "after control"))
+        scores.measure("control", control, "after control")
         runner.cast_directly(control)
         reference = Reference("control", control.model)
-        if scores.lacks("control_cast"):
-            scores.add("control_cast", evaluate(runner, control, "control, cast", reference))
+        scores.measure("control_cast", control, "control, cast", lambda: reference)
         if compares:  # from its checkpoint, since the control needed its memory to train
             if runner.processes == 1:
                 control.model.cpu()
-            score_qat(lambda _: reference)
+            score_qat(lambda _: reference, again=True)
 
 
 def _trained(

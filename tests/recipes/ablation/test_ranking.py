@@ -2,10 +2,13 @@
 
 import csv
 import json
+import shutil
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from qat_recipes.ablation import ablate
 from qat_recipes.cli import main
@@ -61,20 +64,39 @@ def test_a_direct_cast_by_each_figure(run, tmp_path, monkeypatch, capsys):
 
 def test_a_trained_variant_by_its_recovery(run, inputs, tmp_path):
     spec = {"weight": {"format": "e2m1", "block": "tensor", "amax": 9.0}}  # it loses plenty
-    run |= {"recipe": "distill", "train": str(inputs / "train.txt"), "steps": 2, "eval_batches": 2}
+    model = AutoModelForCausalLM.from_pretrained(run["model"])  # once it has something to lose
+    tokens = torch.tensor(list((inputs / "train.txt").read_bytes()[:512])).view(-1, 32) + 3
+    optimizer = torch.optim.Adam(model.model.layers.parameters(), 0.01)
+    for _ in range(5):
+        optimizer.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder := shutil.copytree(run["model"], tmp_path / "model"))
+    run |= {"recipe": "distill", "train": str(inputs / "train.txt"), "steps": 2}
+    run |= {"model": str(folder)}
     sets = result_of("train", run | {"spec": spec}, tmp_path)
     study = {"run": run, "train": True, "grid": {"spec": {"coarse": spec}}}
-    assert sets["eval.txt"]["loss"]["direct_cast"] > sets["eval.txt"]["loss"]["float"]
+    assert sets["eval.txt"]["recovery"] is not None
     for name, figures in sets.items():
-        exact, cast, after = figures["loss"].values()
         expected = {x: figures["fidelity"]["qat"][x]["value"] for x in ("worse_windows", "kl")}
-        expected = {
-            "recovery": (cast - after) / (cast - exact) if cast > exact else None
-        } | expected
+        if name == "eval.txt":
+            expected = {"recovery": figures["recovery"]} | expected
         for figure, value in expected.items():
             rows = ablate(study | {"rank_by": figure, "rank_on": name}, tmp_path / "study")
             (row,) = (row for row in rows if row.variant.spec)
             assert row.value == pytest.approx(value)
+            assert "recovery on <b>other.txt" not in row.metrics  # which has too few batches
+    with pytest.raises(ValueError, match=r"needs 8 held-out batches, and <b>other\.txt has"):
+        ablate(study | {"rank_by": "recovery"}, tmp_path / "study")
+
+
+def test_a_recovery_that_a_run_withholds_is_not_ranked(run, inputs, tmp_path):
+    run |= {"recipe": "distill", "train": str(inputs / "train.txt"), "steps": 1}
+    figures = result_of("train", run | {"spec": "mxfp8"}, tmp_path)["eval.txt"]
+    study = {"run": run, "train": True, "grid": {"spec": ["mxfp8"]}}
+    _, row = ablate(study | {"rank_by": "recovery", "rank_on": "eval.txt"}, tmp_path / "study")
+    assert row.value is None
+    assert row.status == f"no recovery on eval.txt: {figures['recovery_withheld']}"
 
 
 @pytest.mark.parametrize(

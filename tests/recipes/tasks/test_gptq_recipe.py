@@ -33,6 +33,12 @@ def test_the_settings_of_training_are_refused(setting):
         resolve({"recipe": "gptq"} | setting)
 
 
+def test_several_devices_are_refused_before_anything_is_scored(command, tmp_path):
+    with pytest.raises(SystemExit, match="the recipe gptq runs on one device"):
+        command("train", **GPTQ, **{"trainer.devices": 2, "trainer.accelerator": "cpu"})
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_rotated_run_goes_to_vllm_and_its_export_scores_the_same(command, tmp_path):
     result = command("train", **GPTQ, spec="mxfp4_rotated", runtime="vllm")
     assert result["config"]["spec"]["input"]["scale_rounding"] == "rceil"

@@ -46,15 +46,32 @@ class LanguageSettings(Settings):
         seq_len: Tokens in each window of text, and the most in a conversation.
         eval_prompts: Show what each model generates from these. By default three short ones; with
             no prompt after the flag, none.
+        harness_tasks: Also score each model on these tasks of lm-evaluation-harness: names, YAML
+            files, or folders of them. It needs the extra harness.
+        harness_limit: Take only this many examples of each of those.
+        harness_shots: Solved examples before each question. By default, as each task says.
+        harness_chat: Ask the questions through the model's chat template.
+        harness_batch_size: The harness's requests in each batch. By default 1.
     """
 
     seq_len: int = 256
     eval_prompts: list[str] | None = field(default=None, kw_only=True)
+    harness_tasks: str | list[str] | None = field(default=None, kw_only=True)
+    harness_limit: int | None = field(default=None, kw_only=True)
+    harness_shots: int | None = field(default=None, kw_only=True)
+    harness_chat: bool | None = field(default=None, kw_only=True)
+    harness_batch_size: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not all(self.eval_prompts or ()):
-            raise ValueError(f"each of eval_prompts must have some text; got {self.eval_prompts}")
+        if isinstance(self.harness_tasks, str):
+            object.__setattr__(self, "harness_tasks", [self.harness_tasks])
+        for name in ("eval_prompts", "harness_tasks"):
+            if not all(getattr(self, name) or ()):
+                raise ValueError(f"each of {name} must have some text; got {getattr(self, name)}")
+        for name, least in (("harness_limit", 1), ("harness_shots", 0), ("harness_batch_size", 1)):
+            if getattr(self, name) is not None:
+                integer(name, getattr(self, name), least)
         integer("seq_len", self.seq_len, 2)
 
 
