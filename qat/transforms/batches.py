@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
@@ -45,6 +46,7 @@ class Batches:
     def running(self) -> Iterator[None]:
         """The block within which `run` is called: eval mode, no gradients and no KV cache."""
         with ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)
             stack.enter_context(evaluating(self._model))
             stack.enter_context(self._masks.attached(self._model, hiding=False))
             for module in self._model.modules():
@@ -55,6 +57,7 @@ class Batches:
 
     def run(self, batch: Any) -> object:
         """The model's output."""
+        torch.clear_autocast_cache()  # its copies of the weights do not follow their changes
         self._masks.start(batch)
         return run_batch(self._model, batch, self._forward, self.device)
 

@@ -154,3 +154,14 @@ def test_every_token_counts_alike_and_padding_not_at_all(side):
     assert len(smooth(padded, [{"input_ids": ids, "attention_mask": mask}])) == 8
     smooth(apart, [row[None] for row in rows])
     assert_close(padded.state_dict(), apart.state_dict())
+
+
+def test_the_callers_autocast_loses_no_fold_and_keeps_no_old_weight():
+    model, batch = randomised("llama")
+    expected = smooth(copy.deepcopy(model), [batch])
+    with torch.autocast("cpu", torch.bfloat16):
+        model(**batch)
+        assert smooth(model, [batch]) == expected
+        within = model(**batch).logits
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(model(**batch).logits, within)
