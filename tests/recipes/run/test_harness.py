@@ -209,6 +209,12 @@ def test_what_cannot_be_scored_is_refused_first(command, text, settings, cause):
     assert not Path("run").exists()
 
 
+def test_a_groups_file_brings_its_own_tasks_alone():
+    Path("tasks/all.yaml").write_text(GROUP)
+    figures = harness_of(harness_tasks="tasks/all.yaml").higher_is_better
+    assert set(figures) == {"all/acc", "capitals/acc", "capitals/acc_norm"}
+
+
 def test_a_task_is_named_once():
     with pytest.raises(ValueError, match="names likely twice"):
         harness_of(harness_tasks=["tasks", "tasks/likely.yaml"])
