@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from qat import distillation, distributed, layers, testing, transforms, utils, wire
+from qat import distillation, distributed, layers, mixed_precision, testing, transforms, utils, wire
 from qat.exporting import export, load, quantized_weights
 from qat.exporting import onnx as _onnx
 from qat.layers.base import quantized_layers
@@ -43,6 +43,7 @@ __all__ = [
     "layers",
     "load",
     "load_rules",
+    "mixed_precision",
     "pack",
     "prepare",
     "quantized_layers",

@@ -1,8 +1,18 @@
 """Operations on a whole model. `qat` itself has the main ones; these serve tools built on it."""
 
+from qat.model.bits import FLOAT_BITS, layer_size
 from qat.model.defaults import towers
 from qat.model.families import fused_groups, pretrained_models
 from qat.model.modes import evaluating, switched
 from qat.model.summary import own_weights
 
-__all__ = ["evaluating", "fused_groups", "own_weights", "pretrained_models", "switched", "towers"]
+__all__ = [
+    "FLOAT_BITS",
+    "evaluating",
+    "fused_groups",
+    "layer_size",
+    "own_weights",
+    "pretrained_models",
+    "switched",
+    "towers",
+]

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 import qat
+from qat.model import FLOAT_BITS, layer_size
 from qat.utils import write_text
 from qat_recipes.ablation.experiments import Experiment, ModelExperiment, TaskExperiment
 from qat_recipes.ablation.grid import Study, Variant
@@ -24,7 +25,6 @@ from qat_recipes.ablation.statistics import DIVERGED, Outcome, Row, compare
 from qat_recipes.run.evaluation import Evaluation
 from qat_recipes.run.folder import DamagedFileError, read_json, with_nan, write_json
 from qat_recipes.run.stopping import DivergedError
-from qat_recipes.search.bits import FLOAT_BITS, layer_size
 from qat_recipes.tasks.fingerprints import digest
 
 _MARKER = "study.json"

@@ -19,11 +19,10 @@ from qat_recipes.run.identity import folder_for, spellings, versions
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.runner import Runner
 from qat_recipes.run.stages import identified, loaded_runner
-from qat_recipes.search import assignment
-from qat_recipes.search.sensitivity import added_losses
 from qat_recipes.tasks import Settings, Task
 from qat_recipes.tasks.runtimes import served_rules, served_spec
 
+assignment, added_losses = qat.mixed_precision.assignment, qat.mixed_precision.estimate.added_losses
 CURVE = "curve.svg"
 # A matrix so large that what it spends on scales is the least that any does.
 _SIDE = 2**20

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import qat
+from qat.mixed_precision.estimate import added_losses
 from qat_recipes.ablation import ablate
 from qat_recipes.run.config import resolve
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.runner import Runner
-from qat_recipes.search.sensitivity import added_losses
 from qat_recipes.tasks.registry import task_for
 from support import operator_counts
 from support.models import mlp

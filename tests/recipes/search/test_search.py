@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import qat
+from qat.mixed_precision import assignment as search
+from qat.mixed_precision.estimate import added_losses
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.stages import loaded_runner
-from qat_recipes.search import assignment as search
-from qat_recipes.search.sensitivity import added_losses
 
 
 @pytest.fixture(scope="module")

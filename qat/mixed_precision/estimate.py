@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 import qat
 from qat.model import evaluating, switched
-from qat_recipes.run.module import TaskModule
 
 
-def added_losses(module: TaskModule, batches: list[Any]) -> dict[str, float]:
+def added_losses(module: Any, batches: list[Any]) -> dict[str, float]:
     """For each converted layer of the module's model, the estimate with only that layer cast."""
     layers = qat.quantized_layers(module.model)
     # An attention layer counts with its output projection, which it does not call while in float.

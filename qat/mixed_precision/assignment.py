@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 from torch import nn
 
-from qat import Spec
 from qat.exporting import format_for, supports_layer
 from qat.model import fused_groups, pretrained_models
-from qat_recipes.search.bits import FLOAT_BITS, layer_size
+from qat.model.bits import FLOAT_BITS, layer_size
+from qat.spec import Spec
 
 
 class Option(NamedTuple):

@@ -4,16 +4,23 @@ import math
 
 from torch import nn
 
-from qat.layers import QuantLayer
-from qat.model import own_weights
-from qat.utils import packed_nbytes
+from qat.layers.base import QuantLayer
+from qat.model.summary import own_weights
+from qat_kernels.packed import packed_nbytes
 
 # A weight left in float ships in 16 bits.
 FLOAT_BITS = 16
 
 
 def layer_size(layer: nn.Module) -> tuple[int, int]:
-    """The elements in a layer's matrices, and their bits with those of the scales."""
+    """Work out how much a layer's own matrices take once they are packed.
+
+    Args:
+        layer: Any module. A weight in float counts as 16 bits.
+
+    Returns:
+        Their elements, and their bits with those of the scales.
+    """
     elements = sum(weight.numel() for weight in own_weights(layer) if weight.dim() > 1)
     if not isinstance(layer, QuantLayer) or layer.spec.weight is None or not layer.weight_parts():
         return elements, FLOAT_BITS * elements
