@@ -13,7 +13,7 @@ PAGE = Path(__file__).parents[1] / "docs/api.md"
 # A name is public if it is in the `__all__` of one of these.
 MODULES = (
     *("qat", "qat.layers", "qat.lightning", "qat.transformers", "qat.metrics", "qat.wire"),
-    *("qat.distillation", "qat.distributed", "qat.transforms"),
+    *("qat.distillation", "qat.distributed", "qat.mixed_precision", "qat.transforms"),
     *("qat.testing", "qat.exporting", "qat.model", "qat.spec", "qat.rules", "qat.utils"),
     *("qat_recipes.tasks", "qat_recipes.ablation"),
 )

@@ -1,5 +1,7 @@
 """Which layers a cast harms, and a format for each under a budget of bits."""
 
-from qat.mixed_precision import assignment, estimate
+from qat.mixed_precision.estimate import sensitivity
+from qat.mixed_precision.groups import uniform_rules
+from qat.mixed_precision.searching import FORMATS, Assignment, SearchResult, search
 
-__all__ = ["assignment", "estimate"]
+__all__ = ["FORMATS", "Assignment", "SearchResult", "search", "sensitivity", "uniform_rules"]

@@ -1,28 +1,27 @@
 """Choosing a format for each layer under a budget of average weight bits."""
 
 import glob
+import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from torch import nn
-
-from qat.exporting import format_for, supports_layer
-from qat.model import fused_groups, pretrained_models
-from qat.model.bits import FLOAT_BITS, layer_size
 from qat.spec import Spec
+
+# A value of the rules that `prepare` takes: a preset's name, a spec, or None for float.
+Rule: TypeAlias = str | Spec | None
 
 
 class Option(NamedTuple):
-    """One way to store a group: a preset or None for float, its bits, and the loss that it adds."""
+    """One way to store a group: its rule, its bits, and the loss that it is estimated to add."""
 
-    preset: str | None
+    rule: Rule
     bits: int
-    loss: float
+    loss: float = 0.0
 
 
 class Group(NamedTuple):
-    """Layers that must share a format, because runtimes fuse them."""
+    """Layers that must share a format, because runtimes fuse them. The first option is float."""
 
     names: tuple[str, ...]
     elements: int
@@ -32,44 +31,18 @@ class Group(NamedTuple):
 Choice: TypeAlias = list[Option]
 
 
-def groups_of(model: nn.Module, names: Sequence[str]) -> list[Group]:
-    """The named layers in groups, each with float as its one option so far."""
-    name_of = {model.get_submodule(name): name for name in names}
-    together: dict[str, tuple[str, ...]] = {name: (name,) for name in names}
-    for siblings in fused_groups(model):
-        fused = tuple(name_of[layer] for layer in siblings if layer in name_of)
-        together |= dict.fromkeys(fused, fused)
-    groups = []
-    for layer_names in dict.fromkeys(together.values()):
-        elements = sum(layer_size(model.get_submodule(name))[0] for name in layer_names)
-        groups.append(Group(layer_names, elements, [Option(None, FLOAT_BITS * elements, 0.0)]))
-    return groups
+def smallest_choice(groups: list[Group], budget: float) -> Choice:
+    """The choice with the fewest bits. ValueError if even that does not fit."""
+    choice = [min(group.options, key=lambda option: (option.bits, option.loss)) for group in groups]
+    if (bits := average_bits(groups, choice)) > budget:
+        least = math.ceil(bits * 1000) / 1000
+        raise ValueError(f"bits must be at least {least:g} with these formats; got {budget}")
+    return choice
 
 
-def can_take(group: Group, model: nn.Module, preset: str, runtime: str | None) -> bool:
-    """Whether the format that the model ships in can hold `preset` at this group's widths."""
-    if not pretrained_models(model) or format_for(None, runtime) != "compressed-tensors":
-        return True
-    layers = map(model.get_submodule, group.names)
-    return all(supports_layer(layer, Spec.preset(preset)) for layer in layers)
-
-
-def add_option(
-    groups: list[Group],
-    model: nn.Module,
-    preset: str,
-    losses: dict[str, float],
-    runtime: str | None = None,
-) -> None:
-    """Offer `preset`, with which `model` is prepared, to each group that can ship in it."""
-    for group in groups:
-        layers = [model.get_submodule(name) for name in group.names]
-        if can_take(group, model, preset, runtime):
-            bits, loss = (
-                sum(layer_size(layer)[1] for layer in layers),
-                sum(losses[name] for name in group.names),
-            )
-            group.options.append(Option(preset, bits, loss))
+def uniform_choice(groups: list[Group], rule: Rule) -> Choice:
+    """One format for each group that is offered it, and float for the others."""
+    return [next((x for x in g.options if x.rule == rule), g.options[0]) for g in groups]
 
 
 def best_choice(groups: list[Group], budget: float) -> Choice:
@@ -97,10 +70,10 @@ def average_bits(groups: list[Group], choice: Choice) -> float:
     return sum(option.bits for option in choice) / sum(group.elements for group in groups)
 
 
-def rules_of(groups: list[Group], choice: Choice) -> dict[str, str | None]:
+def rules_of(groups: list[Group], choice: Choice) -> dict[str, Rule]:
     """A choice as rules, one for each layer."""
     return {
-        glob.escape(name): option.preset
+        glob.escape(name): option.rule
         for group, option in zip(groups, choice, strict=True)
         for name in group.names
     }
@@ -111,12 +84,7 @@ def _climb(
     budget: float,
     pick: Callable[[list[tuple[int, Option]], Choice], tuple[int, Option] | None],
 ) -> Choice:
-    choice = [min(group.options, key=lambda option: (option.bits, option.loss)) for group in groups]
-    if average_bits(groups, choice) > budget:
-        raise ValueError(
-            f"bits must be at least {average_bits(groups, choice):.3f} with these formats; "
-            f"got {budget}"
-        )
+    choice = smallest_choice(groups, budget)
     spare = budget * sum(group.elements for group in groups) - sum(option.bits for option in choice)
     while True:
         upgrades = [

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import qat
+from qat import mixed_precision
 from qat.exporting import FORMATS
 from qat.utils import integer, one_of
 from qat_recipes.cli import tables
@@ -18,7 +19,6 @@ from qat_recipes.run.config import Parser
 from qat_recipes.tasks import Settings
 
 STUDIES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("studies/*.yaml"))}
-_SEARCHED_FORMATS = ("mxfp4", "nvfp4", "mxfp8")
 _RANKING = ("rank_by", "rank_on")
 
 
@@ -162,7 +162,7 @@ def _sensitivity(flags: dict[str, Any]) -> None:
 
 
 def _search_flags(parser: Parser, arguments: list[str]) -> None:
-    formats = f"The presets to choose among ({' '.join(_SEARCHED_FORMATS)})."
+    formats = f"The presets to choose among ({' '.join(mixed_precision.FORMATS)})."
     parser.add_argument("--bits", type=float, nargs="+", help="Budgets of average weight bits.")
     parser.add_argument("--formats", type=str, nargs="+", help=formats)
     parser.add_argument("--trials", type=int, help="Random choices to compare with (3).")
@@ -173,7 +173,7 @@ def _search(flags: dict[str, Any]) -> None:
     from qat_recipes.search.commands import CURVE, search_formats
 
     budgets, trials = flags.pop("bits", None), integer("trials", flags.pop("trials", 3), 0)
-    formats = [name.strip().lower() for name in flags.pop("formats", _SEARCHED_FORMATS)]
+    formats = [name.strip().lower() for name in flags.pop("formats", mixed_precision.FORMATS)]
     if not budgets or "spec" in flags:
         raise ValueError("qat search needs --bits, and takes --formats in place of --spec")
     result, folder = search_formats(task_settings(flags), budgets, formats, trials)

@@ -163,14 +163,22 @@ def print_sensitivity(result: dict[str, Any]) -> None:
 
 def print_search(result: dict[str, Any], folder: Path, trials: int) -> None:
     """The result of `qat search`."""
-    rows = [["float", "", f"{result['float']:.4f}", "", ""]]
+    rows = [["float", "", f"{result['float']:.4f}"]]
     for found in result["budgets"]:
-        losses = found["random"]
-        at_random = [f"{min(losses):.4f}", f"{statistics.mean(losses):.4f}"] if losses else ["", ""]
+        losses, single = found["random"], found.get("single")
         figures = f"{found['bits']:.3f}", f"{found['loss']:.4f}"
-        rows.append([str(folder / found["rules"]), *figures, *at_random])
-    headers = "rules", "bits", "held-out loss", f"best of {trials} at random", "their mean"
-    print_table(headers, rows)
+        alone = ["", "", ""]
+        if isinstance(single, dict):
+            alone = [single["format"], f"{single['bits']:.3f}", f"{single['loss']:.4f}"]
+        at_random = [f"{min(losses):.4f}", f"{statistics.mean(losses):.4f}"] if losses else []
+        rows.append([str(folder / found["rules"]), *figures, *alone, *at_random])
+    headers = "rules", "bits", "held-out loss", "best single format", "its bits", "its loss"
+    print_table((*headers, f"best of {trials} at random", "their mean"), rows)
+    if "searched_on" not in result:
+        print(
+            "An earlier release made this result. It tried no single format, and with no --train "
+            "it searched on --eval. Use another --out to search again."
+        )
 
 
 def print_ranking(rows: Sequence[Any], figure: str) -> None:

@@ -80,7 +80,7 @@ def calibration_batches(task: Task, size: int, count: int) -> list[Any]:
 def _training_batches(task: Task, size: int, seed: int) -> Batches:
     if (written := task.generated_data) is None:
         return Batches(task, task.training_data, _Shuffled(len(task.training_data), size, seed))
-    share = task.settings.share_to_generate()
+    share = task.settings.share_to_generate() if task.settings.train else 1.0
     given: Any = task.training_data if share < 1 else []
     order = partial(_mixed, len(written), share, _Shuffled(len(given), 1, seed), size)
     return Batches(task, ConcatDataset([written, given]), order)

@@ -16,14 +16,15 @@ from qat_recipes.tasks.language.generated import GeneratedRows, samples_in, top_
 _PATIENCE = 600
 
 
-def provide(runner: Runner, path: Path) -> None:
-    """Give the runner's task the text that it is to train on, if any, from the file `path`."""
+def provide(runner: Runner, path: Path, samples: int | None = None) -> None:
+    """Give the runner's task its text from `path`: `samples`, or as much as it is to train on."""
     task: Any = runner.task
     settings = task.settings
-    if not (share := settings.share_to_generate()):
-        return
-    steps = max(settings.steps, settings.calibration_batches)
-    samples = math.ceil(steps * settings.batch_size * runner.batches_in_step * share)
+    if samples is None:
+        if not (share := settings.share_to_generate()):
+            return
+        steps = max(settings.steps, settings.calibration_batches)
+        samples = math.ceil(steps * settings.batch_size * runner.batches_in_step * share)
 
     def write(start: int, count: int) -> list[Any]:
         return task.generate(start, count, runner.device, _dtype(settings))

@@ -1,7 +1,7 @@
 """`qat sensitivity` and `qat search`: measure, and keep the result in a run's folder."""
 
+import copy
 import dataclasses
-import glob
 import math
 import statistics
 from collections.abc import Callable
@@ -11,30 +11,34 @@ from typing import Any
 import yaml
 
 import qat
+from qat import mixed_precision
 from qat.exporting import format_for, scheme_of
 from qat.utils import packed_nbytes, write_text
+from qat_recipes.run import generated
 from qat_recipes.run.exportable import check_runtime
-from qat_recipes.run.folder import claim, locked, read_json, with_nan, write_json
+from qat_recipes.run.folder import GENERATED, claim, locked, read_json, say, with_nan, write_json
 from qat_recipes.run.identity import folder_for, spellings, versions
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.runner import Runner
 from qat_recipes.run.stages import identified, loaded_runner
 from qat_recipes.tasks import Settings, Task
-from qat_recipes.tasks.runtimes import served_rules, served_spec
+from qat_recipes.tasks.language.task import PretrainedTask
+from qat_recipes.tasks.runtimes import served_spec
 
-assignment, added_losses = qat.mixed_precision.assignment, qat.mixed_precision.estimate.added_losses
 CURVE = "curve.svg"
 # A matrix so large that what it spends on scales is the least that any does.
 _SIDE = 2**20
+_Scorer = Callable[[dict[str, Any], bool], float]
 
 
 def sensitivity(settings: Settings) -> tuple[dict[str, Any], Path]:
     """The result, with the loss that casting each layer adds, and the folder that holds it."""
 
-    def measure(runner: Runner, module: TaskModule, _: Path) -> dict[str, Any]:
-        runner.cast_directly(module)
-        losses = added_losses(module, runner.calibration_batches())
-        return {"added_loss": dict(sorted(losses.items(), key=lambda pair: -pair[1]))}
+    def measure(runner: Runner, folder: Path) -> dict[str, Any]:
+        if not settings.train:
+            say("with no --train, the layers are ranked on --eval, which is then not held out")
+        runner.cast_directly(module := runner.start(folder).to(runner.device))
+        return {"added_loss": mixed_precision.sensitivity(**_arguments(runner, module))}
 
     return _stored_or_measured(settings, {"command": "sensitivity"}, check_runtime, measure)
 
@@ -52,30 +56,30 @@ def search_formats(
             except ValueError as error:
                 raise ValueError(f"formats has {preset}: {error}") from None
 
-    def measure(runner: Runner, module: TaskModule, folder: Path) -> dict[str, Any]:
-        groups = _groups(runner, module, formats)
-        choices = {budget: assignment.best_choice(groups, budget) for budget in budgets}
-        given_rules = settings.to_dict()["rules"]
-
-        def rules_of(choice: assignment.Choice) -> dict[str, Any]:
-            return given_rules | assignment.rules_of(groups, choice)
-
-        found = []
-        for budget, choice in choices.items():
-            path = folder / ("rules.yaml" if len(choices) == 1 else f"rules-{budget:g}.yaml")
-            write_text(path, yaml.safe_dump(rules_of(choice), sort_keys=False))
-            seeds = range(settings.seed, settings.seed + trials)
-            at_random = [assignment.random_choice(groups, budget, seed) for seed in seeds]
-            found.append(
-                {
-                    "budget": budget,
-                    "bits": assignment.average_bits(groups, choice),
-                    "loss": _loss(runner, module, rules_of(choice)),
-                    "random": [_loss(runner, module, rules_of(other)) for other in at_random],
-                    "rules": path.name,
-                }
-            )
-        return {"float": _loss(runner, module, {}), "budgets": found}
+    def measure(runner: Runner, folder: Path) -> dict[str, Any]:
+        _provide_data(runner, folder)
+        module = runner.in_precision(runner.start(folder).to(runner.device))
+        results = mixed_precision.search(
+            **_arguments(runner, module),
+            bits=list(dict.fromkeys(budgets)),
+            formats=formats,
+            rules=settings.quantization()[1],
+            runtime=settings.runtime,
+        )
+        held_out, found = _held_out_loss(runner, module), []
+        presets = {served_spec(preset, settings.runtime): preset for preset in formats}
+        for result in results:
+            name = "rules.yaml" if len(results) == 1 else f"rules-{result.budget:g}.yaml"
+            rules = {pattern: presets.get(rule, rule) for pattern, rule in result.rules.items()}
+            text = yaml.safe_dump(rules | settings.to_dict()["rules"], sort_keys=False)
+            write_text(folder / name, text)
+            found.append(_figures(result, held_out) | {"rules": name})
+        # Last, so that one which equals another assignment is not scored again.
+        for result, figures in zip(results, found, strict=True):
+            at_random = map(result.at_random, range(settings.seed, settings.seed + trials))
+            figures["random"] = [held_out(rules, False) for rules in at_random]
+        searched_on = "train" if settings.train else GENERATED
+        return {"float": held_out({}, False), "searched_on": searched_on, "budgets": found}
 
     command = {"command": "search", "bits": budgets, "formats": formats, "trials": trials}
     outputs = "rules.yaml", "rules-*.yaml", CURVE
@@ -86,7 +90,7 @@ def _stored_or_measured(
     settings: Settings,
     command: dict[str, Any],
     check: Callable[[Task], None],
-    measure: Callable[[Runner, TaskModule, Path], dict[str, Any]],
+    measure: Callable[[Runner, Path], dict[str, Any]],
     *outputs: str,
 ) -> tuple[dict[str, Any], Path]:
     for name in ("attention", "kv_cache"):
@@ -105,35 +109,74 @@ def _stored_or_measured(
     with locked(folder):
         claim(folder, spellings(settings, identity), {"config": config}, *outputs)
         if (result := read_json(folder / "result.json", "config")) is None:
-            module = runner.start(folder).to(runner.device)
-            result = {"config": config, "versions": versions(), **measure(runner, module, folder)}
+            result = {"config": config, "versions": versions(), **measure(runner, folder)}
             write_json(folder / "result.json", result)
     return with_nan(result) | {"config": result["config"]}, folder
 
 
-def _groups(runner: Runner, module: TaskModule, formats: list[str]) -> list[assignment.Group]:
-    """One pass for each format. Layers that the run's rules match are left to those rules."""
-    groups: list[assignment.Group] = []
-    left_out = dict.fromkeys(runner.settings.quantization()[1])
-    for preset in formats:
-        spec = served_spec(preset, runtime := runner.settings.runtime)
-        runner.cast_directly(module, (spec, left_out))
-        losses = added_losses(module, runner.calibration_batches())
-        groups = groups or assignment.groups_of(module.model, list(losses))
-        assignment.add_option(groups, module.model, preset, losses, runtime)
-    return groups
+def _provide_data(runner: Runner, folder: Path) -> None:
+    """With no --train, have a language model write the text to search on."""
+    settings, task = runner.settings, runner.task
+    if settings.train:
+        if settings.train in settings.eval_sets.values():
+            say("--train is also in --eval, so the loss that is reported there is not held out")
+        return
+    if not isinstance(task, PretrainedTask) or task.is_tiny:
+        raise ValueError("qat search needs --train, so that it does not search on --eval")
+    say("with no --train, the search runs on text that the model writes")
+    samples = settings.calibration_batches * settings.batch_size * runner.batches_in_step
+    generated.provide(runner, folder / GENERATED, samples)
+
+
+def _arguments(runner: Runner, module: TaskModule) -> dict[str, Any]:
+    """The task's model, batches and loss, as the calls of `qat.mixed_precision` take them."""
+    return {
+        "model": module.model,
+        "batches": runner.calibration_batches(),
+        "forward": lambda batch: module.predict(copy.deepcopy(batch)),  # it may change its batch
+        "task_loss": lambda prediction, _: (prediction.mean_loss, prediction.terms),
+        "seed": runner.settings.seed,
+    }
+
+
+def _held_out_loss(runner: Runner, module: TaskModule) -> _Scorer:
+    """Scores any rules once. Unless they are calibrated, casts take each batch's own amax."""
+    losses: dict[tuple[Any, ...], float] = {}
+
+    def loss(rules: dict[str, Any], calibrated: bool) -> float:
+        if (key := tuple(rules.items()) if any(rules.values()) else ()) not in losses:
+            qat.restore(module.model)
+            if key and calibrated:
+                runner.cast_directly(module, (None, rules))
+            elif key:
+                qat.prepare(module.model, None, rules)
+            losses[key] = statistics.fmean(x.loss for x in runner.score_sets(module, "search"))
+        return losses[key]
+
+    return loss
+
+
+def _figures(result: mixed_precision.SearchResult, held_out: _Scorer) -> dict[str, Any]:
+    """Those of one budget, beside the single format that does best on the held-out data."""
+
+    def of(found: mixed_precision.Assignment) -> dict[str, Any]:
+        return {"bits": found.bits, "loss": held_out(found.rules, True), "search_loss": found.loss}
+
+    singles = [{"format": name, **of(single)} for name, single in result.singles.items()]
+    finite = [single for single in singles if math.isfinite(single["loss"])]
+    best = min(finite, key=lambda single: single["loss"], default=None)
+    return {"budget": result.budget, **of(result), "single": best}
 
 
 def _check_served(task: Task, preset: str) -> None:
     """Raise ValueError unless the runtime serves `preset` in all the layers that may take it."""
-    runtime, left_out = task.settings.runtime, dict.fromkeys(task.settings.quantization()[1])
-    model = qat.prepare(task.skeleton(), served_spec(preset, runtime), left_out)
-    for group in assignment.groups_of(model, list(qat.quantized_layers(model))):
-        if not assignment.can_take(group, model, preset, runtime):
-            left_out |= dict.fromkeys(map(glob.escape, group.names))
-    check_runtime(
-        task.with_settings(dataclasses.replace(task.settings, spec=preset, rules=left_out))
+    settings = task.settings
+    left_out = dict.fromkeys(settings.quantization()[1])
+    rules = mixed_precision.uniform_rules(
+        task.skeleton(), preset, left_out, runtime=settings.runtime
     )
+    in_float = {pattern: None for pattern, rule in rules.items() if rule is None}
+    check_runtime(task.with_settings(dataclasses.replace(settings, spec=preset, rules=in_float)))
 
 
 def _check_request(budgets: list[float], formats: list[str], runtime: str | None) -> None:
@@ -147,16 +190,9 @@ def _check_request(budgets: list[float], formats: list[str], runtime: str | None
     if not all(math.isfinite(budget) and budget > 0 for budget in budgets):
         raise ValueError(f"bits must be positive and finite; got {budgets}")
     casts = [cast for preset in formats if (cast := qat.Spec.preset(preset).weight)]
-    fewest = min(8 * packed_nbytes(cast, (_SIDE, _SIDE)) / _SIDE**2 for cast in casts)
+    fewest = min(round(8 * packed_nbytes(cast, (_SIDE, _SIDE)) / _SIDE**2, 4) for cast in casts)
     if min(budgets) < fewest:
         raise ValueError(
             f"bits must be at least {fewest:.4g} with these formats, as scales count too; got "
             f"{min(budgets)}"
         )
-
-
-def _loss(runner: Runner, module: TaskModule, rules: dict[str, Any]) -> float:
-    qat.restore(module.model)
-    if any(rules.values()):
-        runner.cast_directly(module, (None, served_rules(rules, runner.settings.runtime)))
-    return statistics.fmean(score.loss for score in runner.score_sets(module, "search"))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qat
-from qat.mixed_precision.estimate import added_losses
+from qat.mixed_precision import estimate, sensitivity
 from qat_recipes.ablation import ablate
 from qat_recipes.run.config import resolve
 from qat_recipes.run.module import TaskModule
@@ -30,7 +30,8 @@ def cast(inputs):
 def casts_saved(function, monkeypatch):
     results = []
     cached = operator_counts(lambda: results.append(function()))
-    monkeypatch.setattr(qat, "cached_weights", nullcontext)
+    for module in (qat, estimate):
+        monkeypatch.setattr(module, "cached_weights", nullcontext)
     plain = operator_counts(lambda: results.append(function()))
     assert results[0] == results[1]
     return plain["fake_quant"] - cached["fake_quant"]
@@ -49,7 +50,8 @@ def test_a_score(cast, monkeypatch, settings):
 def test_sensitivity(cast, monkeypatch):
     runner, module = cast(calibration_batches=3)
     batches = runner.calibration_batches()
-    assert casts_saved(lambda: added_losses(module, batches), monkeypatch) == 2 * 14
+    inputs = [batch["input_ids"] for batch in batches]
+    assert casts_saved(lambda: sensitivity(module.model, inputs), monkeypatch) == 2 * 14
 
 
 def test_a_study_of_ones_own_model(tmp_path, monkeypatch):

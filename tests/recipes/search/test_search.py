@@ -1,16 +1,14 @@
 """`qat sensitivity` and `qat search`."""
 
 import copy
-import itertools
 import json
-import random
+import re
 
 import pytest
 import torch
 
 import qat
-from qat.mixed_precision import assignment as search
-from qat.mixed_precision.estimate import added_losses
+from qat.mixed_precision import sensitivity
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 from qat_recipes.run.module import TaskModule
@@ -43,7 +41,9 @@ def test_one_pass_estimates_what_casting_each_layer_alone_adds(trained):
     cast, calls = copy.deepcopy(module.model), []
     probe = TaskModule(runner.task, qat.prepare(cast, "mxfp4"))
     cast.register_forward_hook(lambda *_: calls.append(1))
-    estimates = added_losses(probe, batches)
+    estimates = sensitivity(
+        cast, batches, probe.predict, task_loss=lambda found, _: (found.mean_loss, found.terms)
+    )
     assert len(calls) == len(batches)
 
     def loss():
@@ -62,26 +62,6 @@ def test_one_pass_estimates_what_casting_each_layer_alone_adds(trained):
     assert 0.3 < sum(estimates.values()) / sum(measured.values()) < 3
 
 
-def test_the_choice_is_near_the_best_that_fits():
-    draws = random.Random(0)
-    groups = []
-    for number in range(7):
-        size, harm = draws.choice([1, 2, 3]), draws.lognormvariate(0, 2)
-        options = [
-            search.Option(str(bits), bits * size, harm * 4.0 ** (4 - bits)) for bits in (4, 8, 16)
-        ]
-        groups.append(search.Group((str(number),), size, options))
-    for budget in (4, 5.5, 7, 16):
-        choice = search.best_choice(groups, budget)
-        fitting = [
-            c
-            for c in itertools.product(*(g.options for g in groups))
-            if search.average_bits(groups, c) <= budget
-        ]
-        assert search.average_bits(groups, choice) <= budget
-        assert sum(o.loss for o in choice) <= 1.3 * min(sum(o.loss for o in c) for c in fitting)
-
-
 def test_search_beats_random_choices_and_its_rules_train_and_export(
     command, trained, inputs, tmp_path, capsys
 ):
@@ -93,6 +73,7 @@ def test_search_beats_random_choices_and_its_rules_train_and_export(
     (found,) = command("search", **settings, bits=5.0, trials=6, out=tmp_path / "search")["budgets"]
     assert 4.8 < found["bits"] <= 5
     assert found["loss"] < sum(found["random"]) / 6
+    assert found["search_loss"] < found["single"]["search_loss"]
     rules = qat.load_rules(tmp_path / "search/rules.yaml")
     assert rules["model.layers.0.mlp.down_proj"] == qat.Spec.preset("mxfp8")
     assert (
@@ -112,7 +93,56 @@ def test_several_budgets_give_a_file_of_rules_each_and_a_curve(flags, tmp_path):
     assert [found["rules"] for found in result["budgets"]] == ["rules-9.yaml", "rules-4.5.yaml"]
     assert all(found["bits"] <= found["budget"] for found in result["budgets"])
     drawn = (tmp_path / "curve.svg").read_text()
-    assert all(label in drawn for label in ("searched", "at random", "float"))
+    assert all(label in drawn for label in ("searched", "at random", "float", "best single format"))
+    assert result["budgets"][1]["single"]["format"] in drawn
+
+
+def test_each_budget_is_shown_beside_the_best_single_format_that_fits(command, tmp_path, capsys):
+    quick = {"calibration_batches": 2, "eval_batches": 2}
+    (found,) = command("search", bits=4.5, trials=0, **quick)["budgets"]
+    printed = capsys.readouterr().out
+    losses = {
+        name: command("eval", spec=name, out=tmp_path / name, **quick)["loss"]["direct_cast"]
+        for name in ("mxfp4", "nvfp4")
+    }
+    best = min(losses, key=losses.get)
+    assert (found["single"]["format"], found["single"]["loss"]) == (best, losses[best])
+    assert found["search_loss"] <= found["single"]["search_loss"]
+    assert re.search(rf"{best} +{found['single']['bits']:.3f} +{losses[best]:.4f}", printed)
+
+
+def test_with_no_training_text_the_model_writes_what_is_searched_on(command, inputs, tmp_path):
+    settings = {"train": None, "bits": 5, "trials": 0, "calibration_batches": 1, "eval_batches": 1}
+    first = command("search", **settings)
+    second = command("search", **settings, eval=inputs / "train.txt", out=tmp_path / "other")
+    assert first["searched_on"] == "generated.jsonl"
+    assert len((tmp_path / "run/generated.jsonl").read_text().splitlines()) == 4
+    assert first["float"] != second["float"]
+    assert first["budgets"][0]["search_loss"] == second["budgets"][0]["search_loss"]
+
+
+def test_held_out_data_is_never_used_unsaid(command, inputs, tmp_path, capsys):
+    quick = {"calibration_batches": 1, "eval_batches": 1}
+    with pytest.raises(SystemExit, match="needs --train"):
+        command("search", recipe="pretrain", train=None, bits=5, **quick)
+    command("search", train=inputs / "eval.txt", bits=4.25, formats="mxfp4", **quick)
+    assert "--train is also in --eval" in capsys.readouterr().err
+    command("sensitivity", train=None, out=tmp_path / "ranked", **quick)
+    assert "ranked on --eval" in capsys.readouterr().err
+
+
+def test_a_result_from_before_single_formats_stands(flags, tmp_path, capsys):
+    arguments = ["search", *flags(calibration_batches=1, eval_batches=1, formats="mxfp4", trials=1)]
+    main([*arguments, "--bits", "5", "6"])
+    path = tmp_path / "run/result.json"
+    result = json.loads(path.read_text())
+    del result["searched_on"]
+    for found in result["budgets"]:
+        del found["single"], found["search_loss"]
+    path.write_text(json.dumps(result))
+    main([*arguments, "--bits", "5", "6"])
+    assert capsys.readouterr().out.count("An earlier release made this result") == 1
+    assert json.loads(path.read_text()) == result
 
 
 @pytest.mark.parametrize(
