@@ -2,6 +2,7 @@
 
 from qat.mixed_precision.estimate import sensitivity
 from qat.mixed_precision.groups import uniform_rules
-from qat.mixed_precision.searching import FORMATS, Assignment, SearchResult, search
+from qat.mixed_precision.searching import FORMATS, search
+from qat.mixed_precision.trials import Assignment, SearchResult
 
 __all__ = ["FORMATS", "Assignment", "SearchResult", "search", "sensitivity", "uniform_rules"]

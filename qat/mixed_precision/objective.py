@@ -13,6 +13,7 @@ from qat.distillation import reading
 from qat.distillation.divergence import IGNORED, LOSSES, mean_loss, next_tokens
 from qat.distillation.logits import is_causal, is_pretrained
 from qat.model.batches import on_device
+from qat.model.caching import cached_weights
 from qat.model.calibrate import calibrate
 from qat.model.families import is_adapter
 from qat.model.modes import switched
@@ -67,12 +68,13 @@ class Objective:
         with self._data.running(), seeded(device, self._seed):
             yield (on_device(batch, device) for batch in self._data.each)
 
-    def measure(self) -> float:
-        """The mean loss of the model as it is now."""
-        with self.running() as batches:
-            found = [self._mean(batch) for batch in batches]
-            total = sum(float(mean) * terms for mean, terms in found if terms)
-        return total / total_terms(terms for _, terms in found)
+    def measure(self) -> tuple[Tensor, Tensor]:
+        """The mean loss of each batch that has one, and its share of all the terms."""
+        with cached_weights(self.model), self.running() as batches:
+            found = [(float(mean), terms) for mean, terms in map(self._mean, batches) if terms]
+        total = total_terms(terms for _, terms in found)
+        means, counts = torch.tensor(found, dtype=torch.float64, device="cpu").T
+        return means, counts / total
 
     def probe(self, batch: Any) -> tuple[Tensor, float]:
         """A value whose gradient g has E[gg'] near the summed loss's Hessian, and the terms.

@@ -1,60 +1,21 @@
 """`search`: choose formats by their estimates, then keep what measures best."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, overload
 
 from torch import nn
 
 from qat.exporting import format_for
 from qat.mixed_precision import assignment
-from qat.mixed_precision.assignment import Choice, Group, Rule
-from qat.mixed_precision.estimate import added_losses
 from qat.mixed_precision.groups import groups_of, served_rule
 from qat.mixed_precision.objective import Objective, TaskLoss
-from qat.model.caching import cached_weights
-from qat.model.prepare import restore
+from qat.mixed_precision.trials import SearchResult, Trials
 from qat.model.snapshot import borrowed
-from qat.rules import Rules, RulesLike, as_rules
+from qat.rules import RulesLike, as_rules
 from qat.spec import SpecLike
 from qat_kernels.checks import number
 
 FORMATS = ("mxfp4", "nvfp4", "mxfp8")
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """A format for each layer, and what it measured.
-
-    Attributes:
-        rules: For `qat.prepare`: any rules that were given, then one for each other layer.
-        bits: The average for each weight of those other layers, with the scales of its blocks.
-        loss: The mean loss on the batches of the search, after `qat.calibrate` on them.
-    """
-
-    rules: dict[str, Rule] = field(repr=False)
-    bits: float
-    loss: float
-
-
-@dataclass(frozen=True)
-class SearchResult(Assignment):
-    """The `Assignment` that measured best within one budget.
-
-    Attributes:
-        rules: As in `Assignment`.
-        bits: As in `Assignment`.
-        loss: As in `Assignment`. None of `singles` has less.
-        budget: The bits that it was allowed.
-        singles: Each format that fits the budget alone, by name, as `uniform_rules` assigns it.
-        at_random: `at_random(seed)` gives rules that fill the budget at random, as a baseline.
-    """
-
-    budget: float
-    singles: dict[str, Assignment]
-    at_random: Callable[[int], dict[str, Rule]] = field(repr=False, compare=False)
 
 
 @overload
@@ -88,9 +49,9 @@ def search(  # type: ignore[misc]
 
     It estimates each layer's loss in each format, as `sensitivity` does. From the smallest
     assignment it keeps taking the upgrade that saves most loss for each bit. It then measures that
-    assignment, and each single format that fits, and returns the best. Layers that runtimes fuse
-    share a format. The model is left as it was, also after an error; any casts that it has are
-    not used.
+    assignment, and each single format that fits. The best single format is returned unless it is
+    beaten by more than one standard error over the batches. Layers that runtimes fuse share a
+    format. The model is left as it was, also after an error; any casts that it has are not used.
 
     Args:
         model: Any module, with no adapters.
@@ -133,77 +94,10 @@ def search(  # type: ignore[misc]
     with borrowed(model):
         groups = groups_of(model, list(names), given, export_format)
         assignment.smallest_choice(groups, min(budgets))
-        trials, singles = _Trials(objective, groups, given), {}
+        trials = Trials(objective, groups, given)
         for rule, name in names.items():
-            if (single := trials.try_format(rule, max(budgets))) is not None:
-                singles[str(name if isinstance(name, str) else rule)] = single
+            trials.try_format(name if isinstance(name, str) else str(rule), rule, max(budgets))
         for budget in budgets:
             trials.try_choice(assignment.best_choice(groups, budget))
-    results = [_result(groups, given, trials.measured.values(), singles, x) for x in budgets]
+    results = [trials.best_within(budget) for budget in budgets]
     return results if isinstance(bits, Iterable) else results[0]
-
-
-class _Trials:
-    """The assignments that have been measured, each once."""
-
-    def __init__(self, objective: Objective, groups: list[Group], given: Rules) -> None:
-        self._objective, self._groups, self._given = objective, groups, given
-        self.measured: dict[tuple[Rule, ...], Assignment] = {}
-
-    def try_format(self, rule: Rule, budget: float) -> Assignment | None:
-        """Fill in the estimates of a format's options. If it fits alone, measure that too."""
-        choice = assignment.uniform_choice(self._groups, rule)
-        offered = [(g, x) for g, x in zip(self._groups, choice, strict=True) if x.rule == rule]
-        if not offered:
-            return None
-        self._cast(choice)
-        losses = added_losses(self._objective, [name for g, _ in offered for name in g.names])
-        for group, option in offered:
-            estimated = option._replace(loss=sum(losses[name] for name in group.names))
-            group.options[group.options.index(option)] = estimated
-        fits = assignment.average_bits(self._groups, choice) <= budget
-        return self._measure(choice) if fits else None
-
-    def try_choice(self, choice: Choice) -> None:
-        """Measure a choice, unless that has been done."""
-        if tuple(option.rule for option in choice) not in self.measured:
-            self._cast(choice)
-            self._measure(choice)
-
-    def _cast(self, choice: Choice) -> None:
-        restore(self._objective.model)
-        if any((rules := _rules(self._groups, self._given, choice)).values()):
-            self._objective.cast(None, rules)
-
-    def _measure(self, choice: Choice) -> Assignment:
-        with cached_weights(self._objective.model):
-            loss = self._objective.measure()
-        rules = _rules(self._groups, self._given, choice)
-        found = Assignment(rules, assignment.average_bits(self._groups, choice), loss)
-        self.measured[tuple(option.rule for option in choice)] = found
-        return found
-
-
-def _rules(groups: list[Group], given: Rules, choice: Choice) -> dict[str, Rule]:
-    return {**given, **assignment.rules_of(groups, choice)}
-
-
-def _random_rules(groups: list[Group], given: Rules, budget: float, seed: int) -> dict[str, Rule]:
-    return _rules(groups, given, assignment.random_choice(groups, budget, seed))
-
-
-def _result(
-    groups: list[Group],
-    given: Rules,
-    measured: Iterable[Assignment],
-    singles: dict[str, Assignment],
-    budget: float,
-) -> SearchResult:
-    """The best of all that fits, which may have been found for another budget."""
-    usable = [x for x in measured if x.bits <= budget and math.isfinite(x.loss)]
-    if not usable:
-        raise ValueError(f"no assignment within {budget} bits has a finite loss")
-    best = min(usable, key=lambda x: (x.loss, x.bits))
-    fitting = {name: x for name, x in singles.items() if x.bits <= budget}
-    at_random = partial(_random_rules, groups, given, budget)
-    return SearchResult(dict(best.rules), best.bits, best.loss, budget, fitting, at_random)

@@ -39,7 +39,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
 
 def _configs(module: nn.Module) -> list[Any]:
     """That of a Hugging Face model, and those within it, which `prepare` writes to."""
-    config = vars(module).get("config")
+    config: Any = vars(module).get("config")
     if not hasattr(config, "sub_configs"):
         return []
     inner = (getattr(config, name, None) for name in config.sub_configs)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from torch import Tensor
 
 import qat
 from qat import mixed_precision
@@ -28,7 +29,7 @@ from qat_recipes.tasks.runtimes import served_spec
 CURVE = "curve.svg"
 # A matrix so large that what it spends on scales is the least that any does.
 _SIDE = 2**20
-_Scorer = Callable[[dict[str, Any], bool], float]
+_Scorer = Callable[[dict[str, Any], dict[str, Tensor]], float]
 
 
 def sensitivity(settings: Settings) -> tuple[dict[str, Any], Path]:
@@ -67,7 +68,7 @@ def search_formats(
             runtime=settings.runtime,
         )
         held_out, found = _held_out_loss(runner, module), []
-        presets = {served_spec(preset, settings.runtime): preset for preset in formats}
+        presets: dict[Any, Any] = {served_spec(name, settings.runtime): name for name in formats}
         for result in results:
             name = "rules.yaml" if len(results) == 1 else f"rules-{result.budget:g}.yaml"
             rules = {pattern: presets.get(rule, rule) for pattern, rule in result.rules.items()}
@@ -77,9 +78,9 @@ def search_formats(
         # Last, so that one which equals another assignment is not scored again.
         for result, figures in zip(results, found, strict=True):
             at_random = map(result.at_random, range(settings.seed, settings.seed + trials))
-            figures["random"] = [held_out(rules, False) for rules in at_random]
+            figures["random"] = [held_out(rules, {}) for rules in at_random]
         searched_on = "train" if settings.train else GENERATED
-        return {"float": held_out({}, False), "searched_on": searched_on, "budgets": found}
+        return {"float": held_out({}, {}), "searched_on": searched_on, "budgets": found}
 
     command = {"command": "search", "bits": budgets, "formats": formats, "trials": trials}
     outputs = "rules.yaml", "rules-*.yaml", CURVE
@@ -140,16 +141,16 @@ def _arguments(runner: Runner, module: TaskModule) -> dict[str, Any]:
 
 
 def _held_out_loss(runner: Runner, module: TaskModule) -> _Scorer:
-    """Scores any rules once. Unless they are calibrated, casts take each batch's own amax."""
+    """Scores any rules once. With no `amax` to store, casts take each batch's own."""
     losses: dict[tuple[Any, ...], float] = {}
 
-    def loss(rules: dict[str, Any], calibrated: bool) -> float:
+    def loss(rules: dict[str, Any], amax: dict[str, Tensor]) -> float:
         if (key := tuple(rules.items()) if any(rules.values()) else ()) not in losses:
             qat.restore(module.model)
-            if key and calibrated:
+            if amax and runner.batches_in_step > 1:  # a run calibrates on whole steps
                 runner.cast_directly(module, (None, rules))
             elif key:
-                qat.prepare(module.model, None, rules)
+                qat.prepare(module.model, None, rules).load_state_dict(amax, strict=False)
             losses[key] = statistics.fmean(x.loss for x in runner.score_sets(module, "search"))
         return losses[key]
 
@@ -160,7 +161,11 @@ def _figures(result: mixed_precision.SearchResult, held_out: _Scorer) -> dict[st
     """Those of one budget, beside the single format that does best on the held-out data."""
 
     def of(found: mixed_precision.Assignment) -> dict[str, Any]:
-        return {"bits": found.bits, "loss": held_out(found.rules, True), "search_loss": found.loss}
+        return {
+            "bits": found.bits,
+            "loss": held_out(found.rules, found.amax),
+            "search_loss": found.loss,
+        }
 
     singles = [{"format": name, **of(single)} for name, single in result.singles.items()]
     finite = [single for single in singles if math.isfinite(single["loss"])]

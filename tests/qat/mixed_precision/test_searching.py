@@ -68,6 +68,29 @@ def test_a_single_format_is_returned_where_the_estimate_misleads():
     assert (found.bits, found.loss) == (4.5, found.singles["nvfp4"].loss)
 
 
+@pytest.mark.parametrize(("gains", "is_mixed"), [([1, 1, 0.1], True), ([2, -1.5, 0.1], False)])
+def test_a_mixture_must_win_by_more_than_the_noise(gains, is_mixed):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    batches = list(enumerate(torch.randn(3, 8, 32)))
+
+    def task_loss(output, batch):
+        if torch.is_grad_enabled():
+            return output.square().mean(), 8
+        return torch.tensor(-1.0 * gains[batch[0]] * (model[0].spec != model[1].spec)), 8
+
+    options = {"bits": 6.25, "formats": ["mxfp4", "mxfp8"], "task_loss": task_loss}
+    found = search(model, batches, lambda batch: model(batch[1]), **options)
+    assert found.bits == (6.25 if is_mixed else 4.25)
+
+
+def test_the_result_holds_what_calibration_stores():
+    model, batches = mlp(), list(torch.randn(2, 8, 32))
+    found = search(model, batches, bits=4.5, formats=["nvfp4"], loss="mse")
+    expected = qat.calibrate(qat.prepare(copy.deepcopy(model), rules=found.rules), batches)
+    qat.prepare(model, rules=found.rules).load_state_dict(found.amax, strict=False)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("name", "bits"), [("nvfp4", 4.5), ("fp8", 8), ("mxfp8", 8.25)])
 def test_a_format_fits_the_budget_that_it_is_known_by(name, bits):
     found = search(nn.Linear(64, 8), [torch.randn(4, 64)], bits=bits, formats=[name], loss="kl")
