@@ -1,23 +1,20 @@
 """`gptq`: solving a prepared model's layers, in the order in which they run."""
 
-import inspect
-import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qat.layers.base import QuantLayer, quantized_layers
 from qat.model.calibrate import calibrate
 from qat.model.modes import switched
 from qat.transforms.batches import Batches
-from qat.transforms.lockstep import Pass
-from qat.transforms.solver import Call, Solver, obstacle
+from qat.transforms.inputs import calls_in_order, openings
+from qat.transforms.solver import Solver, obstacle
 from qat_kernels.checks import number
 
 
@@ -39,23 +36,26 @@ def gptq(
     batches: Iterable[Any],
     forward: Callable[[Any], object] | None = None,
     *,
-    damping: float = 0.1,
+    damping: float = 0.5,
 ) -> GPTQReport:
     """Choose each weight's codes so that its layer's outputs stay close to those in float.
 
     Layers are solved in the order in which they run, each on the inputs that the solved ones give
     it. A layer first takes the float weight that best makes up for the cast of those inputs, and
-    GPTQ then rounds that. Tokens with outlying norms are weighed down, and positions that an
-    `attention_mask` marks as padding do not count. The weights are changed in place, to values
-    from which the layer's own cast gives those codes, so the model can be trained or exported.
+    for part of their drift from the float model's. GPTQ then rounds that. Tokens with outlying
+    norms are weighed down, and positions that an `attention_mask` marks as padding do not count.
+    The weights are changed in place, to values from which the layer's own cast gives those codes,
+    so the model can be trained or exported.
 
-    Each stored amax is calibrated first. The model then runs once on each batch, and all those
-    passes are in memory at once. After an error, the layers that were solved stay so.
+    Each stored amax is calibrated first. The model then runs twice on each batch, cast and in
+    float, and all those passes are in memory at once. After an error, the layers that were solved
+    stay so.
 
     Args:
         model: A prepared model. Linear layers, convolutions and stacked experts are solved.
         batches: As in `qat.calibrate`.
-        forward: As in `qat.calibrate`. It is called in other threads, one at a time.
+        forward: As in `qat.calibrate`. It is called in other threads, one at a time. Without it,
+            the first tokens of a causal language model count for more, to keep its attention sink.
         damping: The least that is added to a Hessian's diagonal, as a share of its mean. Less
             fits the batches more closely, and other inputs worse.
 
@@ -86,8 +86,9 @@ def gptq(
 
     if pending:
         calibrate(model, data.each, forward)
+    data.each += openings(model, data.each) if forward is None else []
     with data.running(), switched(model, enabled=True), ExitStack() as stack:
-        for layer, calls in _in_order(data, pending, stack):
+        for layer, calls in calls_in_order(model, data, pending, stack):
             name = names[layer]
             try:
                 with torch.autocast(data.device.type, enabled=False):
@@ -108,33 +109,3 @@ def gptq(
 
 def _casts_weights(layer: QuantLayer) -> bool:
     return layer.spec.weight is not None and next(layer.parameters(), None) is not None
-
-
-def _in_order(
-    data: Batches, pending: dict[QuantLayer, str], stack: ExitStack
-) -> Iterator[tuple[QuantLayer, list[Call]]]:
-    """Each layer as the batches reach it, with the calls that wait for it. It leaves `pending`."""
-
-    def wait(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if layer in pending and isinstance(thread := threading.current_thread(), Pass):
-            given = inspect.signature(layer.forward).bind(*args, **kwargs)
-            inputs: list[Tensor] = [*given.args, *given.kwargs.values()]
-            thread.wait_before(layer, Call(inputs, data.real_rows(inputs[0])))
-
-    for layer in pending:
-        stack.enter_context(layer.register_forward_pre_hook(wait, with_kwargs=True))
-    passes = ready = [Pass(partial(data.run, batch), data.device) for batch in data.each]
-    for each in passes:
-        stack.callback(each.end)
-    order: dict[Any, int] = {layer: place for place, layer in enumerate(pending)}
-    while pending:
-        for each in ready:
-            each.advance()
-        waiting: list[Any] = [each.layer for each in passes if each.layer is not None]
-        if not waiting:
-            return
-        # Passes part ways where tokens choose their experts. The model's order joins them again.
-        layer = min(waiting, key=order.__getitem__)
-        ready = [each for each in passes if each.layer is layer]
-        del pending[layer]
-        yield layer, [each.call for each in ready]

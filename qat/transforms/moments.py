@@ -13,8 +13,8 @@ from qat.ops.quantizer import Quantizer
 from qat.ops.rotation import rotated
 from qat_kernels.functional import default_backend
 
-# Gives, for each batch, a product's inputs before and after their cast, as
-# [tokens, groups, inputs].
+# Gives, for each batch, the inputs whose product is wanted and the cast ones that stand in for
+# them, as [tokens, groups, inputs].
 Pairs = Callable[[], Iterable[tuple[Tensor, Tensor]]]
 
 # A token counts as if its norm were at most this many times the median. Otherwise the few with
@@ -23,15 +23,17 @@ _LARGEST_NORM = 2.0
 
 
 class Moments(NamedTuple):
-    """Two matrices of [groups, inputs, inputs].
+    """How to solve a weight. The matrices are [groups, inputs, inputs].
 
     Attributes:
-        correction: On cast inputs, W + W @ correction comes closest to W on uncast ones.
-        feedback: The upper Cholesky factor of the inverse Hessian, with rows scaled to a unit
-            diagonal. Row j says how the later inputs' weights make up for an error in weight j.
+        correction: On cast inputs, W + W @ correction comes closest to W on the wanted ones.
+        order: Each group's inputs, the largest first, while most others can make up for them.
+        feedback: In that order, the upper Cholesky factor of the inverse Hessian, with rows scaled
+            to a unit diagonal. Row j says how the later weights make up for an error in weight j.
     """
 
     correction: Tensor
+    order: Tensor
     feedback: Tensor
 
 
@@ -47,30 +49,33 @@ def moments_of(pairs: Pairs, damping: float) -> Moments | None:
     hessian: Any = 0
     cross: Any = 0
     for pair, norm in zip(pairs(), norms, strict=True):
-        exact, cast = ((x / norm.clamp(min=limit)[:, None, None]).transpose(0, 1) for x in pair)
+        wanted, cast = ((x / norm.clamp(min=limit)[:, None, None]).transpose(0, 1) for x in pair)
         hessian += cast.mT @ cast
-        cross += (exact - cast).mT @ cast
+        cross += (wanted - cast).mT @ cast
     diagonal = hessian.diagonal(dim1=1, dim2=2)
     mean = diagonal.mean(1, keepdim=True)
     # With few tokens for its width, as a rare expert has, a layer stays closer to its weights.
     diagonal += torch.where(mean > 0, mean, 1) * max(damping, 0.1 * diagonal.shape[1] / tokens)
+    order = diagonal.argsort(dim=1, descending=True, stable=True)
+    hessian = hessian.take_along_dim(order[:, None], 2).take_along_dim(order[..., None], 1)
     # Factoring in reverse order gives the inverse's factor without forming the inverse.
     upper = torch.linalg.cholesky(hessian.double().flip(1, 2)).flip(1, 2).float()
     identity = torch.eye(upper.shape[1], dtype=upper.dtype, device=upper.device)
     factor = torch.linalg.solve_triangular(upper, identity, upper=True)
-    correction = cross @ factor.mT @ factor
-    return Moments(correction, factor / factor.diagonal(dim1=1, dim2=2)[..., None])
+    unsorted = factor.take_along_dim(order.argsort()[:, None], 2)
+    correction = cross @ unsorted.mT @ unsorted
+    return Moments(correction, order, factor / factor.diagonal(dim1=1, dim2=2)[..., None])
 
 
-def before_and_after_cast(
-    layer: QuantLayer, quantizer: Quantizer | None, x: Tensor
+def wanted_and_cast(
+    layer: QuantLayer, quantizer: Quantizer | None, wanted: Tensor, x: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A product's input after any rotation, and then after its cast."""
+    """`wanted` after any rotation, and the input `x` after its cast too."""
     if quantizer is None or x.numel() == 0:
-        return x, x
+        return wanted, x
     operand, backend = quantizer.operand(x, -1), default_backend(x)
     cast = quantizer.values(operand, -1, quantizer.state(operand, layer, "eval", backend), backend)
-    return rotated(x, quantizer.cast, -1), cast
+    return rotated(wanted, quantizer.cast, -1), cast
 
 
 def channels_last(convolution: Any, x: Tensor) -> Tensor:

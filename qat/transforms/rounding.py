@@ -1,8 +1,8 @@
 """GPTQ on one matrix (Frantar et al., 2023), such that the layer's own cast gives its codes back.
 
 A layer stores no scales: it works each one out from its block's largest magnitude. So that element
-is held where it is when the block's turn comes, and no other may pass it. The same goes for the
-largest of a whole tensor, which siblings may share.
+is held where it is, and no other may pass it. The same goes for the largest of a whole tensor,
+which siblings may share.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from qat_kernels.lowering.plan import plan_for
 from qat_kernels.reference.cast import elements_and_scales
 from qat_kernels.reference.scales import two_level_decode
 
-_PANEL = 128  # columns whose errors reach the later ones in one product
+_PANEL = 64  # columns whose errors reach the later ones in one product
 
 
 class Rounded(NamedTuple):
@@ -41,28 +41,23 @@ def rounded(weight: QuantizedWeight, moments: Moments) -> Rounded:
     plain, start = cast.replace(hadamard=None), rotated(original, cast, -1).float()
     amax, pins = _tensor_amax(weight, start)
     groups, width, _ = moments.feedback.shape
-    length = start.shape[1]
-    _, run = cast.block_shape(*start.shape)
 
     # A convolution's row holds a run of channels for each place in its kernel.
     def columns(matrix: Tensor) -> Tensor:
-        return matrix.reshape(groups, -1, width).mT.contiguous()
+        by_columns = matrix.reshape(groups, -1, width).mT
+        return by_columns.take_along_dim(moments.order[..., None], 1).contiguous()
 
-    work, pinned = columns(start), columns(pins)
-    work = work + moments.correction.mT @ work
-    values, anchored = torch.empty_like(work), torch.empty_like(work)
-    for place in range(0, width, length):
-        for first in range(place, place + length, run):
-            span = slice(first, min(first + run, place + length))
-            block = work[:, span].to(original.dtype, copy=True).float()
-            if amax is not None:
-                block = torch.where(pinned[:, span] != 0, pinned[:, span], block.clamp(-amax, amax))
-            limits = _limits(block, pinned[:, span] != 0, plain, amax)
-            _round_columns(work, values, span, limits, moments.feedback, plain)
-            inside = values[:, span].clamp(-limits.peak, limits.peak)
-            anchored[:, span] = torch.where(limits.is_held, block, inside)
+    ideal = start.reshape(groups, -1, width)
+    ideal = ideal + ideal @ moments.correction
+    best = ideal.reshape(start.shape).to(original.dtype).float()
+    if amax is not None:
+        best = torch.where(pins != 0, pins, best.clamp(-amax, amax))
+    limits = _limits(best, pins != 0, plain, amax)
+    bounds = map(columns, (limits.scale, limits.lowest, limits.highest))
+    values = _round_columns(columns(ideal), *bounds, feedback=moments.feedback, cast=plain)
+    values = values.take_along_dim(moments.order.argsort()[..., None], 1).mT.reshape(start.shape)
 
-    values, anchored = (x.mT.reshape(start.shape) for x in (values, anchored))
+    anchored = torch.where(limits.is_held, best, values.clamp(-limits.peak, limits.peak))
     on_grid = values if amax is None else torch.where(pins != 0, pins, values.clamp(-amax, amax))
     on_grid, anchored = (
         unrotated(x, cast, -1, original.shape[1]).to(original.dtype) for x in (on_grid, anchored)
@@ -70,7 +65,8 @@ def rounded(weight: QuantizedWeight, moments: Moments) -> Rounded:
     # Values on the grid can give another scale, as 6 plus a rounding error does under `rceil`.
     again = fake_quant(rotated(on_grid, cast, -1), plain, amax=amax)
     values = values.to(original.dtype)
-    moved = _over_bands((again != values).any(1, keepdim=True).float(), plain) > 0
+    height, _ = cast.block_shape(*start.shape)
+    moved = _over_bands((again != values).any(1, keepdim=True).float(), height) > 0
     return Rounded(torch.where(moved, anchored, on_grid), values)
 
 
@@ -89,7 +85,7 @@ def _tensor_amax(weight: QuantizedWeight, start: Tensor) -> tuple[Tensor | None,
 
 
 class _Limits(NamedTuple):
-    """For one column of blocks. Each broadcasts to [groups, columns, rows].
+    """Each has the matrix's shape.
 
     Attributes:
         scale: What an element is multiplied by.
@@ -106,8 +102,7 @@ class _Limits(NamedTuple):
     highest: Tensor
 
 
-def _limits(block: Tensor, is_pinned: Tensor, cast: Cast, amax: Tensor | None) -> _Limits:
-    matrix = block.mT.flatten(0, 1)
+def _limits(matrix: Tensor, is_pinned: Tensor, cast: Cast, amax: Tensor | None) -> _Limits:
     elements, scale = elements_and_scales(matrix, cast, None, amax)
     plan = plan_for(cast, torch.float32)
     if amax is not None and cast.scale == "e4m3fn":
@@ -115,38 +110,43 @@ def _limits(block: Tensor, is_pinned: Tensor, cast: Cast, amax: Tensor | None) -
     # Under an e8m0 scale, an integer stands for a fraction.
     unit = plan.grid.largest / plan_for(Cast(cast.format), torch.float32).grid.largest
     elements, scale = elements / unit, scale * unit
-    height, _ = cast.block_shape(*matrix.shape)
-    scale = scale.repeat_interleave(height, 0)[: len(matrix)]
-    size, place = matrix.abs().max(1, keepdim=True)
-    peak = _over_bands(size, cast)
-    top = _over_bands(elements.abs().amax(1, keepdim=True), cast)
-    is_held = torch.zeros_like(matrix, dtype=torch.bool).scatter(1, place, size == peak)
-    is_held |= is_pinned.mT.flatten(0, 1)
+    (rows, length), (height, run) = matrix.shape, cast.block_shape(*matrix.shape)
+
+    def runs(x: Tensor) -> Tensor:
+        return pad(x.abs(), (0, -length % run)).view(rows, -1, run)
+
+    def along_runs(x: Tensor) -> Tensor:
+        return x.repeat_interleave(run, 1)[:, :length]
+
+    size, place = runs(matrix).max(2)
+    peak, top = _over_bands(size, height), along_runs(_over_bands(runs(elements).amax(2), height))
+    place += torch.arange(0, length, run, device=place.device)
+    is_held = torch.zeros_like(is_pinned).scatter(1, place, size == peak) | is_pinned
     bounds = (torch.where(is_held, elements, bound) for bound in (-top, top))
-    parts = scale, peak, is_held, *bounds
-    return _Limits(*(x.unflatten(0, (len(block), -1)).mT.contiguous() for x in parts))
+    scale = along_runs(scale.repeat_interleave(height, 0)[:rows])
+    return _Limits(scale, along_runs(peak), is_held, *bounds)
 
 
-def _over_bands(column: Tensor, cast: Cast) -> Tensor:
-    """For each row, the largest entry among the rows that share its blocks."""
-    height, _ = cast.block_shape(len(column), 1)
-    bands = pad(column, (0, 0, 0, -len(column) % height)).view(-1, height)
-    return bands.amax(1, keepdim=True).repeat_interleave(height, 0)[: len(column)]
+def _over_bands(x: Tensor, height: int) -> Tensor:
+    """For each entry, the largest in its column among the rows that share its blocks."""
+    bands = pad(x, (0, 0, 0, -len(x) % height)).unflatten(0, (-1, height))
+    return bands.amax(1).repeat_interleave(height, 0)[: len(x)]
 
 
 def _round_columns(
-    work: Tensor, values: Tensor, span: slice, limits: _Limits, feedback: Tensor, cast: Cast
-) -> None:
-    """Fill `span` of `values`, and pass the errors on in `work`."""
-    element, scale = Cast(cast.format), limits.scale[:, 0]
+    work: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor, *, feedback: Tensor, cast: Cast
+) -> Tensor:
+    """The values of [groups, columns, rows], with the errors passed on in `work`."""
+    element, values, width = Cast(cast.format), torch.empty_like(work), work.shape[1]
     divisor = torch.where(scale > 0, scale, 1)
-    for first in range(span.start, span.stop, _PANEL):
-        stop = min(first + _PANEL, span.stop)
+    for first in range(0, width, _PANEL):
+        stop = min(first + _PANEL, width)
         for j in range(first, stop):
-            column, own = work[:, j], j - span.start
-            scaled = (column / divisor).clamp_(limits.lowest[:, own], limits.highest[:, own])
-            column -= torch.mul(fake_quant(scaled, element), scale, out=values[:, j])
+            column = work[:, j]
+            scaled = (column / divisor[:, j]).clamp_(lowest[:, j], highest[:, j])
+            column -= torch.mul(fake_quant(scaled, element), scale[:, j], out=values[:, j])
             later = slice(j + 1, stop)
             work[:, later].addcmul_(feedback[:, j, later, None], column[:, None], value=-1)
         # The columns that are done now hold their errors.
         work[:, stop:] -= feedback[:, first:stop, stop:].mT @ work[:, first:stop]
+    return values

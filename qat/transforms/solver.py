@@ -16,10 +16,10 @@ from qat.layers.linear import LinearLayer
 from qat.transforms.batches import as_rows
 from qat.transforms.moments import (
     Moments,
-    before_and_after_cast,
     channels_last,
     moments_of,
     patches,
+    wanted_and_cast,
 )
 from qat.transforms.rounding import rounded
 
@@ -33,10 +33,12 @@ class Call(NamedTuple):
     Attributes:
         inputs: Its arguments.
         real: An index of the tokens that are not padding.
+        wanted: What the first argument should have been.
     """
 
     inputs: list[Tensor]
     real: Tensor | slice
+    wanted: Tensor
 
 
 def obstacle(layer: Any, owners: Mapping[int, int]) -> str | None:
@@ -91,47 +93,54 @@ class Solver:
         key = weight.layer.spec.input, marks
         if self._last is None or self._last[0] != key:
             self._last = None  # its memory is needed now
-            self._last = key, calls, self._moments(weight, _tokens(calls))
+            self._last = key, calls, self._moments(weight, calls)
         return self._last[2]
 
-    def _moments(self, weight: QuantizedWeight, tokens: list[Tensor]) -> Moments | None:
+    def _moments(self, weight: QuantizedWeight, calls: list[Call]) -> Moments | None:
         def pairs() -> Iterator[tuple[Tensor, Tensor]]:
-            for x in tokens:
-                exact, cast = _operands(weight, x)
-                yield exact[:, None], cast[:, None]
+            for call in calls:
+                tokens = (as_rows(x)[call.real] for x in (call.wanted, call.inputs[0]))
+                wanted, cast = _operands(weight, *tokens)
+                yield wanted[:, None], cast[:, None]
 
         return moments_of(pairs, self._damping)
 
     def _experts(self, layer: Any, calls: list[Call]) -> list[str]:
         """Each expert is solved on the tokens that are routed to it."""
-        tokens, chosen = torch.cat(_tokens(calls)), torch.cat(_tokens(calls, 1))
+        tokens, chosen = _tokens(calls, 0), _tokens(calls, 1)
         weights, idle = list(quantized_weights(layer)), []
         count = len(weights) // 2
+
+        def as_call(x: Tensor) -> Call:
+            return Call([x], slice(None), x)
+
         for expert, (up, down) in enumerate(zip(weights[:count], weights[count:], strict=True)):
             x = tokens[(chosen == expert).any(1)].to(up.matrix)
-            if is_solved := _write(up, self._moments(up, [x])):
+            if is_solved := _write(up, self._moments(up, [as_call(x)])):
                 bias = getattr(layer, f"{up.part.name}_bias")[expert] if layer.has_bias else None
                 x = layer.linear(x, up.matrix, bias, product="up", expert=expert)
-                is_solved = _write(down, self._moments(down, [compat.expert_activation(layer, x)]))
+                x = compat.expert_activation(layer, x)
+                is_solved = _write(down, self._moments(down, [as_call(x)]))
             if not is_solved:
                 idle.append(f"[{expert}]")
         return [""] if len(idle) == count else idle
 
 
-def _tokens(calls: list[Call], argument: int = 0) -> list[Tensor]:
-    return [as_rows(call.inputs[argument])[call.real] for call in calls]
+def _tokens(calls: list[Call], argument: int) -> Tensor:
+    return torch.cat([as_rows(call.inputs[argument])[call.real] for call in calls])
 
 
-def _operands(weight: QuantizedWeight, x: Tensor) -> tuple[Tensor, Tensor]:
+def _operands(weight: QuantizedWeight, wanted: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     (quantizer,) = weight.layer.quantizers.products[weight.part.product, weight.part.expert].input
-    return before_and_after_cast(weight.layer, quantizer, x)
+    return wanted_and_cast(weight.layer, quantizer, wanted, x)
 
 
 def _convolved(weight: QuantizedWeight, calls: list[Call]) -> Iterator[tuple[Tensor, Tensor]]:
     layer = weight.layer
     for call in calls:
-        exact, cast = _operands(weight, channels_last(layer, call.inputs[0]))
-        yield patches(layer, exact), patches(layer, cast)
+        inputs = (channels_last(layer, x) for x in (call.wanted, call.inputs[0]))
+        wanted, cast = _operands(weight, *inputs)
+        yield patches(layer, wanted), patches(layer, cast)
 
 
 def _write(weight: QuantizedWeight, moments: Moments | None) -> bool:

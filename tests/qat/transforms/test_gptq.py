@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import qat
 from qat import Cast, Spec
-from qat.transforms import gptq, solver
+from qat.transforms import gptq, inputs, solver
 from qat.transforms.moments import channels_last, patches
 from support.models import VOCABULARY, family, llama, mlp
 
@@ -72,7 +72,7 @@ def errors(model, spec, batch, held_out, output=lambda model, x: model(x)):
     exact = output(model.eval(), held_out)
     qat.calibrate(qat.prepare(model, spec), [batch])
     before = (output(model, held_out) - exact).norm()
-    assert not gptq(model, [batch]).left
+    assert not gptq(model, [batch], damping=0.1).left
     return before, (output(model, held_out) - exact).norm()
 
 
@@ -97,8 +97,9 @@ def test_siblings_keep_their_codes_in_any_dtype(name, dtype, chosen):
 def test_it_equals_rounding_one_weight_at_a_time_by_least_squares():
     layer = qat.prepare(nn.Linear(160, 6, bias=False), Spec(weight=Cast("int4", "row")))
     x = nn.functional.normalize(torch.randn(2048, 160) @ torch.randn(160, 160), dim=1)
-    weight, hessian = layer.weight.detach().double(), (x.T @ x).double()
-    hessian += 0.1 * hessian.diagonal().mean() * torch.eye(160)
+    order = x.square().sum(0).argsort(descending=True)
+    weight, hessian = layer.weight.detach()[:, order].double(), (x.T @ x)[order][:, order].double()
+    hessian += 0.5 * hessian.diagonal().mean() * torch.eye(160)
     peak, held = weight.abs().max(1)
     expected = weight.clone()
     for j in range(160):
@@ -107,7 +108,7 @@ def test_it_equals_rounding_one_weight_at_a_time_by_least_squares():
         best = torch.where(held == j, weight[:, j], best)
         expected[:, j] = (best * 7 / peak).round().clamp(-7, 7) * peak / 7
     gptq(layer, x.chunk(3))
-    assert_close(layer.weight, expected.float())
+    assert_close(layer.weight[:, order], expected.float())
 
 
 CONVOLUTIONS = {
@@ -145,7 +146,7 @@ def test_any_family(name, chosen):
     assert_kept(model, chosen)
 
 
-def test_layers_are_solved_as_they_run_in_one_pass_of_each_batch():
+def test_layers_are_solved_as_they_run_in_a_float_and_a_cast_pass_of_each_batch():
     class Backwards(nn.Sequential):
         def forward(self, x):
             return self[0](self[1](self[2](x)) + x)
@@ -154,7 +155,7 @@ def test_layers_are_solved_as_they_run_in_one_pass_of_each_batch():
     model[2].register_forward_hook(lambda layer, *_: calls.append(layer.enabled))
     threads = threading.active_count()
     assert gptq(model, torch.randn(2, 64, 32).unbind()).solved == ["2", "1", "0"]
-    assert calls == [True, True]
+    assert calls == [False, False, True, True]
     assert model.training
     assert threading.active_count() == threads
 
@@ -163,6 +164,40 @@ def test_the_float_weight_makes_up_for_the_cast_of_its_inputs():
     layer = nn.Linear(64, 16)
     before, after = errors(layer, Spec("mxfp4", "mxfp8"), *correlated(2048, 64))
     assert after < 0.95 * before
+
+
+def test_a_layer_makes_up_for_part_of_what_an_earlier_one_lost():
+    model = nn.Sequential(nn.Linear(32, 32, bias=False), nn.Linear(32, 32, bias=False))
+    nn.init.constant_(model[0].weight, 0).data.fill_diagonal_(1.25)  # which e2m1 rounds to 1
+    expected = model[1].weight.detach() * (1 + 0.3 * 0.25)
+    qat.prepare(model, Spec(weight=Cast("int8", "row")), {"0": Spec(weight=Cast("e2m1"))})
+    with pytest.warns(UserWarning, match="0, as its cast has no scale"):
+        gptq(model, [torch.randn(8192, 32)], damping=0)
+    assert_close(model[1].weight, expected, atol=2e-3, rtol=0)
+
+
+def test_no_drift_is_measured_between_other_tokens():
+    class Sampling(nn.Sequential):
+        def forward(self, x):
+            return self[0](x[torch.randperm(len(x))])
+
+    model = Sampling(nn.Linear(32, 32))
+    expected = model[0].weight.detach().clone()
+    gptq(qat.prepare(model, Spec(weight=Cast("int8", "row"))), [torch.randn(512, 32)])
+    assert_close(model[0].weight, expected, atol=2e-3, rtol=0)
+
+
+def test_a_causal_models_first_tokens_are_a_sixteenth_as_many_again():
+    ids, mask = torch.arange(3 * 66).view(3, 66), torch.arange(66) >= torch.tensor([[0], [4], [66]])
+    batches = [{"input_ids": ids, "attention_mask": mask}, ids[:1, 2:]]
+    (added,) = inputs.openings(llama(), batches)
+    assert added["input_ids"].tolist() == [[0], [70], [2]] * 4
+    assert not inputs.openings(family("bert")[0], batches)
+
+    model, shapes = qat.prepare(llama(num_hidden_layers=1), "mxfp4"), set()
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, x: shapes.add(x[0].shape))
+    gptq(model, [{"input_ids": torch.randint(VOCABULARY, (2, 32))}])
+    assert shapes == {(2, 32), (4, 1)}
 
 
 def test_huge_tokens_count_no_more_for_being_larger():
