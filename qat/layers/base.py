@@ -20,7 +20,7 @@ from qat.spec import Spec, SpecLike, as_spec
 CHECKPOINT_MARKER = "<quantized: load this with qat.lightning.load_from_checkpoint>"
 
 _INSTANCE_STATE = (
-    *("quantizers", "_enabled", "_calibrating", "_blocks", "recompute_guard"),
+    *("quantizers", "_enabled", "_calibrating", "spares_inputs", "_blocks", "recompute_guard"),
     *("lora_link", "lora_links", "_spec", "_casts_something"),
 )
 
@@ -92,11 +92,14 @@ class QuantLayer(compat.SkipsEntry):
     Attributes:
         product_names: One name for each product in the layer, so that each stores its own amax.
         quantizers: One `Quantizer` for each tensor that the layer casts. Iterate over it.
+        spares_inputs: Whether training leaves its inputs in float, as in
+            `qat.distillation.float_inputs`.
     """
 
     product_names: tuple[str, ...] = ("",)
     quantizers: LayerQuantizers = LayerQuantizers(Spec())
     recompute_guard: Callable[[], None] | None = None
+    spares_inputs: bool = False
     skipped_entry = CHECKPOINT_MARKER
     _enabled: bool = True
     _calibrating: bool = False

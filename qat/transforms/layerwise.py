@@ -31,12 +31,17 @@ class GPTQReport(NamedTuple):
     left: dict[str, str]
 
 
+class NothingToSolveError(ValueError):
+    """No layer of the model casts a weight that `gptq` can solve."""
+
+
 def gptq(
     model: nn.Module,
     batches: Iterable[Any],
     forward: Callable[[Any], object] | None = None,
     *,
     damping: float = 0.5,
+    for_training: bool = False,
 ) -> GPTQReport:
     """Choose each weight's codes so that its layer's outputs stay close to those in float.
 
@@ -58,13 +63,17 @@ def gptq(
             the first tokens of a causal language model count for more, to keep its attention sink.
         damping: The least that is added to a Hessian's diagonal, as a share of its mean. Less
             fits the batches more closely, and other inputs worse.
+        for_training: Store each weight as it was just before it was rounded. The codes are the
+            same, but a small step can change those that were close. So can a change of dtype,
+            which is why each is otherwise stored at its code's own value.
 
     Returns:
         The layers that were solved, and those that were left, of which it also warns.
 
     Raises:
-        ValueError: No layer can be solved, a layer's inputs or weights are not finite, or the
-            model is sharded or offloaded.
+        NothingToSolveError: No layer can be solved. The weights are then as they were.
+        ValueError: A layer's inputs or weights are not finite, or the model is sharded or
+            offloaded.
         TypeError: `batches` is one batch, and not an iterable of them.
 
     Example:
@@ -78,11 +87,11 @@ def gptq(
     data = Batches(model, batches, forward)
     names = {x: name for name, x in quantized_layers(model).items() if _casts_weights(x)}
     if not names:
-        raise ValueError("the model casts no weight; call qat.prepare before qat.transforms.gptq")
+        raise NothingToSolveError("the model casts no weight; call qat.prepare before gptq")
     owners = Counter(id(x) for module in model.modules() for x in module.parameters(recurse=False))
     left = {name: reason for layer, name in names.items() if (reason := obstacle(layer, owners))}
     pending = {layer: name for layer, name in names.items() if name not in left}
-    solver, solved = Solver(damping), []
+    solver, solved = Solver(damping, on_grid=not for_training), []
 
     if pending:
         calibrate(model, data.each, forward)
@@ -102,7 +111,7 @@ def gptq(
         name, reason = next(iter(left.items()))
         first = f"{name or 'the model'}, as {reason}"
         if not solved:
-            raise ValueError(f"GPTQ can solve no layer: not {first}")
+            raise NothingToSolveError(f"GPTQ can solve no layer: not {first}")
         warnings.warn(f"GPTQ left {len(left)} to round to nearest, such as {first}", stacklevel=2)
     return GPTQReport(solved, left)
 

@@ -35,8 +35,11 @@ class Rounded(NamedTuple):
     values: Tensor
 
 
-def rounded(weight: QuantizedWeight, moments: Moments) -> Rounded:
-    """Round a weight column by column, and make up for each error in the columns still to come."""
+def rounded(weight: QuantizedWeight, moments: Moments, on_grid: bool) -> Rounded:
+    """Round a weight column by column, and make up for each error in the columns still to come.
+
+    Unless it is to be `on_grid`, each weight is stored as it was just before it was rounded.
+    """
     original, cast = weight.matrix, weight.quantizer.cast
     plain, start = cast.replace(hadamard=None), rotated(original, cast, -1).float()
     amax, pins = _tensor_amax(weight, start)
@@ -54,20 +57,30 @@ def rounded(weight: QuantizedWeight, moments: Moments) -> Rounded:
         best = torch.where(pins != 0, pins, best.clamp(-amax, amax))
     limits = _limits(best, pins != 0, plain, amax)
     bounds = map(columns, (limits.scale, limits.lowest, limits.highest))
-    values = _round_columns(columns(ideal), *bounds, feedback=moments.feedback, cast=plain)
-    values = values.take_along_dim(moments.order.argsort()[..., None], 1).mT.reshape(start.shape)
-
-    anchored = torch.where(limits.is_held, best, values.clamp(-limits.peak, limits.peak))
-    on_grid = values if amax is None else torch.where(pins != 0, pins, values.clamp(-amax, amax))
-    on_grid, anchored = (
-        unrotated(x, cast, -1, original.shape[1]).to(original.dtype) for x in (on_grid, anchored)
+    values, errors = (
+        x.take_along_dim(moments.order.argsort()[..., None], 1).mT.reshape(start.shape)
+        for x in _round_columns(columns(ideal), *bounds, feedback=moments.feedback, cast=plain)
     )
+
+    def anchored(x: Tensor) -> Tensor:
+        return torch.where(limits.is_held, best, x.clamp(-limits.peak, limits.peak))
+
+    def as_stored(x: Tensor) -> Tensor:
+        return unrotated(x, cast, -1, original.shape[1]).to(original.dtype)
+
+    if not on_grid:
+        wanted = anchored(values + errors)
+    elif amax is not None:
+        wanted = torch.where(pins != 0, pins, values.clamp(-amax, amax))
+    else:
+        wanted = values
+    wanted, safe = as_stored(wanted), as_stored(anchored(values))
     # Values on the grid can give another scale, as 6 plus a rounding error does under `rceil`.
-    again = fake_quant(rotated(on_grid, cast, -1), plain, amax=amax)
+    again = fake_quant(rotated(wanted, cast, -1), plain, amax=amax)
     values = values.to(original.dtype)
     height, _ = cast.block_shape(*start.shape)
     moved = _over_bands((again != values).any(1, keepdim=True).float(), height) > 0
-    return Rounded(torch.where(moved, anchored, on_grid), values)
+    return Rounded(torch.where(moved, safe, wanted), values)
 
 
 def _tensor_amax(weight: QuantizedWeight, start: Tensor) -> tuple[Tensor | None, Tensor]:
@@ -135,8 +148,8 @@ def _over_bands(x: Tensor, height: int) -> Tensor:
 
 def _round_columns(
     work: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor, *, feedback: Tensor, cast: Cast
-) -> Tensor:
-    """The values of [groups, columns, rows], with the errors passed on in `work`."""
+) -> tuple[Tensor, Tensor]:
+    """The values of [groups, columns, rows], and `work`, which ends as each one's error."""
     element, values, width = Cast(cast.format), torch.empty_like(work), work.shape[1]
     divisor = torch.where(scale > 0, scale, 1)
     for first in range(0, width, _PANEL):
@@ -149,4 +162,4 @@ def _round_columns(
             work[:, later].addcmul_(feedback[:, j, later, None], column[:, None], value=-1)
         # The columns that are done now hold their errors.
         work[:, stop:] -= feedback[:, first:stop, stop:].mT @ work[:, first:stop]
-    return values
+    return values, work

@@ -69,8 +69,8 @@ def obstacle(layer: Any, owners: Mapping[int, int]) -> str | None:
 class Solver:
     """Changes the weights of one layer after another."""
 
-    def __init__(self, damping: float) -> None:
-        self._damping = damping
+    def __init__(self, damping: float, on_grid: bool) -> None:
+        self._damping, self._on_grid = damping, on_grid
         # Siblings such as q, k and v have one input. Holding it keeps its id from being reused.
         self._last: tuple[object, list[Call], Moments | None] | None = None
 
@@ -85,7 +85,13 @@ class Solver:
             moments = moments_of(partial(_convolved, weight, calls), self._damping)
         else:
             moments = self._shared_moments(weight, calls)
-        return [] if _write(weight, moments) else [""]
+        return [] if self._write(weight, moments) else [""]
+
+    def _write(self, weight: QuantizedWeight, moments: Moments | None) -> bool:
+        if moments is not None:
+            stored = weight.part.view(getattr(weight.layer, weight.part.name))
+            stored.copy_(rounded(weight, moments, self._on_grid).matrix.reshape(stored.shape))
+        return moments is not None
 
     def _shared_moments(self, weight: QuantizedWeight, calls: list[Call]) -> Moments | None:
         inputs = [call.inputs[0] for call in calls]
@@ -116,11 +122,11 @@ class Solver:
 
         for expert, (up, down) in enumerate(zip(weights[:count], weights[count:], strict=True)):
             x = tokens[(chosen == expert).any(1)].to(up.matrix)
-            if is_solved := _write(up, self._moments(up, [as_call(x)])):
+            if is_solved := self._write(up, self._moments(up, [as_call(x)])):
                 bias = getattr(layer, f"{up.part.name}_bias")[expert] if layer.has_bias else None
                 x = layer.linear(x, up.matrix, bias, product="up", expert=expert)
                 x = compat.expert_activation(layer, x)
-                is_solved = _write(down, self._moments(down, [as_call(x)]))
+                is_solved = self._write(down, self._moments(down, [as_call(x)]))
             if not is_solved:
                 idle.append(f"[{expert}]")
         return [""] if len(idle) == count else idle
@@ -141,10 +147,3 @@ def _convolved(weight: QuantizedWeight, calls: list[Call]) -> Iterator[tuple[Ten
         inputs = (channels_last(layer, x) for x in (call.wanted, call.inputs[0]))
         wanted, cast = _operands(weight, *inputs)
         yield patches(layer, wanted), patches(layer, cast)
-
-
-def _write(weight: QuantizedWeight, moments: Moments | None) -> bool:
-    if moments is not None:
-        stored = weight.part.view(getattr(weight.layer, weight.part.name))
-        stored.copy_(rounded(weight, moments).matrix.reshape(stored.shape))
-    return moments is not None

@@ -40,7 +40,9 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
     task = task_class(recipe)
     own, others = task.settings_class.declared_defaults(), settings_of_others(recipe)
     values: dict[str, Any] = {}
-    for layer in (task.defaults, *layers, {"recipe": recipe}):
+    given_data = [x["train"] for x in (task.defaults, *layers) if "train" in x]
+    without_data = {} if given_data and given_data[-1] else task.defaults_without_data
+    for layer in (task.defaults, without_data, *layers, {"recipe": recipe}):
         given = known_keys("the settings", with_underscores(layer), [*own, *others])
         for name, value in given.items():
             if name == "eval" and value == [None]:  # as the flag gives null

@@ -81,6 +81,7 @@ class TaskModule(LightningModule):
         self._curve: list[float] = []
         self._unread: list[Tensor] = []
         self._step_mean = StepMean()
+        self._while_training = ExitStack()
 
     @property
     def curve(self) -> list[float]:
@@ -136,7 +137,11 @@ class TaskModule(LightningModule):
     def on_fit_start(self) -> None:
         self.task.on_fit_start(self.device)
 
+    def on_train_start(self) -> None:
+        self._while_training.enter_context(self.task.training_context(self.model))
+
     def on_train_end(self) -> None:
+        self._while_training.close()
         # Lightning would copy the optimizer's state to the CPU, where nothing reads it.
         for optimizer in self.trainer.optimizers:
             optimizer.zero_grad()

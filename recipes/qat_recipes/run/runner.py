@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -46,6 +47,7 @@ class Runner:
         trainer = make_trainer(self.settings.trainer)
         self.device = trainer.strategy.root_device
         self._scoring = precision.for_scoring(trainer.precision_plugin, self.settings.eval_dtype)
+        self._training = precision.for_training(trainer.precision_plugin, self.device)
         self.processes = trainer.num_devices * trainer.num_nodes
         self._accumulation = trainer.accumulate_grad_batches
         self.batches_in_step = self.processes * self._accumulation
@@ -206,8 +208,11 @@ class Runner:
             if quantized:  # a study's float baseline stays as it is
                 self._solve(module, folder)
             return
+        resumed = None if folder is None else newest_checkpoint(folder)
         if quantized:
             self._before_qat(module.model)
+            if settings.examples_to_solve_on() and resumed is None:
+                self._solve_before_training(module.model)
             spec, rules = settings.quantization()
             more: Any = {"attention": settings.attention_spec(), "kv_cache": settings.kv_cache}
             callbacks.append(
@@ -228,7 +233,6 @@ class Runner:
         trainer.strategy.precision_plugin = precision.for_training(
             trainer.precision_plugin, self.device
         )
-        resumed = None if folder is None else newest_checkpoint(folder)
         # The callback seeds each batch's stochastic casts from the seed that torch has now.
         with seeded(torch.device("cpu"), settings.seed):
             trainer.fit(module, TaskData(self.task), ckpt_path=resumed, weights_only=True)
@@ -242,12 +246,22 @@ class Runner:
             return
         self._before_qat(module.model)
         self.cast_directly(module)
-        with seeded(self.device, self.settings.seed):
+        with seeded(self.device, self.settings.seed), self._scoring.forward_context():
             self.task.solve(module.to(self.device).model, self.calibration_batches())
         if folder is not None:
             folder.mkdir(exist_ok=True)
             state = {"state_dict": module.state_dict()}
             AtomicCheckpointIO().save_checkpoint(state, folder / f"step-{self.settings.steps}.ckpt")
+
+    def _solve_before_training(self, model: nn.Module) -> None:
+        """On the examples of the first steps, as many on one device as on several."""
+        settings, size = self.settings, self.settings.batch_size
+        at_hand = max(settings.steps, settings.calibration_batches) * self.batches_in_step
+        count = min(math.ceil(settings.examples_to_solve_on() / size), at_hand)
+        batches = move_data_to_device(calibration_batches(self.task, size, count), self.device)
+        with seeded(self.device, settings.seed), self._training.forward_context():
+            self.task.solve(settings.prepare(model.to(self.device)), batches)
+        qat.restore(model)
 
     def _gathered(self, sharded: nn.Module, quantized: bool) -> nn.Module:
         """A whole copy, since FSDP2 cannot change the dtype of a model that has run."""

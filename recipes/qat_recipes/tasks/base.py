@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -77,6 +78,7 @@ class Task(ABC):
     Attributes:
         settings_class: `Settings`, or a subclass that adds the task's own.
         defaults: Values for any of the settings. A config file and flags override them.
+        defaults_without_data: Those that take their place if there is no `--train`.
         settings: The settings of this run.
         tokenizer: Saved with an export, if it is not None.
         has_adapters: Whether the model trains through adapters, which `qat search` refuses.
@@ -84,6 +86,7 @@ class Task(ABC):
 
     settings_class: ClassVar[type[Settings]] = Settings
     defaults: ClassVar[Mapping[str, Any]] = {}
+    defaults_without_data: ClassVar[Mapping[str, Any]] = {}
     has_adapters: ClassVar[bool] = False
     tokenizer: Any = None
     # The examples that a language model has written for this run.
@@ -189,10 +192,13 @@ class Task(ABC):
         return None
 
     def solve(self, model: Any, batches: list) -> None:
-        """Change the weights with no training, as GPTQ does, if the settings' `trains` is False.
+        """Change the weights with no training, as GPTQ does.
+
+        It takes the place of training if the settings' `trains` is False, and comes before QAT if
+        they have `examples_to_solve_on`.
 
         Args:
-            model: The prepared and calibrated model, on its device.
+            model: The prepared model, on its device. In place of training, it is calibrated too.
             batches: The calibration batches, on that device.
         """
         raise ValueError(f"{type(self).__name__} takes no steps, so it must define solve")
@@ -200,6 +206,10 @@ class Task(ABC):
     def on_fit_start(self, device: torch.device) -> None:
         """Load onto `device` what only training needs, such as a teacher."""
         return None
+
+    def training_context(self, model: Any) -> AbstractContextManager[object]:
+        """A block that is open while `model` trains, which is prepared by then if it is to be."""
+        return nullcontext()
 
     def on_fit_end(self) -> None:
         """Release what `on_fit_start` loaded."""

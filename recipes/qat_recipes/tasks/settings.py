@@ -172,6 +172,10 @@ class Settings:
         """The share of the training examples that the model writes. At 1, it needs no `--train`."""
         return 0.0
 
+    def examples_to_solve_on(self) -> int:
+        """How many the task's `solve` is given before QAT. With none, it is not called then."""
+        return 0
+
     def quantization(self) -> tuple[qat.Spec | None, Rules]:
         """The spec and the rules, with any files read, and with the runtime's scale rules."""
         rules: Any = self.rules

@@ -43,8 +43,8 @@ def chosen(monkeypatch):
     """The values that GPTQ chose for each matrix, by its layer, product and expert."""
     found, rounded = {}, solver.rounded
 
-    def recording(weight, moments):
-        result = rounded(weight, moments)
+    def recording(weight, *arguments):
+        result = rounded(weight, *arguments)
         found[weight.layer, weight.part.product, weight.part.expert] = result.values
         return result
 
@@ -92,6 +92,18 @@ def test_siblings_keep_their_codes_in_any_dtype(name, dtype, chosen):
     model = qat.prepare(llama(num_hidden_layers=1).to(dtype), name)
     gptq(model, [torch.randint(VOCABULARY, (4, 32))])
     assert_kept(model, chosen)
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_for_training_the_same_codes_come_from_weights_that_lie_between_them(name, chosen):
+    model, (x, _) = qat.prepare(nn.Linear(64, 32), SPECS[name]), correlated(256, 64)
+    gptq(on_grid := copy.deepcopy(model), [x])
+    (expected,) = chosen.values()
+    chosen.clear()
+    gptq(model, [x], for_training=True)
+    assert torch.equal(*chosen.values(), expected)
+    assert_kept(model, chosen, 1e-6 if name == "rotated nvfp4" else 0)
+    assert (model.weight != on_grid.weight).float().mean() > 0.5
 
 
 def test_it_equals_rounding_one_weight_at_a_time_by_least_squares():

@@ -1,16 +1,24 @@
 """The task that trains a quantized language model to match a float teacher."""
 
+import math
+import sys
+import warnings
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
-from qat.distillation import Distiller
-from qat.utils import number
+from qat import quantized_layers
+from qat.distillation import Distiller, float_inputs
+from qat.transforms import NothingToSolveError, gptq
+from qat.utils import integer, number
 from qat_recipes.tasks.base import shipped_defaults
 from qat_recipes.tasks.language import loading
+from qat_recipes.tasks.language.inputs import model_inputs
 from qat_recipes.tasks.language.task import TINY, Finetune, FinetuneSettings, run_step
 from qat_recipes.tasks.language.windows import Windows
 
@@ -23,19 +31,34 @@ class DistillSettings(FinetuneSettings):
         teacher: The model to distill from. By default, the model itself in float.
         hidden_weight: In distillation, the weight of matching the teacher's hidden states.
         hidden_log1p: Take log1p of each token's error in those states, which damps its spikes.
+        gptq_tokens: Before training, run GPTQ on at most this many of its first tokens.
+        float_inputs: Leave the layers' inputs in float while training, for a gradient with less
+            noise. They are cast whenever the model is scored.
     """
 
-    training_only = (*FinetuneSettings.training_only, "hidden_weight", "hidden_log1p")
+    training_only = (
+        *FinetuneSettings.training_only,
+        *("hidden_weight", "hidden_log1p", "gptq_tokens", "float_inputs"),
+    )
+    qat_only = (*FinetuneSettings.qat_only, "gptq_tokens", "float_inputs")
     paths = ("model", "teacher", "train", "eval")
     learns_task = False
 
     teacher: str | None = None
     hidden_weight: float = 0.0
     hidden_log1p: bool = field(default=False, kw_only=True)
+    gptq_tokens: int = field(default=0, kw_only=True)
+    float_inputs: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         number("hidden_weight", self.hidden_weight, 0)
+        integer("gptq_tokens", self.gptq_tokens, 0)
+        if self.gptq_tokens and self.start_step:
+            raise ValueError("float steps would undo GPTQ; with start_step, add --gptq-tokens 0")
+
+    def examples_to_solve_on(self) -> int:
+        return math.ceil(self.gptq_tokens / self.seq_len)
 
 
 class Distill(Finetune):
@@ -43,6 +66,7 @@ class Distill(Finetune):
 
     settings_class = DistillSettings
     defaults = shipped_defaults("distill")
+    defaults_without_data = shipped_defaults("distill_without_data")
     pretrains = False
 
     def __init__(self, settings: DistillSettings) -> None:
@@ -73,6 +97,21 @@ class Distill(Finetune):
         if teacher := self.settings.teacher:
             loading.check_context(self.teacher_architecture, teacher, self.settings.seq_len)
         return super().load_data(source, for_training)
+
+    def solve(self, model: Any, batches: list) -> None:
+        # A layer that GPTQ leaves is still trained, so that is no cause for a warning.
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "GPTQ left")
+                report = gptq(model, map(model_inputs, batches), for_training=True)
+            outcome = f"solved {len(report.solved)} layers, and left {len(report.left)} to training"
+        except NothingToSolveError:
+            outcome = "no layer has a cast that it can solve"
+        rank_zero_only(print)(f"GPTQ: {outcome}", file=sys.stderr)
+
+    def training_context(self, model: Any) -> AbstractContextManager[object]:
+        spares = self.settings.float_inputs and quantized_layers(model)
+        return float_inputs(model) if spares else nullcontext()
 
     def distiller_of(self, teacher: nn.Module | None) -> Distiller:
         weight = self.settings.hidden_weight
