@@ -185,10 +185,14 @@ def _search(flags: dict[str, Any]) -> None:
         print(f"Curve: {folder / CURVE}")
 
 
-def _demo(_: dict[str, Any]) -> None:
+def _demo_flags(parser: Parser, _: list[str]) -> None:
+    parser.add_argument("--seed", type=int, help="Seeds the model's weights and its batches.")
+
+
+def _demo(flags: dict[str, Any]) -> None:
     from qat_recipes.cli import demo
 
-    demo.run()
+    demo.run(integer("seed", flags.get("seed", 0), 0, 2**32 - 1))
 
 
 _COMMANDS = {
@@ -211,6 +215,6 @@ _COMMANDS = {
         "Choose a format for each layer under a budget of bits.", _search_flags, _search
     ),
     "demo": _Command(
-        "Train, cast and recover a small model, with no download.", lambda *_: None, _demo
+        "Train, cast and recover a small model, with no download.", _demo_flags, _demo
     ),
 }

@@ -4,6 +4,8 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from transformers import ByT5Tokenizer, LlamaConfig
+
 from qat_recipes.ablation import ablate
 from qat_recipes.cli import tables
 from qat_recipes.run import stages
@@ -16,29 +18,32 @@ STUDY = {
         "scale_rounding": ["floor", "even", "rceil"],
     },
 }
+# Small enough to be trained until its weights matter, so that four bits cost it something.
+_SHAPE = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
 
 
-def run(pretraining_steps: int = 450, recovery_steps: int = 100) -> None:
+def run(seed: int = 0, pretraining_steps: int = 1500, recovery_steps: int = 1000) -> None:
     """Pretrain, cast, recover and compare formats, all in a temporary folder."""
     folder = Path(tempfile.mkdtemp(prefix="qat-demo-"))
-    data = {**_write_text(folder), "batch_size": 16, "seq_len": 64}
+    data = {**_write_text(folder), "model": str(folder / "model"), "batch_size": 16, "seq_len": 64}
 
     print("Training a small byte-level transformer on Python's reference manual.", flush=True)
-    runner = stages.loaded_runner(resolve(data, {"recipe": "pretrain", "steps": pretraining_steps}))
+    tokenizer = ByT5Tokenizer(extra_ids=0)
+    shape = {"vocab_size": len(tokenizer), "num_attention_heads": 2, **_SHAPE}
+    for part in (tokenizer, LlamaConfig.from_dict(shape)):
+        part.save_pretrained(folder / "model")
+    pretraining = {"recipe": "pretrain", "steps": pretraining_steps, "seed": seed}
+    runner = stages.loaded_runner(resolve(data, pretraining))
     module = runner.start()
     runner.fit(module, quantized=False, folder=None, label="pretraining")
-    for part in (module.model, runner.task.tokenizer):
-        part.save_pretrained(folder / "model")  # type: ignore[operator]
-    trained = {**data, "model": str(folder / "model")}
+    module.model.save_pretrained(folder / "model")  # type: ignore[operator]
 
     print("Casting its weights and activations to MXFP4, and recovering with QAT.", flush=True)
-    recovery = {"spec": "mxfp4", "steps": recovery_steps, "learning_rate": 1e-3, "control": True}
-    # The recipe's defaults are tuned on a far larger model; this one recovers less with them.
-    recovery |= {"schedule": "linear", "smoothing": 0}
-    result, _ = stages.run(resolve(trained, recovery, {"out": str(folder / "run")}), train=True)
+    recovery = {"recipe": "distill", "steps": recovery_steps, "seed": seed}
+    result, _ = stages.run(resolve(data, recovery, {"out": str(folder / "run")}), train=True)
 
     print("Comparing formats and scale rules.", flush=True)
-    ablate({**STUDY, "run": {**trained, "eval_batches": 16}}, folder / "study")
+    ablate({**STUDY, "run": data}, folder / "study")
     tables.print_result(result)
     print(f"Open the comparison of formats: {(folder / 'study/report.html').as_uri()}")
 

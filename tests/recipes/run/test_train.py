@@ -1,5 +1,6 @@
 """`qat train`, `qat eval` and `qat demo`."""
 
+import csv
 import json
 import math
 import re
@@ -14,7 +15,9 @@ from filelock import FileLock
 import qat
 from qat_recipes import cli
 from qat_recipes.cli import demo
+from qat_recipes.run.config import resolve
 from qat_recipes.run.module import TaskModule
+from qat_recipes.tasks.language.distill import DistillSettings
 from qat_recipes.tasks.language.task import LanguageTask
 from support import environment
 
@@ -275,21 +278,30 @@ def test_the_command_says_what_to_install(monkeypatch):
         cli.main(["demo"])
 
 
-def test_the_demo_compares_qat_with_a_float_model_trained_as_long(capsys, tmp_path, monkeypatch):
+def test_the_demo_distills_with_the_defaults_and_shows_one_float_loss(
+    capsys, tmp_path, monkeypatch
+):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     demo.run(pretraining_steps=5, recovery_steps=3)
     printed = capsys.readouterr().out
     (folder,) = tmp_path.glob("qat-demo-*")
-    loss = json.loads((folder / "run/result.json").read_text())["loss"]
+    result = json.loads((folder / "run/result.json").read_text())
+    loss, defaults = result["loss"], resolve({"recipe": "distill", "train": "any"}).to_dict()
+    tuned = [
+        name for name in DistillSettings.training_only if result["config"][name] != defaults[name]
+    ]
+    assert tuned == ["steps"]
+    rows = csv.DictReader((folder / "study/results.csv").read_text("utf-8-sig").splitlines())
+    assert float(next(x for x in rows if x["variant"] == "float")["loss"]) == pytest.approx(
+        loss["float"], abs=1e-5
+    )
     for stage, row in (
         ("float", "float"),
         ("direct_cast", "direct cast"),
-        ("control", "float, trained 3 steps"),
         ("qat", "QAT, trained 3 steps"),
     ):
         assert re.search(rf"{row} +{math.exp(loss[stage]):.4g} +{loss[stage]:.4f}", printed)
-    # Pretraining took it below a uniform guess, and both trainings went on from there.
-    assert max(loss["control"], loss["qat"]) < loss["float"] < math.log(259) - 0.5
+    assert max(loss.values()) < math.log(259) - 0.5  # pretraining took it below a uniform guess
     assert len(list(folder.glob("study/cells/*.json"))) == 1 + 4 * 3
 
 
