@@ -9,12 +9,14 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+import qat
 from qat_recipes.ablation import ablate
 from qat_recipes.cli import main
 from qat_recipes.run import generated
 from qat_recipes.run.config import resolve
 from qat_recipes.run.data import calibration_batches
 from qat_recipes.run.runner import Runner
+from qat_recipes.tasks.language import distill
 from qat_recipes.tasks.language import task as language
 from qat_recipes.tasks.language.generated import GeneratedRow
 from qat_recipes.tasks.registry import task_for
@@ -173,3 +175,60 @@ def test_bad_settings_are_refused_before_anything_is_written(
         main(["train", *flags(**changes)])
     assert message in f"{stop.value}{capsys.readouterr().err}"
     assert not (tmp_path / "run").exists()
+
+
+def test_with_no_data_distillation_has_defaults_of_its_own():
+    own, given = (resolve({"recipe": "distill"}, {"train": x}) for x in (None, "text.txt"))
+    assert (own.gptq_tokens, own.float_inputs, own.learning_rate) == (16384, True, 1e-4)
+    assert (given.gptq_tokens, given.float_inputs, given.learning_rate) == (0, False, 2e-4)
+    assert resolve({"recipe": "distill", "learning-rate": 0.5}).learning_rate == 0.5
+    with pytest.raises(ValueError, match="add --gptq-tokens 0"):
+        resolve({"recipe": "distill", "start_step": 1})
+
+
+@pytest.mark.parametrize("spec", ["mxfp4", "nvfp4"])
+def test_training_starts_from_the_codes_of_the_gptq_recipe(command, tmp_path, spec):
+    still = {"learning_rate": 0, "calibration_batches": 2, "spec": spec}
+    command("train", **NO_DATA | still)
+    solving = {"recipe": "gptq", "steps": None, "learning_rate": None, "out": tmp_path / "gptq"}
+    command("train", **NO_DATA | still | solving)
+    trained, solved = (
+        torch.load(next(tmp_path.glob(f"{run}/checkpoints/*.ckpt")))["state_dict"]
+        for run in ("run", "gptq")
+    )
+    key = "model.model.layers.1.mlp.down_proj.weight"
+    assert not torch.equal(trained[key], solved[key])
+    assert_close(qat.fake_quant(trained[key], spec), solved[key])
+
+
+def test_gptq_runs_once_on_a_bounded_sample_and_not_on_resuming(command, monkeypatch):
+    sizes, own = [], distill.gptq
+
+    def gptq(model, batches, **options):
+        batches = list(batches)
+        sizes.append(sum(batch["input_ids"].numel() for batch in batches))
+        return own(model, batches, **options)
+
+    monkeypatch.setattr(distill, "gptq", gptq)
+    for steps in (3, 4):
+        command("train", **NO_DATA | {"steps": steps, "gptq_tokens": 256})
+    assert sizes == [256]
+
+
+def test_a_cast_that_gptq_cannot_solve_is_still_trained(command, capsys):
+    result = command(
+        "train", **NO_DATA, spec='{"weight": {"preset": "mxfp4", "rounding": "stochastic"}}'
+    )
+    assert "GPTQ: no layer has a cast that it can solve" in capsys.readouterr().err
+    assert result["loss"]["qat"] != result["loss"]["direct_cast"]
+
+
+@pytest.mark.parametrize("float_inputs", [False, True])
+def test_the_steps_have_no_dropout_and_cast_inputs_as_asked(inputs, float_inputs):
+    spec = {"input": "mxfp4", "weight": {"format": "fp16"}}
+    settings = {"recipe": "distill", "spec": spec, "float_inputs": float_inputs}
+    runner = runner_of(inputs, **settings, learning_rate=0)
+    runner.fit(module := runner.start(), quantized=True, folder=None)
+    assert (max(module.curve) < 1e-5) == float_inputs
+    attention = module.model.model.layers[0].self_attn
+    assert (attention.attention_dropout, attention.q_proj.spares_inputs) == (0.1, False)

@@ -3,7 +3,8 @@
 import math
 import sys
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -109,9 +110,19 @@ class Distill(Finetune):
             outcome = "no layer has a cast that it can solve"
         rank_zero_only(print)(f"GPTQ: {outcome}", file=sys.stderr)
 
-    def training_context(self, model: Any) -> AbstractContextManager[object]:
-        spares = self.settings.float_inputs and quantized_layers(model)
-        return float_inputs(model) if spares else nullcontext()
+    @contextmanager
+    def training_context(self, model: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.settings.float_inputs and quantized_layers(model):
+                stack.enter_context(float_inputs(model))
+            # The teacher has no dropout, so the model would only learn to make up for its own.
+            for module in model.modules():
+                for name, rate in list(vars(module).items()):
+                    is_rate = name == "p" if isinstance(module, nn.Dropout) else "dropout" in name
+                    if is_rate and isinstance(rate, float):
+                        stack.callback(setattr, module, name, rate)
+                        setattr(module, name, 0.0)
+            yield
 
     def distiller_of(self, teacher: nn.Module | None) -> Distiller:
         weight = self.settings.hidden_weight
