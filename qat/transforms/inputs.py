@@ -2,9 +2,9 @@
 
 import inspect
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -69,16 +69,17 @@ def calls_in_order(
     for each in (*cast, *in_float):
         stack.callback(each.end)
     advance_in_float(in_float)
-    order: dict[Any, int] = {layer: place for place, layer in enumerate(pending)}
+    traces = cache(lambda: [_trace(model, data, batch, pending) for batch in data.each])
     ready = cast
     while pending:
         for each in ready:
             each.advance()
-        waiting: list[Any] = [each.layer for each in (*cast, *in_float) if each.layer is not None]
+        reached = {each.layer for each in (*cast, *in_float)}
+        waiting = [layer for layer in pending if layer in reached]
         if not waiting:
             return
-        # Passes part ways where tokens choose their experts. The model's order joins them again.
-        layer = min(waiting, key=order.__getitem__)
+        # Passes part ways where tokens choose their experts, or where only some have an image.
+        layer = _earliest(waiting, traces()) if waiting[1:] else waiting[0]
         ready = [each for each in cast if each.layer is layer]
         twins = [twin for each, twin in zip(cast, in_float, strict=True) if each in ready]
         calls = [each.call for each in ready]
@@ -89,6 +90,32 @@ def calls_in_order(
         advance_in_float([each for each in in_float if each.layer is layer])  # before it changes
         if ready:
             yield layer, calls
+
+
+def _trace(
+    model: nn.Module, data: Batches, batch: Any, layers: Collection[QuantLayer]
+) -> dict[nn.Module, int]:
+    """Those of the layers that a batch reaches in float, numbered as it does."""
+    places: dict[nn.Module, int] = {}
+
+    def note(layer: nn.Module, _: object) -> None:
+        places.setdefault(layer, len(places))
+
+    with switched(model, enabled=False), ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(note))
+        data.run(batch)
+    return places
+
+
+def _earliest(layers: list[QuantLayer], traces: list[dict[nn.Module, int]]) -> QuantLayer:
+    """The first that follows none of the others in any trace, so that every pass can get to it."""
+    later = {
+        layer
+        for places in traces
+        for layer in sorted((x for x in layers if x in places), key=places.__getitem__)[1:]
+    }
+    return next((layer for layer in layers if layer not in later), layers[0])
 
 
 def _toward_float(calls: list[Call], in_float: list[Tensor]) -> list[Call]:

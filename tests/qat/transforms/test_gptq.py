@@ -248,6 +248,18 @@ def test_experts_that_only_some_batches_reach():
     assert report == (["experts.0", "experts.2", "last"], {"experts.1": "no batch reached it"})
 
 
+def test_a_tower_that_is_defined_last_keeps_no_batch_from_the_layers_after_it(monkeypatch):
+    class Sighted(nn.Sequential):
+        def forward(self, x, has_image):
+            return self[0](self[1](x) if has_image else x)
+
+    model = qat.prepare(Sighted(nn.Linear(32, 32), nn.Linear(32, 32)), "mxfp4")
+    seen, solve = [], solver.Solver.solve
+    monkeypatch.setattr(solver.Solver, "solve", lambda *x: seen.append(len(x[2])) or solve(*x))
+    report = gptq(model, [(torch.randn(64, 32), has_image) for has_image in (True, False, True)])
+    assert (report.solved, seen) == (["1", "0"], [2, 3])
+
+
 def test_what_is_left_is_reported_and_unchanged():
     rules = {"lm_head": "mxfp4", "model.embed_tokens": "mxfp4"}
     model = qat.prepare(llama(tie_word_embeddings=True), "mxfp4", rules)
