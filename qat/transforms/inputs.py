@@ -5,7 +5,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,30 +23,44 @@ _DRIFT_SHARE = 0.3
 _TOKENS_PER_OPENING = 16
 
 
-def openings(model: nn.Module, batches: list[Any]) -> list[dict[str, Tensor]]:
+class Openings(NamedTuple):
+    """The first token of each row, and how many times each one counts.
+
+    The model gets each once, since state-space layers pad a row to hundreds of tokens.
+    """
+
+    batch: dict[str, Tensor]
+    repeats: int
+
+
+def openings(model: nn.Module, data: Batches) -> Openings | None:
     """For a causal language model, one more batch: the first token of each row, many times over.
 
     That token becomes the attention sink, on which all the others depend, so an error in it costs
     far more than its share of the text.
     """
     if not is_causal(model):
-        return []
+        return None
     firsts, tokens = [], 0
-    for batch in batches:
+    for batch in data.each:
         given = batch if isinstance(batch, Mapping) else {"input_ids": batch}
         ids, mask = given.get("input_ids"), given.get("attention_mask")
         if not (isinstance(ids, Tensor) and ids.dim() == 2):
-            return []
+            return None
         real = torch.ones_like(ids) if mask is None or mask.shape != ids.shape else mask.ne(0).int()
         firsts.append(ids.gather(1, real.argmax(1, keepdim=True))[real.any(1)])
         tokens += int(real.sum())
     rows = torch.cat(firsts)
     repeats = tokens // max(len(rows) * _TOKENS_PER_OPENING, 1)
-    return [{"input_ids": rows.repeat(repeats, 1)}] if repeats else []
+    return Openings({"input_ids": rows}, repeats) if repeats else None
 
 
 def calls_in_order(
-    model: nn.Module, data: Batches, pending: dict[QuantLayer, str], stack: ExitStack
+    model: nn.Module,
+    data: Batches,
+    opened: Openings | None,
+    pending: dict[QuantLayer, str],
+    stack: ExitStack,
 ) -> Iterator[tuple[QuantLayer, list[Call]]]:
     """Each layer as the batches reach it, with the calls that wait for it. It leaves `pending`."""
 
@@ -54,7 +68,10 @@ def calls_in_order(
         if layer in pending and isinstance(thread := threading.current_thread(), Pass):
             given = inspect.signature(layer.forward).bind(*args, **kwargs)
             inputs: list[Tensor] = [*given.args, *given.kwargs.values()]
-            thread.wait_before(layer, Call(inputs, data.real_rows(inputs[0]), inputs[0]))
+            x, real = inputs[0], data.real_rows(inputs[0])
+            if opened and thread is cast[-1]:
+                real = torch.arange(len(as_rows(x)), device=x.device).repeat(opened.repeats)
+            thread.wait_before(layer, Call(inputs, real, x))
 
     def advance_in_float(passes: list[Pass]) -> None:
         with switched(model, enabled=False):
@@ -63,13 +80,14 @@ def calls_in_order(
 
     for layer in pending:
         stack.enter_context(layer.register_forward_pre_hook(wait, with_kwargs=True))
+    batches = [*data.each, opened.batch] if opened else data.each
     cast, in_float = (
-        [Pass(partial(data.run, batch), data.device) for batch in data.each] for _ in range(2)
+        [Pass(partial(data.run, batch), data.device) for batch in batches] for _ in range(2)
     )
     for each in (*cast, *in_float):
         stack.callback(each.end)
     advance_in_float(in_float)
-    traces = cache(lambda: [_trace(model, data, batch, pending) for batch in data.each])
+    traces = cache(lambda: [_trace(model, data, batch, pending) for batch in batches])
     ready = cast
     while pending:
         for each in ready:

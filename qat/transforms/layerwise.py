@@ -95,9 +95,9 @@ def gptq(
 
     if pending:
         calibrate(model, data.each, forward)
-    data.each += openings(model, data.each) if forward is None else []
     with data.running(), switched(model, enabled=True), ExitStack() as stack:
-        for layer, calls in calls_in_order(model, data, pending, stack):
+        opened = openings(model, data) if forward is None else None
+        for layer, calls in calls_in_order(model, data, opened, pending, stack):
             name = names[layer]
             try:
                 with torch.autocast(data.device.type, enabled=False):

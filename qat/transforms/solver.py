@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
     Attributes:
         inputs: Its arguments.
-        real: An index of the tokens that are not padding.
+        real: An index of the tokens that are not padding, each as many times as it counts.
         wanted: What the first argument should have been.
     """
 

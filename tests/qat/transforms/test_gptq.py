@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import qat
 from qat import Cast, Spec
 from qat.transforms import gptq, inputs, solver
+from qat.transforms.batches import Batches
 from qat.transforms.moments import channels_last, patches
 from support.models import VOCABULARY, family, llama, mlp
 
@@ -202,14 +203,23 @@ def test_no_drift_is_measured_between_other_tokens():
 def test_a_causal_models_first_tokens_are_a_sixteenth_as_many_again():
     ids, mask = torch.arange(3 * 66).view(3, 66), torch.arange(66) >= torch.tensor([[0], [4], [66]])
     batches = [{"input_ids": ids, "attention_mask": mask}, ids[:1, 2:]]
-    (added,) = inputs.openings(llama(), batches)
-    assert added["input_ids"].tolist() == [[0], [70], [2]] * 4
-    assert not inputs.openings(family("bert")[0], batches)
+    causal, masked = (
+        inputs.openings(model, Batches(model, batches, None))
+        for model in (llama(), family("bert")[0])
+    )
+    assert (causal.batch["input_ids"].tolist(), causal.repeats) == ([[0], [70], [2]], 4)
+    assert masked is None
 
-    model, shapes = qat.prepare(llama(num_hidden_layers=1), "mxfp4"), set()
-    model.model.embed_tokens.register_forward_pre_hook(lambda _, x: shapes.add(x[0].shape))
-    gptq(model, [{"input_ids": torch.randint(VOCABULARY, (2, 32))}])
-    assert shapes == {(2, 32), (4, 1)}
+
+@pytest.mark.parametrize("name", ["llama", "mixtral", "mamba2"])
+def test_first_tokens_run_once_and_count_as_if_they_were_repeated(name):
+    model, shapes = qat.prepare(family(name)[0], "mxfp4"), set()
+    expected, ids = copy.deepcopy(model), torch.randint(VOCABULARY, (8, 32))
+    gptq(expected, [ids, ids[:, :1].repeat(2, 1)], expected)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.add(x[0].shape))
+    gptq(model, [ids])
+    assert shapes == {(8, 32), (8, 1)}
+    assert_close(model.state_dict(), expected.state_dict())
 
 
 def test_huge_tokens_count_no_more_for_being_larger():
