@@ -41,7 +41,7 @@ def openings(model: nn.Module, data: Batches) -> Openings | None:
     """
     if not is_causal(model):
         return None
-    firsts, tokens = [], 0
+    firsts, tokens, has_more = [], 0, False
     for batch in data.each:
         given = batch if isinstance(batch, Mapping) else {"input_ids": batch}
         ids, mask = given.get("input_ids"), given.get("attention_mask")
@@ -50,9 +50,20 @@ def openings(model: nn.Module, data: Batches) -> Openings | None:
         real = torch.ones_like(ids) if mask is None or mask.shape != ids.shape else mask.ne(0).int()
         firsts.append(ids.gather(1, real.argmax(1, keepdim=True))[real.any(1)])
         tokens += int(real.sum())
+        has_more |= any(isinstance(x, Tensor) and x.is_floating_point() for x in given.values())
     rows = torch.cat(firsts)
     repeats = tokens // max(len(rows) * _TOKENS_PER_OPENING, 1)
-    return Openings({"input_ids": rows}, repeats) if repeats else None
+    if not repeats or (has_more and not _runs(data, {"input_ids": rows[:1]})):
+        return None
+    return Openings({"input_ids": rows}, repeats)
+
+
+def _runs(data: Batches, batch: Any) -> bool:
+    try:
+        data.run(batch)
+    except (AttributeError, TypeError, ValueError):  # some models take no text without an image
+        return False
+    return True
 
 
 def calls_in_order(

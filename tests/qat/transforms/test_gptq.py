@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.testing import assert_close
 
@@ -13,7 +14,7 @@ from qat import Cast, Spec
 from qat.transforms import gptq, inputs, solver
 from qat.transforms.batches import Batches
 from qat.transforms.moments import channels_last, patches
-from support.models import VOCABULARY, family, llama, mlp
+from support.models import SIZES, VOCABULARY, family, llama, mlp
 
 WEIGHTS = {
     "tiles": Cast("e2m1", (16, 32)),
@@ -220,6 +221,16 @@ def test_first_tokens_run_once_and_count_as_if_they_were_repeated(name):
     gptq(model, [ids])
     assert shapes == {(8, 32), (8, 1)}
     assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_a_model_that_takes_no_text_without_an_image():
+    config = transformers.BlipConfig(
+        text_config=SIZES | {"vocab_size": VOCABULARY, "bos_token_id": 1},
+        vision_config=SIZES | {"image_size": 16, "patch_size": 4},
+    )
+    model = qat.prepare(transformers.BlipForConditionalGeneration(config), rules={"*.query": "mxfp4"})
+    batch = {"input_ids": torch.randint(VOCABULARY, (2, 32))}
+    assert len(gptq(model, [batch | {"pixel_values": torch.randn(2, 3, 16, 16)}]).solved) == 4
 
 
 def test_huge_tokens_count_no_more_for_being_larger():
