@@ -157,7 +157,7 @@ def _toward_float(calls: list[Call], in_float: list[Tensor]) -> list[Call]:
     for call, x in pairs:
         own, exact = (as_rows(y)[call.real] for y in (call.inputs[0], x))
         for found, other in ((drifts, exact), (spreads, exact.roll(len(exact) // 2 + 1, 0))):
-            found.append(torch.linalg.vector_norm(own - other, dim=1, dtype=torch.float32))
+            found.append((own - other).float().norm(dim=1))
     if not torch.cat(drifts).median() < 0.9 * torch.cat(spreads).median():
         return calls
     return [call._replace(wanted=call.wanted.lerp(x, _DRIFT_SHARE)) for call, x in pairs]

@@ -49,7 +49,8 @@ def moments_of(pairs: Pairs, damping: float) -> Moments | None:
     hessian: Any = 0
     cross: Any = 0
     for pair, norm in zip(pairs(), norms, strict=True):
-        wanted, cast = ((x / norm.clamp(min=limit)[:, None, None]).transpose(0, 1) for x in pair)
+        divisor = norm.clamp(min=limit)[:, None, None]
+        wanted, cast = ((x / divisor).float().transpose(0, 1) for x in pair)
         hessian += cast.mT @ cast
         cross += (wanted - cast).mT @ cast
     diagonal = hessian.diagonal(dim1=1, dim2=2)

@@ -88,7 +88,7 @@ def test_the_error_falls_on_new_inputs_and_the_cast_keeps_the_codes(name, chosen
     assert_kept(model, chosen, 1e-6 if name == "rotated nvfp4" else 0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp4_rotated", "nvfp4", "fp8", "int4_weights"])
 def test_siblings_keep_their_codes_in_any_dtype(name, dtype, chosen):
     model = qat.prepare(llama(num_hidden_layers=1).to(dtype), name)
@@ -228,7 +228,9 @@ def test_a_model_that_takes_no_text_without_an_image():
         text_config=SIZES | {"vocab_size": VOCABULARY, "bos_token_id": 1},
         vision_config=SIZES | {"image_size": 16, "patch_size": 4},
     )
-    model = qat.prepare(transformers.BlipForConditionalGeneration(config), rules={"*.query": "mxfp4"})
+    model = qat.prepare(
+        transformers.BlipForConditionalGeneration(config), rules={"*.query": "mxfp4"}
+    )
     batch = {"input_ids": torch.randint(VOCABULARY, (2, 32))}
     assert len(gptq(model, [batch | {"pixel_values": torch.randn(2, 3, 16, 16)}]).solved) == 4
 
