@@ -18,7 +18,8 @@ def float_inputs(model: nn.Module) -> Iterator[None]:
 
     Eval mode still casts everything, and a stored amax still follows the inputs. Layers that cast
     no weight, or that cast their gradients, are not affected. Keep the backward passes in the
-    block too, as activation checkpointing runs the forward pass again.
+    block too, as activation checkpointing runs the forward pass again. A copy that is made within
+    the block is not in it.
 
     Args:
         model: A prepared model.

@@ -114,6 +114,7 @@ class QuantLayer(compat.SkipsEntry):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A shallow copy would otherwise share these with its original.
         super().__setstate__(state | {"_blocks": OpenBlocks(), "recompute_guard": None})
+        vars(self).pop("spares_inputs", None)  # no block would ever let go of a copy
 
     @property
     def spec(self) -> Spec:
@@ -177,7 +178,7 @@ class QuantLayer(compat.SkipsEntry):
     @property
     def weight_cache(self) -> WeightCache | None:
         """What `qat.cached_weights` keeps for the layer, or None if this call may not use it."""
-        if torch.is_grad_enabled() or not may_reuse():
+        if torch.is_grad_enabled() or not may_reuse() or (self.spares_inputs and self.training):
             return None
         cache = self._blocks.cache
         return cache if cache.blocks and not is_capturing() else None

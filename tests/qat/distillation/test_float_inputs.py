@@ -53,6 +53,21 @@ def test_a_layer_with_cast_gradients_or_a_float_weight_is_not_affected(spec):
         assert torch.equal(layer(x), expected)
 
 
+def test_a_copy_is_not_in_the_block():
+    layer, x = qat.prepare(nn.Linear(32, 8), "mxfp4"), torch.randn(16, 32)
+    with float_inputs(layer):
+        average = copy.deepcopy(layer)
+    assert torch.equal(average(x), layer(x))
+
+
+def test_a_pass_with_no_gradient_is_the_same_under_cached_weights():
+    layer, x = qat.prepare(nn.Linear(32, 8), "mxfp4"), torch.randn(16, 32)
+    with float_inputs(layer), qat.cached_weights(layer):
+        expected = layer(x)
+        with torch.no_grad():  # as the first pass of reentrant checkpointing is
+            assert torch.equal(layer(x), expected)
+
+
 def test_a_float_model_is_refused():
     with pytest.raises(ValueError, match=r"call qat\.prepare"), float_inputs(mlp()):
         pass
