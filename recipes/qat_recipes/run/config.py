@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import typing
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -40,10 +41,12 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
     task = task_class(recipe)
     own, others = task.settings_class.declared_defaults(), settings_of_others(recipe)
     values: dict[str, Any] = {}
-    given_data = [x["train"] for x in (task.defaults, *layers) if "train" in x]
-    without_data = {} if given_data and given_data[-1] else task.defaults_without_data
-    for layer in (task.defaults, without_data, *layers, {"recipe": recipe}):
-        given = known_keys("the settings", with_underscores(layer), [*own, *others])
+    defaults, without_data, *rest = (
+        known_keys("the settings", with_underscores(layer), [*own, *others])
+        for layer in (task.defaults, task.defaults_without_data, *layers, {"recipe": recipe})
+    )
+    has_data = ChainMap(*reversed(rest), defaults).get("train")
+    for given in (defaults, {} if has_data else without_data, *rest):
         for name, value in given.items():
             if name == "eval" and value == [None]:  # as the flag gives null
                 value = None

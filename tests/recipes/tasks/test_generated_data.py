@@ -182,6 +182,9 @@ def test_with_no_data_distillation_has_defaults_of_its_own():
     assert (own.gptq_tokens, own.float_inputs, own.learning_rate) == (16384, True, 1e-4)
     assert (given.gptq_tokens, given.float_inputs, given.learning_rate) == (0, False, 2e-4)
     assert resolve({"recipe": "distill", "learning-rate": 0.5}).learning_rate == 0.5
+    assert resolve({"recipe": "distill", "Train": "text.txt"}) == given
+    with pytest.raises(TypeError, match="the settings must be a mapping"):
+        resolve("train", {"recipe": "distill"})
     with pytest.raises(ValueError, match="add --gptq-tokens 0"):
         resolve({"recipe": "distill", "start_step": 1})
 
