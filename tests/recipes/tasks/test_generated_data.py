@@ -20,6 +20,7 @@ from qat_recipes.tasks.language import distill
 from qat_recipes.tasks.language import task as language
 from qat_recipes.tasks.language.generated import GeneratedRow
 from qat_recipes.tasks.registry import task_for
+from support.models import SIZES
 
 NO_DATA = {"recipe": "distill", "train": None, "steps": 2, "calibration_batches": 1}
 
@@ -235,3 +236,13 @@ def test_the_steps_have_no_dropout_and_cast_inputs_as_asked(inputs, float_inputs
     assert (max(module.curve) < 1e-5) == float_inputs
     attention = module.model.model.layers[0].self_attn
     assert (attention.attention_dropout, attention.q_proj.spares_inputs) == (0.1, False)
+
+
+@pytest.mark.parametrize(("name", "rate"), [("falcon", "hidden_dropout"), ("opt", "layerdrop")])
+def test_nor_have_they_in_families_that_keep_their_rates_elsewhere(inputs, name, rate):
+    config = transformers.AutoConfig.for_model(name, **SIZES, vocab_size=64, **{rate: 0.9})
+    model, ids = transformers.AutoModelForCausalLM.from_config(config), torch.arange(8)[None]
+    torch.manual_seed(0)
+    with runner_of(inputs, recipe="distill").task.training_context(model):
+        assert_close(model.train()(ids).logits, model.eval()(ids).logits)
+    assert getattr(model.config, rate) == 0.9

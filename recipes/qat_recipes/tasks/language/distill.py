@@ -116,12 +116,9 @@ class Distill(Finetune):
             if self.settings.float_inputs and quantized_layers(model):
                 stack.enter_context(float_inputs(model))
             # The teacher has no dropout, so the model would only learn to make up for its own.
-            for module in model.modules():
-                for name, rate in list(vars(module).items()):
-                    is_rate = name == "p" if isinstance(module, nn.Dropout) else "dropout" in name
-                    if is_rate and isinstance(rate, float):
-                        stack.callback(setattr, module, name, rate)
-                        setattr(module, name, 0.0)
+            for owner, name in _dropout_rates(model):
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, 0.0)
             yield
 
     def distiller_of(self, teacher: nn.Module | None) -> Distiller:
@@ -136,6 +133,17 @@ class Distill(Finetune):
 
     def on_fit_start(self, device: torch.device) -> None:
         self.distiller = self.distiller_of(loading.load_weights(self.teacher_name).to(device))
+
+
+def _dropout_rates(model: nn.Module) -> Iterator[tuple[Any, str]]:
+    """What holds each one that is not zero, and its name. Falcon reads them from its config."""
+    for module in model.modules():
+        for owner in (module, vars(module).get("config")):
+            for name, rate in list(getattr(owner, "__dict__", {}).items()):
+                is_named = "dropout" in name or name == "layerdrop"
+                is_rate = name == "p" if isinstance(owner, nn.Dropout) else is_named
+                if is_rate and isinstance(rate, float) and rate:
+                    yield owner, name
 
 
 def _size(architecture: Any) -> tuple[int, int]:
