@@ -62,6 +62,7 @@ class TaskModule(LightningModule):
         cache: If set, validation casts each weight once, and keeps it until this closes.
         history: The held-out losses that were measured during training, with their steps.
         reference: If set, validation compares the model's logits with this one's.
+        while_training: Holds the task's `training_context` from the first step, until this closes.
     """
 
     def __init__(self, task: Task, model: nn.Module) -> None:
@@ -81,7 +82,7 @@ class TaskModule(LightningModule):
         self._curve: list[float] = []
         self._unread: list[Tensor] = []
         self._step_mean = StepMean()
-        self._while_training = ExitStack()
+        self.while_training = ExitStack()
 
     @property
     def curve(self) -> list[float]:
@@ -138,10 +139,9 @@ class TaskModule(LightningModule):
         self.task.on_fit_start(self.device)
 
     def on_train_start(self) -> None:
-        self._while_training.enter_context(self.task.training_context(self.model))
+        self.while_training.enter_context(self.task.training_context(self.model))
 
     def on_train_end(self) -> None:
-        self._while_training.close()
         # Lightning would copy the optimizer's state to the CPU, where nothing reads it.
         for optimizer in self.trainer.optimizers:
             optimizer.zero_grad()

@@ -234,7 +234,7 @@ class Runner:
             trainer.precision_plugin, self.device
         )
         # The callback seeds each batch's stochastic casts from the seed that torch has now.
-        with seeded(torch.device("cpu"), settings.seed):
+        with seeded(torch.device("cpu"), settings.seed), module.while_training:
             trainer.fit(module, TaskData(self.task), ckpt_path=resumed, weights_only=True)
         if isinstance(module.model, FSDPModule) and isinstance(self._scoring, HalfPrecision):
             module.model = self._gathered(module.model, quantized)

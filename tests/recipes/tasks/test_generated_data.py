@@ -246,3 +246,12 @@ def test_nor_have_they_in_families_that_keep_their_rates_elsewhere(inputs, name,
     with runner_of(inputs, recipe="distill").task.training_context(model):
         assert_close(model.train()(ids).logits, model.eval()(ids).logits)
     assert getattr(model.config, rate) == 0.9
+
+
+def test_an_error_in_a_step_leaves_the_model_as_it_was(inputs, monkeypatch):
+    runner = runner_of(inputs, recipe="distill", float_inputs=True)
+    monkeypatch.setattr(runner.task, "training_loss", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        runner.fit(module := runner.start(), quantized=True, folder=None)
+    attention = module.model.model.layers[0].self_attn
+    assert (attention.attention_dropout, attention.q_proj.spares_inputs) == (0.1, False)
