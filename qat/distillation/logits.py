@@ -94,9 +94,8 @@ def _logits_follow_from_head(model: Any, input_ids: Tensor) -> bool:
         return False
 
     def probe(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        probes.append(
-            torch.linspace(-200, 200, output.numel()).view(output.shape).to(input_ids.device)
-        )
+        values = torch.linspace(-200, 200, output.numel(), dtype=torch.float32)
+        probes.append(values.view(output.shape).to(input_ids.device))
         return probes[-1].clone()
 
     with evaluating(model), switched(model, enabled=False), head.register_forward_hook(probe):

@@ -255,3 +255,12 @@ def test_an_error_in_a_step_leaves_the_model_as_it_was(inputs, monkeypatch):
         runner.fit(module := runner.start(), quantized=True, folder=None)
     attention = module.model.model.layers[0].self_attn
     assert (attention.attention_dropout, attention.q_proj.spares_inputs) == (0.1, False)
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+def test_distilling_with_no_data_in_another_precision(command, precision):
+    loss = command("train", **NO_DATA, learning_rate=None, **{"trainer.precision": precision})[
+        "loss"
+    ]
+    assert loss["qat"] != loss["direct_cast"]
+    assert loss["qat"] == pytest.approx(loss["float"], rel=0.01)
