@@ -196,6 +196,8 @@ def test_a_chat_template_is_used_when_asked_for(flags, command, inputs, model, c
         ("", {"harness_chat": True}, "needs a chat template"),
         ("", {"trainer.devices": 2, "trainer.accelerator": "cpu"}, "needs one device"),
         ("task: [", {}, "cannot load tasks: ParserError.*bad.yaml"),
+        ("group: bad\ntask: capitals", {}, "group bad is empty"),
+        ("{}doc_to_text:", {}, "cannot load tasks: TypeError: in doc_to_text"),
         ("task: bad\ninclude: none.yaml", {}, "bad.yaml has a bad include"),
         ("{}dataset_kwargs: {{data_files: none.jsonl}}", {}, "cannot load tasks: .*none.jsonl"),
         ("{}unsafe_code: true", {}, "bad runs code that the model writes"),
@@ -211,8 +213,50 @@ def test_what_cannot_be_scored_is_refused_first(command, text, settings, cause):
 
 def test_a_groups_file_brings_its_own_tasks_alone():
     Path("tasks/all.yaml").write_text(GROUP)
+    Path("tasks/logging.yaml").write_text("group: of another tool")
     figures = harness_of(harness_tasks="tasks/all.yaml").higher_is_better
     assert set(figures) == {"all/acc", "capitals/acc", "capitals/acc_norm"}
+
+
+@pytest.mark.parametrize("sources", ["tasks", "tasks/capitals.yaml, tasks/likely.YML"])
+def test_files_have_any_yaml_suffix_and_may_have_commas_between(sources):
+    Path("tasks/likely.yaml").rename("tasks/likely.YML")
+    figures = harness_of(harness_tasks=sources).higher_is_better
+    assert set(figures) == {"likely/logp", "capitals/acc", "capitals/acc_norm"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("other.yml", GROUP, "only in a .yaml file; rename .*other.yml"),
+        ("other.yml", CAPITALS, "other.yml has .* the name of another task"),
+        ("other.yaml", "group: other\ntask: [capitols]", "lists capitols, which is neither"),
+    ],
+    ids=["suffix", "name", "member"],
+)
+def test_no_file_of_a_folder_is_passed_over(name, text, cause):
+    Path("tasks", name).write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        harness_of(harness_tasks="tasks")
+
+
+def test_groups_share_a_task_only_under_the_same_settings(model):
+    Path("tasks/all.yaml").write_text(GROUP)
+    Path("tasks/more.yaml").write_text(more := GROUP.replace("all", "more"))
+    assert {"all/acc", "more/acc"} < set(harness_of(harness_tasks="tasks").higher_is_better)
+    Path("tasks/more.yaml").write_text(more + "\nnum_fewshot: 1")
+    with pytest.raises(ValueError, match="more and another group give capitals different"):
+        harness_of(harness_tasks="tasks")
+    Path("tasks/more.yaml").write_text(more.replace("capitals", "all") + "\nnum_fewshot: 1")
+    assert harness_of(harness_tasks="tasks").score(model)["scores"]["capitals/acc"]["shots"] == 1
+
+
+def test_a_task_that_gives_no_figure_is_an_error(model):
+    Path("tasks/none.yaml").write_text(
+        "task: none\ninclude: capitals.yaml\nmetric_list: [{metric: perplexity}]"
+    )
+    with pytest.raises(ValueError, match="task none gave no figure"):
+        harness_of(harness_tasks="tasks").score(model)
 
 
 def test_a_task_is_named_once():

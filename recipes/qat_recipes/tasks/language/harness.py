@@ -21,7 +21,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from qat.utils import opening_of, require
 from qat_recipes.tasks.fingerprints import digest, model_digest
-from qat_recipes.tasks.language.harness_tasks import load_tasks
+from qat_recipes.tasks.language.harness_tasks import cause_of, load_tasks
 
 # For a standard error with no closed form. The harness's 100,000 take minutes for each model.
 _RESAMPLES = 1000
@@ -79,9 +79,16 @@ class Harness:
                     fewshot_as_multiturn=self._is_chat,
                 )
         except Exception as error:  # a task runs code of its own
-            raise ValueError(f"harness_tasks failed: {type(error).__name__}: {error}") from error
+            raise ValueError(f"harness_tasks failed: {cause_of(error)}") from error
+        figures = _figures(found)
+        for name in self._loaded["tasks"]:
+            if not any(figure.startswith(f"{name}/") for figure in figures):
+                raise ValueError(
+                    f"the harness task {name} gave no figure; its metric_list must suit its "
+                    "output_type"
+                )
         about = {"version": version("lm_eval"), "digest": self.digest, "chat": self._is_chat}
-        return about | {"scores": _figures(found)}
+        return about | {"scores": figures}
 
     def _checked(self, name: str, task: Any) -> str:
         """Set the task's shots and build its prompts; give a digest of it."""
@@ -100,7 +107,7 @@ class Harness:
             task.build_all_requests(limit=self._settings.harness_limit)
         except Exception as error:
             raise ValueError(
-                f"the harness task {name} cannot make its prompts: {type(error).__name__}: {error}"
+                f"the harness task {name} cannot make its prompts: {cause_of(error)}"
             ) from error
         config = task.dump_config()
         source = Path(config.get("metadata", {}).pop("config_source", ""))

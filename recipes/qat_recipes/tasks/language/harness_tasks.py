@@ -1,6 +1,8 @@
 """Finding and loading tasks of lm-evaluation-harness, by name or from YAML files."""
 
 import difflib
+import traceback
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,18 +23,11 @@ def load_tasks(sources: list[str], model: str) -> Loaded:
         return TaskManager(None, folder, built_in, {"pretrained": model})
 
     loaded: Loaded = {"tasks": {}, "groups": {}}
-    for source in sources:
+    for source in (part for given in sources for part in _parts(given)):
         try:
-            manager, names = _find(source, index)
-            own: Loaded = {"tasks": {}, "groups": {}}
-            # Groups come first, as they may change the settings of their tasks.
-            for name in sorted(names, key=lambda name: name not in manager.all_groups):
-                if name not in own["tasks"] | own["groups"]:
-                    found = manager.load([name])
-                    own = {kind: own[kind] | found[kind] for kind in own}
+            own = _load(*_find(source, index))
         except Exception as error:  # a task runs code of its own, and reads from anywhere
-            cause = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
-            raise ValueError(f"harness_tasks: cannot load {source}: {cause}") from error
+            raise ValueError(f"harness_tasks: cannot load {source}: {cause_of(error)}") from error
         for kind, items in own.items():
             if twice := items.keys() & (loaded["tasks"] | loaded["groups"]):
                 raise ValueError(f"harness_tasks names {min(twice)} twice, the second in {source}")
@@ -40,33 +35,86 @@ def load_tasks(sources: list[str], model: str) -> Loaded:
     return loaded
 
 
-def _find(source: str, index: Any) -> tuple[Any, list[str]]:
-    """A manager, and what it is to load."""
+def cause_of(error: Exception) -> str:
+    """The error in words. For a missing key the harness has none, but a method of that name."""
+    text = str(error) or f"in {traceback.extract_tb(error.__traceback__)[-1].name}"
+    return text if type(error) is ValueError else f"{type(error).__name__}: {text}"
+
+
+def _parts(source: str) -> list[str]:
+    """`lm_eval` takes commas between tasks."""
+    parts = [part.strip() for part in source.split(",") if part.strip()]
+    return parts if parts and not Path(source).expanduser().exists() else [source]
+
+
+def _load(manager: Any, specs: dict[str, str]) -> Loaded:
+    own: Loaded = {"tasks": {}, "groups": {}}
+    groups, members = set(manager.all_groups), _members(manager, specs)
+    # The outermost groups come first, as they may change the settings of what they hold.
+    for name in sorted(specs, key=lambda name: (name not in groups, name in members)):
+        if name in own["tasks"] | own["groups"]:
+            continue
+        found = manager.load([specs[name]])
+        if not found["tasks"]:
+            raise ValueError(f"the group {name} is empty; give its `task` as a list")
+        for shared in found["tasks"].keys() & own["tasks"]:
+            # Results go by a task's name, so one group would be given the other's.
+            if found["tasks"][shared].dump_config() != own["tasks"][shared].dump_config():
+                raise ValueError(f"{name} and another group give {shared} different settings")
+        own = {kind: own[kind] | found[kind] for kind in own}
+    return own
+
+
+def _members(manager: Any, names: Iterable[str]) -> set[str]:
+    """What the groups among `names` list."""
+    groups = [manager.task_index[name].cfg for name in set(names) & set(manager.all_groups)]
+    listed = [x for group in groups if isinstance(group.get("task"), list) for x in group["task"]]
+    return {x.get("group", x.get("task")) if isinstance(x, dict) else x for x in listed}
+
+
+def _find(source: str, index: Any) -> tuple[Any, dict[str, str]]:
+    """A manager, and what it is to load for each name."""
     path = Path(source).expanduser().resolve()
-    is_file = path.suffix in (".yaml", ".yml") and not path.is_dir()
+    is_file = _is_yaml(path)
     files = [path] if is_file else _files_in(path)
     if not files:
-        return index(None, True), _built_in(source, index(None, True))
+        return index(None, True), {name: name for name in _built_in(source, index(None, True))}
     configs = {file: config for file in files if (config := _definition(file))}
     if not configs:
         raise ValueError("it defines no task or group")
-    groups = [config for config in configs.values() if "group" in config]
-    if is_file and not groups:
-        return index(None, False), [str(path)]
+    if is_file and "group" not in configs[path]:
+        return index(None, False), {str(path): str(path)}
 
     folder = path.parent if is_file else path
-    manager = index(folder, False)
+    manager, specs = index(folder, False), dict[str, str]()
     names = {x.yaml_path: name for name, x in manager.task_index.items()}
-    if skipped := [file for file in configs if file not in names]:  # the index says nothing
-        raise ValueError(f"{skipped[0]} has a bad include, or the name of another task")
-    members = [x for name in manager.all_groups for x in manager.task_index[name].cfg["task"]]
-    if any(member not in manager.all_tasks for member in members):
+    for file, config in configs.items():
+        if file in names:
+            specs[names[file]] = names[file]
+        elif file.suffix != ".yaml" and "group" in config:
+            raise ValueError(f"the harness finds a group only in a .yaml file; rename {file}")
+        elif file.suffix == ".yaml" or config["task"] in (*manager.all_tasks, *specs):
+            raise ValueError(f"{file} has a bad include, or the name of another task")
+        else:  # the index leaves out other suffixes
+            specs[config["task"]] = str(file)
+    if _members(manager, manager.all_groups) - set(manager.all_tasks):
         manager = index(folder, True)
-    return manager, [names[file] for file in configs]
+    for config in configs.values():
+        for member in config["task"] if isinstance(config.get("task"), list) else ():
+            if isinstance(member, str) and member not in manager.all_tasks:
+                raise ValueError(
+                    f"its group lists {member}, which is neither a task of the harness nor in a "
+                    f".yaml file under {folder}"
+                )
+    return manager, specs
+
+
+def _is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
 
 
 def _files_in(folder: Path) -> list[Path]:
-    files = sorted(folder.rglob("*.yaml")) if folder.is_dir() else []
+    files = sorted(filter(_is_yaml, folder.rglob("*"))) if folder.is_dir() else []
     return [file for file in files if ".ipynb_checkpoints" not in file.parts]
 
 
@@ -77,14 +125,11 @@ def _definition(file: Path) -> dict[str, Any]:
     return config if isinstance(config, dict) and config.keys() & {"task", "group"} else {}
 
 
-def _built_in(source: str, manager: Any) -> list[str]:
-    names = []
-    for pattern in source.split(","):
-        if not (matches := manager.match_tasks([pattern])):
-            near = difflib.get_close_matches(pattern, manager.all_tasks)
-            raise ValueError(
-                f"{pattern!r} is not a task of the harness, or a YAML file or a folder of them; "
-                + (f"did you mean {' or '.join(near)}?" if near else "`lm_eval ls tasks` has them")
-            )
-        names += matches
+def _built_in(pattern: str, manager: Any) -> list[str]:
+    if not (names := manager.match_tasks([pattern])):
+        near = difflib.get_close_matches(pattern, manager.all_tasks)
+        raise ValueError(
+            f"{pattern!r} is not a task of the harness, or a YAML file or a folder of them; "
+            + (f"did you mean {' or '.join(near)}?" if near else "`lm_eval ls tasks` has them")
+        )
     return names
