@@ -90,6 +90,9 @@ class Study:
             raise ValueError(f"run cannot set {min(misplaced)}: the study does")
         if "checkpoint_every" in with_underscores(self.run):
             raise ValueError("run.checkpoint_every has no effect in a study, which saves no model")
+        for name in ("eval_every", "eval_prompts"):
+            if with_underscores(self.run).get(name):
+                raise ValueError(f"run.{name} has no effect in a study, which shows only scores")
         if unshown := {"eval_every", "eval_prompts"} & set(with_underscores(self.run)):
             raise ValueError(
                 f"run.{min(unshown)} has no effect in a study, which shows only scores"

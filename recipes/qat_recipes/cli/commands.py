@@ -15,7 +15,7 @@ from qat.exporting import FORMATS
 from qat.utils import integer, one_of
 from qat_recipes.cli import tables
 from qat_recipes.cli.arguments import add_task_flags, given_settings, task_settings
-from qat_recipes.run.config import Parser
+from qat_recipes.run.config import HARNESS, Parser
 from qat_recipes.tasks import Settings
 
 STUDIES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("studies/*.yaml"))}
@@ -53,9 +53,7 @@ def run(arguments: list[str]) -> None:
 
     quieten()
     flags = parsed.as_dict().get(parsed.command, {})
-    # A config file may be shared with qat train, but this flag asks for training.
-    if flags.get("control") and parsed.command != "train":
-        raise ValueError(f"--control has no effect in qat {parsed.command}, which does not train")
+    _refuse_idle(parsed.command, flags)
     earlier = on_signal(signal.SIGTERM, stop_now)
     try:
         _COMMANDS[parsed.command].run(flags)
@@ -67,6 +65,17 @@ def run(arguments: list[str]) -> None:
         raise ValueError(f"trainer: {error}") from error
     finally:
         on_signal(signal.SIGTERM, earlier or signal.SIG_DFL)
+
+
+def _refuse_idle(command: str, flags: dict[str, Any]) -> None:
+    """A config file may be shared with qat train, but a flag asks for something now."""
+    idle = {} if command == "train" else dict.fromkeys(("control", "eval_every"), "does not train")
+    if command in ("search", "sensitivity"):
+        idle |= dict.fromkeys(("eval_prompts", *HARNESS), "measures only the loss")
+    for name, why in idle.items():
+        if flags.get(name):
+            flag = name.replace("_", "-")
+            raise ValueError(f"--{flag} has no effect in qat {command}, which {why}")
 
 
 def _settings_for_model(flags: dict[str, Any]) -> tuple[Settings, bool]:

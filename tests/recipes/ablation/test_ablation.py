@@ -344,6 +344,8 @@ def test_a_diverged_cell_is_recorded_and_not_tried_again(inputs, tmp_path, monke
         ({"run": {"steps": 5}}, {}, "run.steps has no effect without train: true"),
         ({"run": {"trainer": {"gradient_clip_val": 2}}}, {}, "gradient_clip_val has no effect"),
         ({"run": {"checkpoint-every": 5}, "train": True}, {}, "checkpoint_every has no effect"),
+        ({"run": {"eval-every": 5}, "train": True}, {}, "eval_every has no effect in a study"),
+        ({"run": {"eval_prompts": ["a"]}}, {}, "eval_prompts has no effect"),
         ({"spec": "fp8", "grid": {"spec": ["mxfp8"]}}, {}, "spec has no effect"),
         ({}, {"higher_is_better": True}, "no effect without model"),
         ({"run": {"seq_len": 8}}, {"model": mlp(), "evaluate": len}, "no effect on a model of"),

@@ -163,3 +163,15 @@ def test_search_leaves_the_users_own_rules_alone(command, tmp_path):
     with pytest.raises(SystemExit, match=r"already holds rules\.yaml"):
         command("search", bits=5, out=tmp_path)
     assert (tmp_path / "rules.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["sensitivity", "search"])
+@pytest.mark.parametrize("flag", ["harness-tasks", "harness-limit", "eval-prompts", "eval-every"])
+def test_a_flag_that_would_do_nothing_is_refused(command, name, flag):
+    with pytest.raises(SystemExit, match=f"--{flag} has no effect in qat {name}"):
+        command(name, **{flag: 2})
+
+
+def test_a_config_may_be_shared_with_training(command, tmp_path):
+    (config := tmp_path / "run.yaml").write_text("harness_tasks: absent\neval_prompts: [a]")
+    assert command("sensitivity", config=config, calibration_batches=1)["added_loss"]
