@@ -276,6 +276,12 @@ def test_transformers_attention_and_saving(tmp_path, monkeypatch):
     compat.set_attention_implementation(model.config, "ours")
     assert compat.attention_implementation(attention.config) == "ours"
     assert compat.tied_weight_keys(model) == {"lm_head.weight": "model.embed_tokens.weight"}
+    assert (
+        getattr(model, compat.RESIZED_HEAD)(
+            old_lm_head=model.lm_head, new_num_tokens=3
+        ).out_features
+        == 3
+    )
 
 
 def test_tensors_take_the_names_of_a_models_own_checkpoint(tmp_path):

@@ -303,6 +303,9 @@ def execution_device(module: nn.Module) -> torch.device | None:
 
 # ---- transformers
 
+# The method of a model that makes a new head for a resized vocabulary.
+RESIZED_HEAD = "_get_resized_lm_head"
+
 
 def has_experts_interface(module: nn.Module) -> bool:
     """Whether `module` holds a mixture's experts stacked, as `use_experts_implementation` asks."""

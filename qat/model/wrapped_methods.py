@@ -1,4 +1,4 @@
-"""The methods of transformers and PEFT that must know of quantization: saving, and adapters.
+"""The methods of transformers and PEFT that must know of quantization: saving, resizing, adapters.
 
 Neither library has a hook for these, and a `Trainer` calls them itself, so they are wrapped in
 their classes. For a model that is not prepared and has no record, each does what it always did.
@@ -12,9 +12,11 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
+from qat._utils import compat
 from qat._utils.imports import after_import
-from qat.layers.base import quantized_layers
+from qat.layers.base import QuantLayer, quantized_layers
 from qat.model import adapters, bypass_guard, families
+from qat.model.registry import FLOAT_REASON
 from qat.model.saved import KEY, Record, records_by_config
 
 _HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only")
@@ -34,10 +36,12 @@ def _wrap_model(cls: type) -> None:
     _wrap(cls, "save_pretrained", _save_pretrained)
     _wrap(cls, "load_adapter", _load_adapter)
     _wrap(cls, "set_adapter", _set_adapter)
+    _wrap(cls, "resize_token_embeddings", _resize_token_embeddings)
+    _wrap(cls, compat.RESIZED_HEAD, _resized_head)
 
 
 def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:
-    if (original := getattr(cls, name, None)) is None:  # a release that is too old for us
+    if (original := getattr(cls, name, None)) is None:  # a release that is too old, or PEFT's
         return
 
     @wraps(original)
@@ -54,6 +58,34 @@ def _inject_adapter(inject: Any, tuner: Any, model: Any, *args: Any, **kwargs: A
     if quantized_layers(model):
         bypass_guard.arm_one(tuner)
     return result
+
+
+def _resize_token_embeddings(resize: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A weight that is cast already is not cast again, so new rows of it would stay in float."""
+    precast = [x for x in quantized_layers(model).values() if x.quantizers.weights_are_precast]
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if precast else ():
+        if layer in precast:
+            given = inspect.signature(resize).bind(model, *args, **kwargs).arguments
+            rows = given.get("new_num_tokens") or len(layer.weight)
+            if rows + -rows % (given.get("pad_to_multiple_of") or 1) > len(layer.weight):
+                raise ValueError(
+                    "cannot add tokens to an embedding or a head that was loaded cast; call "
+                    "qat.restore first, and qat.prepare afterwards"
+                )
+    return resize(model, *args, **kwargs)
+
+
+def _resized_head(resize: Any, model: Any, old_lm_head: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers makes a plain Linear. A converted head stays, and takes its parameters."""
+    old, new = old_lm_head, resize(model, old_lm_head, *args, **kwargs)
+    if not isinstance(old, QuantLayer):
+        if FLOAT_REASON in vars(old):
+            vars(new)[FLOAT_REASON] = vars(old)[FLOAT_REASON]
+        return new
+    for name, parameter in new.named_parameters(recurse=False):
+        setattr(old, name, parameter.requires_grad_(getattr(old, name).requires_grad))
+    old.in_features, old.out_features = new.in_features, new.out_features
+    return old
 
 
 def _save_pretrained(save: Any, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
