@@ -104,6 +104,8 @@ def test_an_export_is_scored_as_served_and_can_be_trained(command, tmp_path):
 
     again = command("train", model=tmp_path / "ct", out=tmp_path / "again", runtime="vllm", **QUICK)
     assert again["config"]["smoothing"] == 0
+    no_data = {"recipe": "distill", "train": None, "out": tmp_path / "distilled"}
+    assert command("train", model=tmp_path / "ct", **no_data, **QUICK)["config"]["gptq_tokens"] == 0
     assert export(tmp_path / "again", tmp_path / "ct2")["specs"] == manifest["specs"]
 
 

@@ -29,8 +29,9 @@ def starts_quantized(settings: Settings) -> bool:
 
 def as_checkpoint_says(settings: Settings, given: Collection[str]) -> Settings:
     """The settings with the checkpoint's casts, but for those that the user has `given`."""
-    # Smoothing would move the weights off the values that they were rounded to.
-    found: dict[str, Any] = {"smoothing": 0.0} if hasattr(settings, "smoothing") else {}
+    # These would move the weights off the values that they were rounded to.
+    off = {"smoothing": 0.0, "gptq_tokens": 0}
+    found: dict[str, Any] = {name: x for name, x in off.items() if hasattr(settings, name)}
     if "spec" not in given:
         found |= _casts(settings)
     changes = {name: value for name, value in found.items() if name == "rules" or name not in given}
