@@ -110,7 +110,11 @@ class Pass:
             known = shared.amax(quantizer, unfolded, backend, dim)
         state = quantizer.state(unfolded, self.layer, self.phase, backend, known, dim)
         if self.phase == "train" and quantizer.role == "input" and self.layer.spares_inputs:
-            state = Uncast()
+            if quantizer.observer is not None:  # it is shown the cast that eval mode would make
+                quantizer.apply(unfolded, dim, state, backend)
+            applied = _Applied(quantizer, Uncast(), backend, known.shared)
+            result = quantizer.values(unfolded, dim, applied.state, backend)
+            return self.converted(self.product.fold(quantizer.role, result, x)), applied
         applied = _Applied(quantizer, state, backend, known.shared)
         if shared is None or not quantizer.is_repeatable:
             result = quantizer.apply(unfolded, dim, state, backend)

@@ -68,6 +68,16 @@ def test_a_pass_with_no_gradient_is_the_same_under_cached_weights():
             assert torch.equal(layer(x), expected)
 
 
+def test_diagnostics_still_see_the_cast_of_the_inputs():
+    layer, x, seen = qat.prepare(nn.Linear(32, 8), "mxfp4"), torch.randn(16, 32), []
+    (quantizer,) = (each for each in layer.quantizers if each.role == "input")
+    with float_inputs(layer):
+        expected = layer(x)
+        with quantizer.observed(lambda _, cast, __: seen.append(cast)):
+            assert torch.equal(layer(x), expected)
+    assert_close(seen, [qat.fake_quant(x, "mxfp4")], rtol=0, atol=0)
+
+
 def test_a_float_model_is_refused():
     with pytest.raises(ValueError, match=r"call qat\.prepare"), float_inputs(mlp()):
         pass
