@@ -18,11 +18,12 @@ STUDY = {
         "scale_rounding": ["floor", "even", "rceil"],
     },
 }
-# Small enough to be trained until its weights matter, so that four bits cost it something.
-_SHAPE = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
+# A model with capacity to spare loses little to four bits, so this one is narrow and trained hard.
+_SHAPE = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 2}
+_PRETRAINING = {"recipe": "pretrain", "learning_rate": 2e-2, "weight_decay": 0.0}
 
 
-def run(seed: int = 0, pretraining_steps: int = 1500, recovery_steps: int = 1000) -> None:
+def run(seed: int = 0, pretraining_steps: int = 1500, recovery_steps: int = 3000) -> None:
     """Pretrain, cast, recover and compare formats, all in a temporary folder."""
     folder = Path(tempfile.mkdtemp(prefix="qat-demo-"))
     data = {**_write_text(folder), "model": str(folder / "model"), "batch_size": 16, "seq_len": 64}
@@ -32,7 +33,7 @@ def run(seed: int = 0, pretraining_steps: int = 1500, recovery_steps: int = 1000
     shape = {"vocab_size": len(tokenizer), "num_attention_heads": 2, **_SHAPE}
     for part in (tokenizer, LlamaConfig.from_dict(shape)):
         part.save_pretrained(folder / "model")
-    pretraining = {"recipe": "pretrain", "steps": pretraining_steps, "seed": seed}
+    pretraining = _PRETRAINING | {"steps": pretraining_steps, "seed": seed}
     runner = stages.loaded_runner(resolve(data, pretraining))
     module = runner.start()
     runner.fit(module, quantized=False, folder=None, label="pretraining")
