@@ -23,12 +23,11 @@ CASES = {
     "rotated-gptq": ("--recipe gptq --spec mxfp4_rotated", "mxfp4"),
     "nvfp4": (f"{DISTILL} --steps 60 --spec nvfp4", "nvfp4"),
     "weights": (f"{DISTILL} --steps 60 --spec mxfp4_weights", "weights"),
-    "no-smoothing": ("--recipe gptq --smoothing 0", "mxfp4"),
-    "cast-inputs": (f"{DISTILL} --steps 60 --float-inputs false", "mxfp4"),
-    "no-gptq": (
-        f"{DISTILL} --steps 60 --float-inputs false --gptq-tokens 0 --learning-rate 2e-4",
-        "mxfp4",
-    ),
+    "no-gptq": (f"{DISTILL} --steps 60 --gptq-tokens 0 --learning-rate 2e-4", "mxfp4"),
+}
+CASES |= {
+    f"{name}-float-inputs": (f"{CASES[name][0]} --float-inputs true", CASES[name][1])
+    for name in ("mxfp4", "mxfp4-300", "rotated", "nvfp4")
 }
 
 

@@ -12,9 +12,10 @@ from qat.layers.base import check_model, quantized_layers
 def float_inputs(model: nn.Module) -> Iterator[None]:
     """Within the block, train with the weights cast and the layers' inputs in float.
 
-    The error of an input's cast is new with each token, so a short run cannot learn it, and it
-    drowns the gradient of the weights' error, which can be learned. Use it after
-    `qat.transforms.gptq`, which has made up for what is regular in the inputs' error.
+    Where the error of the inputs' casts is noise, it drowns the gradient of the weights' error,
+    and a short run after `qat.transforms.gptq` does better without it. Where that error is regular,
+    as in GPT-2, the model must learn to make up for it, and does far worse this way. So compare
+    both on held-out data.
 
     Eval mode still casts everything, and a stored amax still follows the inputs. Layers that cast
     no weight, or that cast their gradients, are not affected. Keep the backward passes in the

@@ -1,5 +1,4 @@
 # What changes in distill.yaml with no --train, when the model writes its own text.
 gptq_tokens: 16384
-float_inputs: true
 learning_rate: 1.0e-4
 hidden_log1p: true

@@ -180,7 +180,7 @@ def test_bad_settings_are_refused_before_anything_is_written(
 
 def test_with_no_data_distillation_has_defaults_of_its_own():
     own, given = (resolve({"recipe": "distill"}, {"train": x}) for x in (None, "text.txt"))
-    assert (own.gptq_tokens, own.float_inputs, own.learning_rate) == (16384, True, 1e-4)
+    assert (own.gptq_tokens, own.float_inputs, own.learning_rate) == (16384, False, 1e-4)
     assert (given.gptq_tokens, given.float_inputs, given.learning_rate) == (0, False, 2e-4)
     assert resolve({"recipe": "distill", "learning-rate": 0.5}).learning_rate == 0.5
     assert resolve({"recipe": "distill", "Train": "text.txt"}) == given

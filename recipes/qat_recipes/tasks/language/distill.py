@@ -34,7 +34,7 @@ class DistillSettings(FinetuneSettings):
         hidden_log1p: Take log1p of each token's error in those states, which damps its spikes.
         gptq_tokens: Before training, run GPTQ on at most this many of its first tokens.
         float_inputs: Leave the layers' inputs in float while training, for a gradient with less
-            noise. They are cast whenever the model is scored.
+            noise. It helps some models and harms others. Every score has all the casts.
     """
 
     training_only = (
