@@ -51,7 +51,7 @@ def public_members(cls: type) -> dict[str, Any]:
 
 def parameters(value: Any) -> list[inspect.Parameter]:
     """The parameters of a function, or of a class's constructor, less `self`."""
-    if not callable(value):
+    if not callable(value) or (isinstance(value, type) and issubclass(value, Exception)):
         return []
     return [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
 

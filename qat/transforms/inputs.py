@@ -153,7 +153,7 @@ def _toward_float(calls: list[Call], in_float: list[Tensor]) -> list[Call]:
     if any(call.inputs[0].shape != x.shape or not x.isfinite().all() for call, x in pairs):
         return calls
     # A router or a random mask may have picked as many tokens, but others.
-    drifts, spreads = [], []
+    drifts, spreads = list[Tensor](), list[Tensor]()
     for call, x in pairs:
         own, exact = (as_rows(y)[call.real] for y in (call.inputs[0], x))
         for found, other in ((drifts, exact), (spreads, exact.roll(len(exact) // 2 + 1, 0))):

@@ -69,7 +69,7 @@ def _members(manager: Any, names: Iterable[str]) -> set[str]:
     """What the groups among `names` list."""
     groups = [manager.task_index[name].cfg for name in set(names) & set(manager.all_groups)]
     listed = [x for group in groups if isinstance(group.get("task"), list) for x in group["task"]]
-    return {x.get("group", x.get("task")) if isinstance(x, dict) else x for x in listed}
+    return {str(x.get("group", x.get("task")) if isinstance(x, dict) else x) for x in listed}
 
 
 def _find(source: str, index: Any) -> tuple[Any, dict[str, str]]:
