@@ -25,10 +25,6 @@ CASES = {
     "weights": (f"{DISTILL} --steps 60 --spec mxfp4_weights", "weights"),
     "no-gptq": (f"{DISTILL} --steps 60 --gptq-tokens 0 --learning-rate 2e-4", "mxfp4"),
 }
-CASES |= {
-    f"{name}-float-inputs": (f"{CASES[name][0]} --float-inputs true", CASES[name][1])
-    for name in ("mxfp4", "mxfp4-300", "rotated", "nvfp4")
-}
 
 
 def train(case: str, model: str, held_out: list[str], out: Path) -> None:

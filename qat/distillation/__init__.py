@@ -1,7 +1,6 @@
 """Training a quantized model to match its float self, on your batches or on text that it writes."""
 
 from qat.distillation.distiller import Distiller, Losses
-from qat.distillation.noise import float_inputs
 from qat.distillation.writing import generate_text
 
-__all__ = ["Distiller", "Losses", "float_inputs", "generate_text"]
+__all__ = ["Distiller", "Losses", "generate_text"]

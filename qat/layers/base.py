@@ -20,7 +20,7 @@ from qat.spec import Spec, SpecLike, as_spec
 CHECKPOINT_MARKER = "<quantized: load this with qat.lightning.load_from_checkpoint>"
 
 _INSTANCE_STATE = (
-    *("quantizers", "_enabled", "_calibrating", "spares_inputs", "_blocks", "recompute_guard"),
+    *("quantizers", "_enabled", "_calibrating", "_blocks", "recompute_guard"),
     *("lora_link", "lora_links", "_spec", "_casts_something"),
 )
 
@@ -92,14 +92,11 @@ class QuantLayer(compat.SkipsEntry):
     Attributes:
         product_names: One name for each product in the layer, so that each stores its own amax.
         quantizers: One `Quantizer` for each tensor that the layer casts. Iterate over it.
-        spares_inputs: Whether training leaves its inputs in float, as in
-            `qat.distillation.float_inputs`.
     """
 
     product_names: tuple[str, ...] = ("",)
     quantizers: LayerQuantizers = LayerQuantizers(Spec())
     recompute_guard: Callable[[], None] | None = None
-    spares_inputs: bool = False
     skipped_entry = CHECKPOINT_MARKER
     _enabled: bool = True
     _calibrating: bool = False
@@ -114,7 +111,6 @@ class QuantLayer(compat.SkipsEntry):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A shallow copy would otherwise share these with its original.
         super().__setstate__(state | {"_blocks": OpenBlocks(), "recompute_guard": None})
-        vars(self).pop("spares_inputs", None)  # no block would ever let go of a copy
 
     @property
     def spec(self) -> Spec:
@@ -178,7 +174,7 @@ class QuantLayer(compat.SkipsEntry):
     @property
     def weight_cache(self) -> WeightCache | None:
         """What `qat.cached_weights` keeps for the layer, or None if this call may not use it."""
-        if torch.is_grad_enabled() or not may_reuse() or (self.spares_inputs and self.training):
+        if torch.is_grad_enabled() or not may_reuse():
             return None
         cache = self._blocks.cache
         return cache if cache.blocks and not is_capturing() else None

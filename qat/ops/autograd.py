@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qat.ops.products import Product
-from qat.ops.quantizer import UNKNOWN, KnownAmax, ProductQuantizers, Quantizer, Uncast, phase_of
+from qat.ops.quantizer import UNKNOWN, KnownAmax, ProductQuantizers, Quantizer, phase_of
 from qat.ops.reuse import may_reuse
 from qat.ops.rotation import rotated, unrotated
 from qat.ops.shared_input import InputCasts, SharedInput
@@ -109,12 +109,6 @@ class Pass:
         if shared is not None and quantizer.measures and known.own is None:
             known = shared.amax(quantizer, unfolded, backend, dim)
         state = quantizer.state(unfolded, self.layer, self.phase, backend, known, dim)
-        if self.phase == "train" and quantizer.role == "input" and self.layer.spares_inputs:
-            if quantizer.observer is not None:  # it is shown the cast that eval mode would make
-                quantizer.apply(unfolded, dim, state, backend)
-            applied = _Applied(quantizer, Uncast(), backend, known.shared)
-            result = quantizer.values(unfolded, dim, applied.state, backend)
-            return self.converted(self.product.fold(quantizer.role, result, x)), applied
         applied = _Applied(quantizer, state, backend, known.shared)
         if shared is None or not quantizer.is_repeatable:
             result = quantizer.apply(unfolded, dim, state, backend)

@@ -53,7 +53,6 @@ _UNSTATED: dict[str, Any] = {
     "distill_weight": 0.0,
     "hidden_log1p": False,
     "gptq_tokens": 0,
-    "float_inputs": False,
 }
 MODEL_FILES = "model files"
 

@@ -180,8 +180,8 @@ def test_bad_settings_are_refused_before_anything_is_written(
 
 def test_with_no_data_distillation_has_defaults_of_its_own():
     own, given = (resolve({"recipe": "distill"}, {"train": x}) for x in (None, "text.txt"))
-    assert (own.gptq_tokens, own.float_inputs, own.learning_rate) == (16384, False, 1e-4)
-    assert (given.gptq_tokens, given.float_inputs, given.learning_rate) == (0, False, 2e-4)
+    assert (own.gptq_tokens, own.learning_rate) == (16384, 1e-4)
+    assert (given.gptq_tokens, given.learning_rate) == (0, 2e-4)
     assert resolve({"recipe": "distill", "learning-rate": 0.5}).learning_rate == 0.5
     assert resolve({"recipe": "distill", "Train": "text.txt"}) == given
     with pytest.raises(TypeError, match="the settings must be a mapping"):
@@ -227,15 +227,14 @@ def test_a_cast_that_gptq_cannot_solve_is_still_trained(command, capsys):
     assert result["loss"]["qat"] != result["loss"]["direct_cast"]
 
 
-@pytest.mark.parametrize("float_inputs", [False, True])
-def test_the_steps_have_no_dropout_and_cast_inputs_as_asked(inputs, float_inputs):
-    spec = {"input": "mxfp4", "weight": {"format": "fp16"}}
-    settings = {"recipe": "distill", "spec": spec, "float_inputs": float_inputs}
-    runner = runner_of(inputs, **settings, learning_rate=0)
+def test_the_steps_have_no_dropout(inputs):
+    runner = runner_of(
+        inputs, recipe="distill", spec={"weight": {"format": "fp16"}}, learning_rate=0
+    )
     runner.fit(module := runner.start(), quantized=True, folder=None)
-    assert (max(module.curve) < 1e-5) == float_inputs
+    assert max(module.curve) < 1e-5
     attention = module.model.model.layers[0].self_attn
-    assert (attention.attention_dropout, attention.q_proj.spares_inputs) == (0.1, False)
+    assert attention.attention_dropout == 0.1
 
 
 @pytest.mark.parametrize(("name", "rate"), [("falcon", "hidden_dropout"), ("opt", "layerdrop")])
@@ -249,12 +248,12 @@ def test_nor_have_they_in_families_that_keep_their_rates_elsewhere(inputs, name,
 
 
 def test_an_error_in_a_step_leaves_the_model_as_it_was(inputs, monkeypatch):
-    runner = runner_of(inputs, recipe="distill", float_inputs=True)
+    runner = runner_of(inputs, recipe="distill")
     monkeypatch.setattr(runner.task, "training_loss", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         runner.fit(module := runner.start(), quantized=True, folder=None)
     attention = module.model.model.layers[0].self_attn
-    assert (attention.attention_dropout, attention.q_proj.spares_inputs) == (0.1, False)
+    assert attention.attention_dropout == 0.1
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "64-true"])

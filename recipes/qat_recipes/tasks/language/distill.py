@@ -13,8 +13,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
-from qat import quantized_layers
-from qat.distillation import Distiller, float_inputs
+from qat.distillation import Distiller
 from qat.transforms import NothingToSolveError, gptq
 from qat.utils import integer, number
 from qat_recipes.tasks.base import shipped_defaults
@@ -33,15 +32,13 @@ class DistillSettings(FinetuneSettings):
         hidden_weight: In distillation, the weight of matching the teacher's hidden states.
         hidden_log1p: Take log1p of each token's error in those states, which damps its spikes.
         gptq_tokens: Before training, run GPTQ on at most this many of its first tokens.
-        float_inputs: Leave the layers' inputs in float while training, for a gradient with less
-            noise. It helps some models and harms others. Every score has all the casts.
     """
 
     training_only = (
         *FinetuneSettings.training_only,
-        *("hidden_weight", "hidden_log1p", "gptq_tokens", "float_inputs"),
+        *("hidden_weight", "hidden_log1p", "gptq_tokens"),
     )
-    qat_only = (*FinetuneSettings.qat_only, "gptq_tokens", "float_inputs")
+    qat_only = (*FinetuneSettings.qat_only, "gptq_tokens")
     paths = ("model", "teacher", "train", "eval")
     learns_task = False
 
@@ -49,7 +46,6 @@ class DistillSettings(FinetuneSettings):
     hidden_weight: float = 0.0
     hidden_log1p: bool = field(default=False, kw_only=True)
     gptq_tokens: int = field(default=0, kw_only=True)
-    float_inputs: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,8 +109,6 @@ class Distill(Finetune):
     @contextmanager
     def training_context(self, model: Any) -> Iterator[None]:
         with ExitStack() as stack:
-            if self.settings.float_inputs and quantized_layers(model):
-                stack.enter_context(float_inputs(model))
             # The teacher has no dropout, so the model would only learn to make up for its own.
             for owner, name in _dropout_rates(model):
                 stack.callback(setattr, owner, name, getattr(owner, name))
