@@ -56,8 +56,11 @@ def test_distillation_is_the_divergence_of_the_models_own_logits(name, inputs, m
 
 def test_matching_hidden_states_adds_each_blocks_relative_error(inputs):
     (student, batch), (teacher, _) = family("llama"), family("llama")
+    student, plain = student.eval(), {"hidden_log1p": False}
     with_states, without = (
-        distillation(inputs, teacher, hidden_weight=weight).training_loss(student.eval(), batch)[0]
+        distillation(inputs, teacher, **plain, hidden_weight=weight).training_loss(student, batch)[
+            0
+        ]
         for weight in (3, 0)
     )
     own, target = (
