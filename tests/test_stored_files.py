@@ -150,7 +150,7 @@ def test_a_study(version):
     ("recipe", "own", "stored"),
     [
         ("finetune", {"seq_len": 8, "pretrain_steps": 2}, "9f4af57124d1"),
-        ("distill", {"teacher": "t", "seq_len": 8}, "0982292570bd"),
+        ("distill", {"teacher": "t", "seq_len": 8, "train": "text"}, "0982292570bd"),
         ("lora", {"lora_rank": 2, "rules": {"lm_head": "fp8"}}, "9283809f7604"),
         ("pretrain", {}, "810698145de9"),
         ("image", {"image_size": 9}, "67c67fee79e3"),
