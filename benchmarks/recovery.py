@@ -18,7 +18,6 @@ DISTILL = "--recipe distill --eval-every 0 --checkpoint-every 300"
 CASES = {
     "mxfp4": (f"{DISTILL} --steps 60", "mxfp4"),
     "mxfp4-300": (f"{DISTILL} --steps 300", "mxfp4"),
-    "mxfp4-gptq": ("--recipe gptq", "mxfp4"),
     "rotated": (f"{DISTILL} --steps 60 --spec mxfp4_rotated", "mxfp4"),
     "rotated-gptq": ("--recipe gptq --spec mxfp4_rotated", "mxfp4"),
     "nvfp4": (f"{DISTILL} --steps 60 --spec nvfp4", "nvfp4"),
