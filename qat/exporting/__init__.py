@@ -11,7 +11,7 @@ from qat.exporting import compressed_tensors, gguf, onnx, packed
 from qat.exporting.compressed_tensors.schemes import scheme_of, supports_layer
 from qat.exporting.exporter import Request
 from qat.exporting.folder import others_files, write_folder
-from qat.exporting.packed import load
+from qat.exporting.loading import load
 from qat.exporting.released import dequantize
 from qat.exporting.runtimes import SERVED_CASTS
 from qat.exporting.state import ModelState

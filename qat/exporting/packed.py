@@ -1,10 +1,8 @@
 """The "packed" format: any model as one safetensors file, with its cast weights at true size."""
 
-import copy
 import hashlib
 import json
-import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
@@ -14,20 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from qat.exporting.exporter import Draft, Exporter, Request
-from qat.exporting.folder import read_manifest
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight
-from qat.layers.base import QuantLayer, check_model, quantized_layers
+from qat.layers.base import QuantLayer, quantized_layers
 from qat.model import families
-from qat.model.modes import Model
-from qat.model.prepare import convert_exactly
-from qat.model.swap import unwrapped
-from qat.spec import Spec
-from qat_kernels import Packed
-from qat_kernels.functional import DTYPES, is_dtensor
 
 FILE = "packed.safetensors"
-_DTYPES = {str(dtype): dtype for dtype in DTYPES}
 _SERVING = """\
 Build the float model, with any weights, and restore this folder into it:
 
@@ -41,7 +31,7 @@ It then computes what the exported model did in eval mode, on any device. No oth
 
 def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:
     model = request.model
-    layers, names = quantized_layers(model), _names(model)
+    layers, names = quantized_layers(model), names_of(model)
     index: dict[str, Any] = {"layers": {}, "aliases": {}}
     left_out: set[str] = set()
     for name, layer in layers.items():
@@ -51,15 +41,15 @@ def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeigh
             "already_cast": layer.quantizers.weights_are_precast,
         }
         if not layer.enabled:
-            left_out |= {_key(name, buffer) for buffer in layer.amax_buffers}
+            left_out |= {key_of(name, buffer) for buffer in layer.amax_buffers}
 
     tensors: dict[str, Tensor] = {}
     for name, parts in groupby(weights, lambda weight: weight.name):
         for number, weight in enumerate(parts if _packable(layers[name]) else ()):
             packed = weight.pack_finite()
-            tensors[_key(name, f"{weight.part.name}:{number}")] = packed.to_bytes()
+            tensors[key_of(name, f"{weight.part.name}:{number}")] = packed.to_bytes()
             index["layers"][name]["packed"] = str(packed.dtype)
-            left_out |= {_key(alias, weight.part.name) for alias in names[weight.layer]}
+            left_out |= {key_of(alias, weight.part.name) for alias in names[weight.layer]}
 
     first_keys: dict[int, str] = {}
     for key, value in state.tensors.items():
@@ -74,7 +64,7 @@ def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeigh
         from safetensors.torch import save_file
 
         text = json.dumps(index)
-        save_file(tensors, folder / FILE, {"index": text, "sha256": _digest(text, tensors)})
+        save_file(tensors, folder / FILE, {"index": text, "sha256": digest_of(text, tensors)})
         for pretrained in families.pretrained_models(model)[:1]:
             pretrained.config.save_pretrained(folder)
         request.save_tokenizer(folder)
@@ -85,59 +75,6 @@ def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeigh
 EXPORTER = Exporter((), lambda _: None, _draft)
 
 
-def load(model: Model, folder: str | os.PathLike[str]) -> Model:
-    """Restore a "packed" export into `model`, in place, and return the model.
-
-    `model` has the architecture of the one that was exported, with any weights. Afterwards it
-    computes what that one did in eval mode. Its weights hold the cast values, frozen;
-    activations are cast as before. After an error, the model is as it was.
-
-    Args:
-        model: A float model that holds its own weights: not sharded, and not on the meta device.
-        folder: What `qat.export(..., format="packed")` wrote.
-
-    Returns:
-        The model.
-
-    Raises:
-        ValueError: The folder is not such an export, is damaged, or does not fit the model.
-
-    Example:
-        >>> trained, x = qat.prepare(torch.nn.Linear(64, 8), "mxfp4"), torch.randn(4, 64)
-        >>> folder = qat.export(trained, "exported", format="packed")
-        >>> torch.equal(qat.load(torch.nn.Linear(64, 8), folder)(x), trained(x))
-        True
-    """
-    check_model(model)
-    inner, path = unwrapped(model), Path(folder).expanduser() / FILE
-    if (format := read_manifest(path.parent)["format"]) != "packed":
-        raise ValueError(
-            f"{path.parent} is a {format} export, whose README says how to serve it; qat.load "
-            "reads format='packed'"
-        )
-    index, tensors = _read(path)
-    try:
-        specs = {name: Spec.from_dict(entry["spec"]) for name, entry in index["layers"].items()}
-        # A trial on a copy that holds no memory finds every mismatch before the model changes.
-        state = _state(convert_exactly(_without_values(inner), specs), index, tensors)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise ValueError(f"{path} does not fit this {type(inner).__name__}: {error}") from None
-
-    convert_exactly(inner, specs)
-    cast = [
-        name for name, entry in index["layers"].items() if entry["already_cast"] or entry["packed"]
-    ]
-    layers: list[Any] = [inner.get_submodule(name) for name in cast]
-    holders = Counter(id(p) for module in inner.modules() for p in module.parameters(recurse=False))
-    for layer in layers:
-        for name in {part.name for part in layer.weight_parts()}:
-            _freeze(layer, name, holders)
-    inner.load_state_dict(state)
-    for layer in layers:
-        layer.quantizers.weights_are_precast = True
-    return model
-
-
 def _packable(layer: QuantLayer) -> bool:
     """A rotated or parametrized weight is stored in float, and cast when it is used."""
     cast, own = layer.spec.weight, dict(layer.named_parameters(recurse=False))
@@ -145,78 +82,8 @@ def _packable(layer: QuantLayer) -> bool:
     return layer.enabled and is_plain and cast is not None and cast.hadamard is None
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "pt") as file:
-            metadata, tensors = (
-                file.metadata() or {},
-                {k: file.get_tensor(k) for k in file.offset_keys()},
-            )
-    except (SafetensorError, RuntimeError) as error:
-        raise ValueError(f"{path} is cut short or damaged: {error}") from None
-    if metadata.get("sha256") != _digest(metadata.get("index", ""), tensors):
-        raise ValueError(f"{path} is damaged: its contents do not match their checksum")
-    return json.loads(metadata["index"]), tensors
-
-
-def _state(
-    model: nn.Module, index: dict[str, Any], tensors: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    """The state dict that the file stands for, checked against that of a converted `model`."""
-    state, wanted, names = dict(tensors), model.state_dict(), _names(model)
-    for name, entry in index["layers"].items():
-        layer: Any = model.get_submodule(name)
-        for number, part in enumerate(layer.weight_parts() if entry["packed"] else ()):
-            key, dtype = _key(name, part.name), _DTYPES[entry["packed"]]
-            if key not in state:
-                whole = torch.empty(wanted[key].shape, dtype=dtype)
-                state |= {_key(alias, part.name): whole for alias in names[layer]}
-            shape, view = part.matrix(wanted[key]).shape, part.view(state[key])
-            packed = Packed.from_bytes(
-                state.pop(f"{key}:{number}"), layer.spec.weight, shape, dtype
-            )
-            view.copy_(packed.unpack().view(view.shape))
-    state |= {key: state[first] for key, first in index["aliases"].items()}
-    for key in sorted(state.keys() | wanted.keys()):
-        found, expected = (
-            tuple(side[key].shape) if key in side else "absent" for side in (state, wanted)
-        )
-        if found != expected:
-            raise ValueError(f"{key} is {found} in the file and {expected} in the model")
-        if torch.promote_types(state[key].dtype, wanted[key].dtype) != wanted[key].dtype:
-            raise ValueError(
-                f"{key} is {state[key].dtype}, and the model's {wanted[key].dtype} would round it"
-            )
-    return state
-
-
-def _without_values(model: nn.Module) -> nn.Module:
-    stand_ins: dict[int, Any] = {}
-    for x in (*model.parameters(), *model.buffers()):
-        if x.is_meta or is_dtensor(x):
-            raise ValueError(
-                "the model must hold its own weights: load before sharding, and not on "
-                "the meta device"
-            )
-        empty = torch.empty_like(x, device="meta")
-        stand_ins[id(x)] = (
-            nn.Parameter(empty, x.requires_grad) if isinstance(x, nn.Parameter) else empty
-        )
-    return copy.deepcopy(model, stand_ins)
-
-
-def _freeze(layer: nn.Module, name: str, holders: Counter[int]) -> None:
-    """A cast weight no longer equals one that it was tied to, and training would uncast it."""
-    weight = getattr(layer, name)
-    if holders[id(weight)] > 1:
-        holders[id(weight)] -= 1
-        setattr(layer, name, nn.Parameter(weight.detach().clone()))
-    getattr(layer, name).requires_grad_(False)
-
-
-def _digest(index: str, tensors: dict[str, Tensor]) -> str:
+def digest_of(index: str, tensors: dict[str, Tensor]) -> str:
+    """The checksum of a file with this index and these tensors."""
     digest = hashlib.sha256(index.encode())
     for key, x in sorted(tensors.items()):
         digest.update(f"{key} {x.dtype} {tuple(x.shape)}".encode())
@@ -224,7 +91,7 @@ def _digest(index: str, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _names(model: nn.Module) -> dict[nn.Module, list[str]]:
+def names_of(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Every name of each module, as one may be held in several places."""
     names = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -232,5 +99,6 @@ def _names(model: nn.Module) -> dict[nn.Module, list[str]]:
     return names
 
 
-def _key(module: str, name: str) -> str:
+def key_of(module: str, name: str) -> str:
+    """The state dict's key for the tensor `name` of the module with that name."""
     return f"{module}.{name}" if module else name

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qat._utils.imports import require
-from qat.exporting import packed
+from qat.exporting import loading, packed
 from qat.exporting.compressed_tensors.checkpoint import Checkpoint
 from qat.exporting.compressed_tensors.load_check import quietly
 from qat.exporting.compressed_tensors.plan import expert_names
@@ -77,7 +77,7 @@ def dequantize(
 
 def _from_packed(folder: Path, cls: Any, config: Any) -> tuple[Any, saved.Record]:
     with quietly():
-        model = packed.load(cls(config).float(), folder)
+        model = loading.load(cls(config).float(), folder)
     record = saved.Record.of(model)
     return restore(model), record
 
