@@ -11,6 +11,7 @@ from qat.layers.base import quantized_layers
 from qat.model import wrapped_methods as _wrapped_methods
 from qat.model.caching import cached_weights
 from qat.model.calibrate import calibrate
+from qat.model.compacting import compact
 from qat.model.modes import disabled
 from qat.model.prepare import prepare, restore
 from qat.model.registry import register
@@ -34,6 +35,7 @@ __all__ = [
     "Spec",
     "cached_weights",
     "calibrate",
+    "compact",
     "contract",
     "disabled",
     "distillation",

@@ -83,7 +83,32 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+class WrapperTensor(Tensor):
+    """A tensor whose operators all go to its `__torch_dispatch__`, and give plain tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def without_memory(
+        cls, size: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        """One that has all that describes a tensor, and no values."""
+        return Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)
+
+
 # ---- torch: operators
+
+# What `Tensor.to` runs, unless it has nothing to do.
+CONVERT = torch.ops.aten._to_copy.default
+
+
+def written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of a call that the operator changes in place."""
+    if not operator._schema.is_mutable:
+        return []
+    declared = operator._schema.arguments
+    given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
+    return [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
 
 
 def dispatch_modes() -> list[TorchDispatchMode]:

@@ -11,6 +11,9 @@ from qat.layers.base import QuantLayer, open_blocks, quantized_layers
 from qat.layers.huggingface.lora import MergedLora
 from qat.model.modes import Model
 from qat.ops import writes
+from qat.ops.compact import CompactTensor
+
+_WATCHED = (nn.Parameter, CompactTensor)
 
 
 @contextmanager
@@ -23,7 +26,8 @@ def cached_weights(model: Model) -> Iterator[Model]:
     the block.
 
     Nothing is kept for a call with gradients, for compiled code, for a stochastic cast, or for a
-    weight that is sharded, offloaded or parametrized. Those cast at each call, as usual.
+    weight that is sharded, offloaded or parametrized. Those cast at each call, as usual. The cast
+    of a linear layer's weight that `qat.compact` has shrunk is kept as packed codes.
 
     Args:
         model: Any module.
@@ -46,7 +50,8 @@ def cached_weights(model: Model) -> Iterator[Model]:
     layers = {n: layer for n, layer in quantized_layers(model).items() if _holds_weights(layer)}
     caches = {name: open_blocks(layer).cache for name, layer in layers.items()}
     mappings = functools.cache(writes.private_file_mappings)
-    vacated = [writes.make_watchable(x, mappings) for x in _sources(model, layers.values())]
+    plain = (x for x in _sources(model, layers.values()) if not isinstance(x, CompactTensor))
+    vacated = [writes.make_watchable(x, mappings) for x in plain]
     for cache in caches.values():
         cache.open()
     try:
@@ -79,5 +84,5 @@ def _holds_weights(module: nn.Module) -> bool:
     return (
         bool(weights)
         and not compat.is_fsdp_managed(module)
-        and all(type(x) is nn.Parameter and x.numel() > 0 and not x.is_meta for x in weights)
+        and all(type(x) in _WATCHED and x.numel() > 0 and not x.is_meta for x in weights)
     )

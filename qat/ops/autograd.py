@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qat.ops.products import Product
 from qat.ops.quantizer import UNKNOWN, KnownAmax, ProductQuantizers, Quantizer, phase_of
+from qat.ops.remaking import saved_for
 from qat.ops.reuse import may_reuse
 from qat.ops.rotation import rotated, unrotated
 from qat.ops.shared_input import InputCasts, SharedInput
@@ -221,7 +222,8 @@ class _QuantizedProduct(torch.autograd.Function):
             ctx.shared = shared.backward
             ctx.shared.products += 1
         ctx.applied_to_inputs, ctx.applied_to_weight = applied_to_inputs, applied_to_weight
-        ctx.save_for_backward(weight, *inputs)
+        ctx.remake, kept = saved_for(weight)
+        ctx.save_for_backward(*kept, *inputs)
         return call.multiply(cast_inputs, cast_weight, bias)
 
     @staticmethod
@@ -231,8 +233,10 @@ class _QuantizedProduct(torch.autograd.Function):
 
 def _gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     """The gradients of the weight, the bias and each input."""
-    weight, *inputs = ctx.saved_tensors
     _, _, _, needs_weight, needs_bias, *needs_inputs = ctx.needs_input_grad
+    saved, count = ctx.saved_tensors, len(needs_inputs)
+    inputs = list(saved[-count:])
+    weight = saved[0] if ctx.remake is None else ctx.remake(*saved[:-count])
     grad_inputs, applied_to_grad = _grad_inputs(ctx, inputs, weight, grad_output, needs_inputs)
     grad_weight = grad_bias = None
     if needs_weight:

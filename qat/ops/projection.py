@@ -11,12 +11,14 @@ from torch.nn import functional
 
 from qat.ops.amax import Phase
 from qat.ops.autograd import Pass, autocast_dtype, quantized_product
+from qat.ops.compact import compact_like, expanded
+from qat.ops.contents import Codes, Place
 from qat.ops.products import MATMUL, as_tokens, matmul_for, shaped_like
 from qat.ops.quantizer import KnownAmax, ProductQuantizers, Quantizer, phase_of
 from qat.ops.reuse import stream_of
 from qat.ops.shared_input import InputCasts, SharedInput
 from qat.ops.weight_cache import Sources, WeightCache
-from qat_kernels import Cast
+from qat_kernels import Cast, pack
 from qat_kernels.functional import CastState, apply_cast, checked_amax, default_backend
 
 
@@ -46,9 +48,9 @@ def project(
     if cache is not None and type(x) is Tensor and not x.is_nested:
         settings = settings_of(layer, x)
         if (kept := cache.find(quantizers, settings)) is None:
-            add_sources(sources := Sources())
+            add_sources(sources := Sources(keeps_codes=_has_codes(quantizers)))
             _add_quantizers(sources, quantizers, layer, phase_of(layer))
-            compute = partial(_Kept, quantizers, layer, x, matrix)
+            compute = partial(_Kept, quantizers, layer, x, matrix, sources.is_compact)
             kept = cache.fill(quantizers, settings, sources, compute)
         if kept is not None:
             return kept.output(x, bias, shared)
@@ -83,11 +85,15 @@ class _Kept:
         layer: Any,
         x: Tensor,
         matrix: Callable[[bool], tuple[Tensor, KnownAmax]],
+        as_codes: bool,
     ) -> None:
         weight, known = matrix(True)
         self._width, (quantizer,) = weight.shape[-1], quantizers.input
         self._call = call = Pass(MATMUL, quantizers, layer, (x,), weight, False)
-        self._weight = call.cast(quantizers.weight_unless_precast, weight, known)[0]
+        if as_codes:
+            self._weight = call.converted(_packed_cast(call, weight, known))
+        else:
+            self._weight = call.cast(quantizers.weight_unless_precast, weight, known)[0]
         self._cast: Cast | None = None
         extras = quantizers.output, quantizers.output_codec, quantizers.compute_dtype
         self._is_plain = not any((*extras, autocast_dtype(x)))
@@ -118,6 +124,21 @@ class _Kept:
             result = call.multiply((values,), self._weight, bias)
             result = call.quantizers.cast_output(result, call.layer)
         return result if result.dim() == x.dim() else shaped_like(x, result)
+
+
+def _has_codes(quantizers: ProductQuantizers) -> bool:
+    """Whether the weight's cast can be kept packed."""
+    quantizer = quantizers.weight_unless_precast
+    return quantizer is not None and quantizer.cast.hadamard is None
+
+
+def _packed_cast(call: Pass, weight: Tensor, known: KnownAmax) -> Tensor:
+    """The weight's cast, as a compact tensor that is laid out as the weight is."""
+    quantizer, weight = call.quantizers.weight, expanded(weight)
+    assert quantizer is not None
+    state = quantizer.state(weight, call.layer, call.phase, default_backend(weight), known)
+    packed = pack(weight, quantizer.cast, amax=state.amax)
+    return compact_like(weight, Codes(((Place.of(weight), packed),)), weight.device)
 
 
 def _add_quantizers(

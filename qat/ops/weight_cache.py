@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from qat._utils import compat
 from qat.ops import writes
 from qat.ops.amax import Phase
+from qat.ops.compact import CompactTensor
 from qat.ops.quantizer import Quantizer, phase_of
 from qat.ops.reuse import stream_of
 
@@ -19,12 +20,18 @@ class Sources:
     Attributes:
         tensors: The parameters and buffers that it reads.
         can_keep: False once it is known to come from something that cannot be watched.
+        keeps_codes: Whether the result can be kept packed, and so may come from a compact weight.
+        is_compact: Whether it does.
     """
 
-    __slots__ = ("_names", "_probes", "_tables", "_values", "can_keep", "tensors")
+    __slots__ = (
+        *("_names", "_probes", "_tables", "_values"),
+        *("can_keep", "is_compact", "keeps_codes", "tensors"),
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_codes: bool = False) -> None:
         self.tensors: list[Tensor] = []
+        self.keeps_codes, self.is_compact = keeps_codes, False
         self.can_keep = True
         # Apart, so that `in_place` runs no Python for each: it is called at each use.
         self._tables: list[dict[str, Any]] = []
@@ -53,6 +60,12 @@ class Sources:
 
     def tensor(self, x: Tensor | None) -> None:
         """Add a parameter, or the one that `x` views. Any other tensor is new at each call."""
+        if isinstance(x, CompactTensor):
+            # Any write takes its contents away.
+            contents = self.entry(vars(self.entry(vars(x), "memory")), "contents")
+            self.can_keep &= self.keeps_codes and contents is not None
+            self.is_compact = True
+            return
         if x is not None and type(x) is not nn.Parameter:
             x = compat.view_base(x)
         if type(x) is nn.Parameter and (x.is_cpu or x.is_cuda):

@@ -1,11 +1,15 @@
 """PEFT's LoRA layers, trained on Q(W + BA) so that the merged model is the one that was trained."""
 
+import copy
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat.ops.remaking import made_by
 from qat.ops.weight_cache import Sources
 from qat_kernels.functional import is_dtensor
 
@@ -38,17 +42,36 @@ class LoraLink:
         """W + BA, for the values `weight` of W."""
         if weight.is_meta or not (names := self.active()):
             return weight
-        # PEFT merges without autocast, and the sum must match its merge to the bit.
-        with torch.autocast(weight.device.type, enabled=False):
-            deltas = [self.wrapper.get_delta_weight(name) for name in names]
-        delta = sum(deltas[1:], deltas[0])
-        if is_dtensor(delta):  # read from outside the forward pass, while FSDP2 has it sharded
-            delta = delta.full_tensor()
-        return (weight + delta.to(weight.device)).to(weight.dtype)
+        lora = self.wrapper
+        merged = _merged(lora, names, weight)
+        factors = [held[name].weight for held in (lora.lora_A, lora.lora_B) for name in names]
+        if merged.requires_grad and not any(map(is_dtensor, factors)):
+            scaling = {name: lora.scaling[name] for name in names}
+            made_by(merged, partial(_merged_again, lora, scaling), (weight, *factors))
+        return merged
 
     def _factors(self) -> list[tuple[float, nn.Module, nn.Module]]:
         lora = self.wrapper
         return [(lora.scaling[x], lora.lora_A[x], lora.lora_B[x]) for x in self.active()]
+
+
+def _merged(lora: Any, names: list[str], weight: Tensor) -> Tensor:
+    # PEFT merges without autocast, and the sum must match its merge to the bit.
+    with torch.autocast(weight.device.type, enabled=False):
+        deltas = [lora.get_delta_weight(name) for name in names]
+    delta = sum(deltas[1:], deltas[0])
+    if is_dtensor(delta):  # read from outside the forward pass, while FSDP2 has it sharded
+        delta = delta.full_tensor()
+    return (weight + delta.to(weight.device)).to(weight.dtype)
+
+
+def _merged_again(lora: Any, scaling: dict[str, float], weight: Tensor, *factors: Tensor) -> Tensor:
+    """W + BA from each A and then each B, whatever has been done to the layer since."""
+    names, held = list(scaling), [SimpleNamespace(weight=factor) for factor in factors]
+    down, up = (dict(zip(names, x, strict=False)) for x in (held, held[len(names) :]))
+    as_it_was = copy.copy(lora)
+    vars(as_it_was).update(lora_A=down, lora_B=up, scaling=scaling)
+    return _merged(as_it_was, names, weight)
 
 
 class MergedLora(nn.Module):
