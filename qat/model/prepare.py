@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from qat._utils import compat
-from qat.distributed.amax import sync_after_forward
 from qat.layers.base import QuantLayer, check_model, clear_quantization, quantized_layers
 from qat.layers.huggingface import attention as hf_attention
 from qat.layers.huggingface.attention import ATTENTION, QuantAttentionProducts
@@ -32,6 +31,7 @@ from qat.model.kv_cache import cached_layers
 from qat.model.modes import Model
 from qat.model.registry import FLOAT_REASON, is_registered, replacement_for, why_unsupported
 from qat.model.swap import check_swappable, float_class, swap, unwrapped
+from qat.ops.amax_sync import sync_after_forward
 from qat.rules import Rules, RulesLike, as_rules, covered_modules
 from qat.spec import Spec, SpecLike, as_spec
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
-from qat.distributed.amax import sync_after_running_ddp
+from qat.ops.amax_sync import sync_after_running_ddp
 from qat_kernels.lowering.call import AMAX_DECAY, REPLAYABLE_PASSES, AmaxUpdate
 from qat_kernels.ops.library import backend_module, needs_dispatcher, register
 
