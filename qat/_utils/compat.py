@@ -285,6 +285,20 @@ def fsdp_policy(module: Any) -> Any:
     return module._get_fsdp_state()._mp_policy if hasattr(module, "_get_fsdp_state") else None
 
 
+def offloads_to_cpu(module: Any) -> bool:
+    """Whether `fully_shard` was called on this module with a `CPUOffloadPolicy`."""
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    group = module._get_fsdp_state()._fsdp_param_group if fsdp_policy(module) else None
+    return group is not None and isinstance(group.offload_policy, CPUOffloadPolicy)
+
+
+def own_slices(x: Any) -> tuple[slice, ...]:
+    """The part of a DTensor that this rank holds, as distributed checkpoints work it out."""
+    (chunk,) = x.__create_chunk_list__()
+    return tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
 def is_tensor_parallel(module: nn.Module) -> bool:
     """Whether `parallelize_module` has split this module."""
     return getattr(module, "_distribute_module_applied", False)
@@ -368,6 +382,30 @@ def tied_weight_keys(model: Any) -> dict[str, str]:
 def was_loaded(model: Any) -> bool:
     """Whether `from_pretrained` gave the model its weights, and not only its config."""
     return getattr(model, "_weight_conversions", None) is not None
+
+
+def load_converted(model: Any, tensors: dict[str, Tensor]) -> list[str]:
+    """Put some of a checkpoint's tensors in a plain model as `from_pretrained` does.
+
+    Returns the keys that they came to. ValueError if one cannot be converted, or does not fit.
+    """
+    from transformers import conversion_mapping, core_model_loading, modeling_utils
+    from transformers.utils import logging
+
+    steps = conversion_mapping.get_model_conversion_mapping(model)
+    config = modeling_utils.LoadStateDictConfig(weight_mapping=steps, device_map={"": "cpu"})
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        found, _ = core_model_loading.convert_and_load_state_dict_in_model(model, tensors, config)
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+    for key, *shapes in sorted(found.mismatched_keys):
+        raise ValueError(f"{key} is {tuple(shapes[0])} there, and {tuple(shapes[1])} in the model")
+    for key in found.conversion_errors:
+        raise ValueError(f"{key} cannot be put together from its parts")
+    return [key for key in model.state_dict() if key not in found.missing_keys]
 
 
 def as_in_checkpoint(

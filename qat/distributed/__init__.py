@@ -1,7 +1,8 @@
-"""Collectives that send packed bytes, on `torch.distributed`."""
+"""Sharding a model, and collectives that send packed bytes, on `torch.distributed`."""
 
 from qat.distributed.collectives import all_gather, all_to_all
 from qat.distributed.ddp import register_ddp_hook
+from qat.distributed.sharding import load_weights, shard
 from qat.ops.amax_sync import sync_amax
 
-__all__ = ["all_gather", "all_to_all", "register_ddp_hook", "sync_amax"]
+__all__ = ["all_gather", "all_to_all", "load_weights", "register_ddp_hook", "shard", "sync_amax"]

@@ -1,6 +1,8 @@
 """Operations on a whole model. `qat` itself has the main ones; these serve tools built on it."""
 
 from qat.model.bits import FLOAT_BITS, layer_size
+from qat.model.blocks import repeated_blocks
+from qat.model.checkpoints import checkpoint_tensors, empty_model, safetensors_files
 from qat.model.defaults import towers
 from qat.model.families import fused_groups, pretrained_models
 from qat.model.modes import evaluating, switched
@@ -8,11 +10,15 @@ from qat.model.summary import own_weights
 
 __all__ = [
     "FLOAT_BITS",
+    "checkpoint_tensors",
+    "empty_model",
     "evaluating",
     "fused_groups",
     "layer_size",
     "own_weights",
     "pretrained_models",
+    "repeated_blocks",
+    "safetensors_files",
     "switched",
     "towers",
 ]

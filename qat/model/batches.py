@@ -10,6 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat_kernels.functional import is_dtensor
+
+
+def mesh_device(model: nn.Module) -> torch.device | None:
+    """Where a sharded model computes, though its shards may be offloaded; or None."""
+    sharded: Any = next(filter(is_dtensor, model.parameters()), None)
+    if sharded is None:
+        return None
+    kind = sharded.device_mesh.device_type
+    return torch.device(kind, None if kind == "cpu" else torch.accelerator.current_device_index())
 
 
 def on_device(batch: Any, device: torch.device) -> Any:

@@ -164,6 +164,11 @@ def _layers(pretrained: Any) -> dict[str, QuantLayer]:
     return {name: module for name, module in _modules(pretrained).items() if module in layers}
 
 
+def plain_name(name: str) -> str:
+    """The name of a module or a tensor, without what wrappers put into it."""
+    return _WRAPPER_NAMES.sub("", name)
+
+
 def name_prefix(pretrained: Any) -> str:
     """What a record puts before a model's names, to make them those of a model with a head."""
     return pretrained.base_model_prefix if pretrained.base_model is pretrained else ""
@@ -174,6 +179,6 @@ def _modules(pretrained: Any) -> dict[str, Any]:
     modules, unused = {}, set()
     for name, module in pretrained.named_modules(prefix=name_prefix(pretrained)):
         if module not in unused:
-            modules[_WRAPPER_NAMES.sub("", name)] = module
+            modules[plain_name(name)] = module
             unused |= families.unused_copies(module)
     return modules

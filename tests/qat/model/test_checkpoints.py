@@ -1,0 +1,73 @@
+"""A model that is built empty and filled block by block is the one that transformers loads."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import qat
+from qat.distributed import load_weights
+from qat.model import checkpoint_tensors, checkpoints, empty_model
+from support import architectures
+from support.models import llama
+
+
+def tensors_of(model):
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
+    return dict(named)
+
+
+def assert_loads_as_transformers_does(folder, cls):
+    expected, model = cls.from_pretrained(folder, dtype=torch.float32), empty_model(folder, cls)
+    assert all(x.is_meta for x in model.parameters())
+    load_weights(model)
+    torch.testing.assert_close(tensors_of(model), tensors_of(expected), rtol=0, atol=0)
+    assert dict(model.named_parameters()).keys() == dict(expected.named_parameters()).keys()
+    return model
+
+
+@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
+def test_each_family(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_GROUP_BYTES", 0)
+    architectures.save(architectures.build(name).bfloat16(), tmp_path)
+    assert_loads_as_transformers_does(tmp_path, architectures.model_class(name))
+
+
+def test_tensors_keep_their_dtypes_across_shards(tmp_path):
+    model = llama().bfloat16()
+    model.model.norm.weight.data = torch.rand(model.config.hidden_size)
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    found = dict(checkpoint_tensors(empty_model(tmp_path, type(model))))
+    torch.testing.assert_close({k: found[k] for k in model.state_dict()}, model.state_dict())
+    assert found["model.rotary_emb.inv_freq"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("difference", [0, 1])
+def test_both_of_two_tied_weights_in_the_file(difference, tmp_path):
+    (model := llama(tie_word_embeddings=True)).save_pretrained(tmp_path)
+    stored = load_file(path := tmp_path / "model.safetensors")
+    save_file(stored | {"lm_head.weight": stored["model.embed_tokens.weight"] + difference}, path)
+    loaded = assert_loads_as_transformers_does(tmp_path, type(model))
+    assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (not difference)
+
+
+def test_a_prepared_model(tmp_path):
+    (model := llama()).save_pretrained(tmp_path)
+    loaded = load_weights(qat.prepare(empty_model(tmp_path, type(model)), "fp8"))
+    torch.testing.assert_close(loaded.state_dict(), qat.prepare(model, "fp8").state_dict())
+
+
+def test_a_checkpoint_that_does_not_fit(tmp_path):
+    (model := llama()).save_pretrained(tmp_path)
+    empty, stored = empty_model(tmp_path, type(model)), load_file(tmp_path / "model.safetensors")
+    del stored["model.norm.weight"]
+    save_file(stored, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"lacks 1 weights .* model\.norm\.weight"):
+        empty_model(tmp_path, type(model))
+    with pytest.raises(ValueError, match=r"lacks model\.norm\.weight"):
+        load_weights(empty)
+    save_file(stored | {"model.norm.weight": torch.ones(3)}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"model\.norm\.weight is \(3,\)"):
+        load_weights(empty)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"has no model\.safetensors"):
+        load_weights(empty)
