@@ -3,42 +3,52 @@
 import copy
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qat._utils import compat
 from qat.exporting.folder import read_manifest
 from qat.exporting.packed import FILE, digest_of, key_of, names_of
 from qat.layers.base import check_model
+from qat.model import families
+from qat.model.checkpoints import computed_buffers
+from qat.model.compacting import Slot, place_of, slots_of
 from qat.model.modes import Model
 from qat.model.prepare import convert_exactly
 from qat.model.swap import unwrapped
+from qat.ops.compact import CompactTensor, compact_like
+from qat.ops.contents import Codes
 from qat.spec import Spec
 from qat_kernels import Packed
 from qat_kernels.functional import DTYPES, is_dtensor
 
+_CPU = torch.device("cpu")
 _DTYPES = {str(dtype): dtype for dtype in DTYPES}
 
 
-def load(model: Model, folder: str | os.PathLike[str]) -> Model:
+def load(model: Model, folder: str | os.PathLike[str], *, packed: bool = False) -> Model:
     """Restore a "packed" export into `model`, in place, and return the model.
 
-    `model` has the architecture of the one that was exported, with any weights. Afterwards it
-    computes what that one did in eval mode. Its weights hold the cast values, frozen;
+    `model` has the architecture of the one that was exported, with any weights or none. Afterwards
+    it computes what that one did in eval mode. Its weights hold the cast values, frozen;
     activations are cast as before. After an error, the model is as it was.
 
     Args:
-        model: A float model that holds its own weights: not sharded, and not on the meta device.
+        model: A float model that is not sharded. What it has on the meta device lands on the CPU.
         folder: What `qat.export(..., format="packed")` wrote.
+        packed: Keep the cast weights as codes, as `qat.compact` does, so that a 4-bit weight takes
+            4-bit memory. Outputs keep their bits, and each call unpacks the weights that it uses.
 
     Returns:
         The model.
 
     Raises:
-        ValueError: The folder is not such an export, is damaged, or does not fit the model.
+        ValueError: The folder is not such an export, is damaged, or does not fit the model; or the
+            model has a tensor on the meta device that no export holds.
 
     Example:
         >>> trained, x = qat.prepare(torch.nn.Linear(64, 8), "mxfp4"), torch.randn(4, 64)
@@ -60,7 +70,10 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
         state = _state(convert_exactly(_without_values(inner), specs), index, tensors)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise ValueError(f"{path} does not fit this {type(inner).__name__}: {error}") from None
+    computed = _computed_buffers(inner)
 
+    for slot, values in computed.items():
+        slot.put(values)
     convert_exactly(inner, specs)
     cast = [
         name for name, entry in index["layers"].items() if entry["already_cast"] or entry["packed"]
@@ -70,6 +83,7 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     for layer in layers:
         for name in {part.name for part in layer.weight_parts()}:
             _freeze(layer, name, holders)
+    _make_room(inner, state, packed)
     inner.load_state_dict(state)
     for layer in layers:
         layer.quantizers.weights_are_precast = True
@@ -95,20 +109,25 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def _state(
     model: nn.Module, index: dict[str, Any], tensors: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    """The state dict that the file stands for, checked against that of a converted `model`."""
-    state, wanted, names = dict(tensors), model.state_dict(), names_of(model)
+    """The state dict that the file stands for, checked against that of a converted `model`.
+
+    It takes `tensors` over, and unpacks nothing.
+    """
+    state, wanted, names = tensors, model.state_dict(), names_of(model)
     for name, entry in index["layers"].items():
         layer: Any = model.get_submodule(name)
+        parts = defaultdict(list)
         for number, part in enumerate(layer.weight_parts() if entry["packed"] else ()):
             key, dtype = key_of(name, part.name), _DTYPES[entry["packed"]]
-            if key not in state:
-                whole = torch.empty(wanted[key].shape, dtype=dtype)
-                state |= {key_of(alias, part.name): whole for alias in names[layer]}
-            shape, view = part.matrix(wanted[key]).shape, part.view(state[key])
-            packed = Packed.from_bytes(
-                state.pop(f"{key}:{number}"), layer.spec.weight, shape, dtype
+            place, shape = place_of(part, wanted[key])
+            data = state.pop(f"{key}:{number}").clone()  # or it may be mapped from the file
+            parts[part.name].append(
+                (place, Packed.from_bytes(data, layer.spec.weight, shape, dtype))
             )
-            view.copy_(packed.unpack().view(view.shape))
+        for leaf, codes in parts.items():
+            like = torch.empty(wanted[key_of(name, leaf)].shape, dtype=dtype, device="meta")
+            weight = compact_like(like, Codes(tuple(codes)), _CPU)
+            state |= {key_of(alias, leaf): weight for alias in names[layer]}
     state |= {key: state[first] for key, first in index["aliases"].items()}
     for key in sorted(state.keys() | wanted.keys()):
         found, expected = (
@@ -125,17 +144,55 @@ def _state(
 
 def _without_values(model: nn.Module) -> nn.Module:
     stand_ins: dict[int, Any] = {}
+    is_dispatched = any(compat.execution_device(m) is not None for m in model.modules())
     for x in (*model.parameters(), *model.buffers()):
-        if x.is_meta or is_dtensor(x):
-            raise ValueError(
-                "the model must hold its own weights: load before sharding, and not on "
-                "the meta device"
-            )
-        empty = torch.empty_like(x, device="meta")
+        if is_dtensor(x) or (x.is_meta and is_dispatched):
+            raise ValueError("it must hold its own weights: load before sharding or offloading")
+        empty = torch.empty(x.shape, dtype=x.dtype, device="meta")
         stand_ins[id(x)] = (
             nn.Parameter(empty, x.requires_grad) if isinstance(x, nn.Parameter) else empty
         )
     return copy.deepcopy(model, stand_ins)
+
+
+def _computed_buffers(model: nn.Module) -> dict[Slot, Tensor]:
+    """Values for the meta tensors that are in no state dict, such as rotary frequencies."""
+    stored = {id(x) for x in model.state_dict(keep_vars=True).values()}
+    slots = slots_of(model)
+    empty = {k: x for k, x in slots.items() if x.tensor.is_meta and id(x.tensor) not in stored}
+    found: dict[Slot, Tensor] = {}
+    for pretrained in families.outermost_pretrained(model) if empty else ():
+        prefix = names_of(model)[pretrained][0]
+        for key, values in computed_buffers(pretrained).items():
+            if (slot := empty.get(key_of(prefix, key))) is not None:
+                found[slot] = values.to(slot.tensor.dtype)
+    unknown = [key for key, slot in empty.items() if slot not in found] + [
+        key_of(prefix, name)
+        for prefix, module in model.named_modules()
+        for name, x in vars(module).items()
+        if isinstance(x, Tensor) and x.is_meta
+    ]
+    if unknown:
+        raise ValueError(
+            f"{unknown[0]} is on the meta device, and no export holds it; give it its values "
+            "first, or build the model under accelerate.init_empty_weights(), which leaves them"
+        )
+    return found
+
+
+def _make_room(model: nn.Module, state: dict[str, Tensor], packed: bool) -> None:
+    """Give memory to what has none. With `packed`, the model takes the codes in `state`."""
+    slots = {id(slot.tensor): slot for slot in slots_of(model).values()}
+    for key, x in model.state_dict(keep_vars=True).items():
+        if (slot := slots.get(id(x))) is None:
+            continue
+        device = _CPU if x.is_meta else x.device
+        if packed and isinstance(state[key], CompactTensor):
+            if slot.tensor is x:  # a layer may be held in several places
+                slot.put(state[key].to(device, x.dtype))
+            state[key] = slot.tensor
+        elif slot.tensor.is_meta:
+            slot.put(torch.empty_like(x, device=device))
 
 
 def _freeze(layer: nn.Module, name: str, holders: Counter[int]) -> None:

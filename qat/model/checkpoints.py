@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -72,18 +72,32 @@ def checkpoint_tensors(
     Raises:
         ValueError: The checkpoint has no safetensors, or a tensor does not fit the model.
     """
-    stand_in, name = _stand_in(model), name or model.name_or_path
+    name = name or model.name_or_path
+    stored = _stored_tensors(name)
+    yield from converted_tensors(model, name, stored, stored.__getitem__)
+
+
+def converted_tensors(
+    model: Any, name: object, stored: dict[str, Tensor], read: Callable[[str], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """`checkpoint_tensors`, where `read` gives the values of `stored`, which may be on meta."""
+    stand_in = _stand_in(model)
     yield from _computed_buffers(stand_in).items()
-    for dtype, groups in _groups(_stored_tensors(name)).items():
+    for dtype, groups in _groups(stored).items():
         if dtype.is_floating_point:
             stand_in.to(dtype)  # or each tensor would be copied to fp32
         for group in groups:
             try:
-                keys = compat.load_converted(stand_in, group)
+                keys = compat.load_converted(stand_in, {key: read(key) for key in group})
             except ValueError as error:
                 raise ValueError(f"{name} does not fit a {type(model).__name__}: {error}") from None
             for key in keys:
                 yield key, _take(stand_in, key)
+
+
+def computed_buffers(model: Any) -> dict[str, Tensor]:
+    """The buffers of one of transformers' models that are in no state dict, made anew."""
+    return _computed_buffers(_stand_in(model))
 
 
 def _stored_tensors(name: str | os.PathLike[str]) -> dict[str, Tensor]:

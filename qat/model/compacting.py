@@ -146,8 +146,8 @@ def _is_frozen(x: Tensor) -> bool:
 
 def _is_known(layer: nn.Module) -> bool:
     """Others, such as state-space layers, may hand a weight to a kernel that torch does not see."""
-    is_ours = isinstance(layer, QuantLayer) or replacement_for(layer) is not None
-    return is_ours and not isinstance(layer, nn.Conv1d)
+    is_usual = isinstance(layer, QuantLayer | nn.Linear | nn.Embedding)
+    return (is_usual or replacement_for(layer) is not None) and not isinstance(layer, nn.Conv1d)
 
 
 def _smallest(slot: Slot, values: Tensor) -> Tensor:

@@ -3,6 +3,10 @@
 import dataclasses
 import os
 import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +23,7 @@ from qat.exporting.folder import MANIFEST, read_manifest
 from qat.exporting.released.casts import holds_experts, record_of
 from qat.exporting.source import Source
 from qat.model import saved
+from qat.model.checkpoints import converted_tensors
 from qat.model.prepare import restore
 from qat.spec import Spec
 
@@ -29,6 +34,7 @@ def dequantize(
     *,
     frozen: bool = False,
     weights: bool = True,
+    store: Callable[[Any, Iterable[tuple[str, Tensor]]], Any] | None = None,
 ) -> Any:
     """Load a quantized Hugging Face checkpoint as a plain model, decoded exactly to fp32.
 
@@ -43,6 +49,10 @@ def dequantize(
         frozen: For scoring. The weights take no gradient, and `qat.prepare` does not cast them
             again, which could move those that another tool rounded.
         weights: With False, the model is on the meta device, and no weight is decoded.
+        store: For a model that is too large to hold in fp32. `store(model, tensors)` is given it
+            on the meta device, and each key with its tensor, decoded a block at a time. It returns
+            the model with its weights, as `qat.compact` does. From a "packed" export, the model
+            comes with its weights as codes, and there are no tensors.
 
     Returns:
         The model, in eval mode and with no `quantization_config`.
@@ -57,12 +67,14 @@ def dequantize(
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     record: saved.Record | None
+    tensors: Iterable[tuple[str, Tensor]] = ()
+    in_full = weights and store is None
     try:
         if manifest.get("format") == "packed":
-            model, record = _from_packed(folder, *_class_for(config, model_class))
+            model, record = _from_packed(folder, *_class_for(config, model_class), in_full)
             model = model if weights else model.to("meta")
         else:
-            model, record = _decoded(name, folder, config, model_class, manifest, weights)
+            model, record, tensors = _decoded(name, folder, config, model_class, manifest, in_full)
     except ValueError as error:
         raise ValueError(f"cannot dequantize {name}: {error}") from None
     except KeyError as error:
@@ -72,19 +84,22 @@ def dequantize(
     if record is not None:
         cast = record.precast if frozen else frozenset()
         setattr(model.config, saved.KEY, dataclasses.replace(record, precast=cast).to_dict())
-    return model.eval()
+    return store(model.eval(), tensors) if weights and store is not None else model.eval()
 
 
-def _from_packed(folder: Path, cls: Any, config: Any) -> tuple[Any, saved.Record]:
+def _from_packed(folder: Path, cls: Any, config: Any, in_full: bool) -> tuple[Any, saved.Record]:
     with quietly():
-        model = loading.load(cls(config).float(), folder)
+        with nullcontext() if in_full else torch.device("meta"):
+            model = cls(config).float()
+        loading.load(model, folder, packed=not in_full)
     record = saved.Record.of(model)
     return restore(model), record
 
 
 def _decoded(
     name: str, folder: Path, config: Any, model_class: Any, manifest: dict[str, Any], weights: bool
-) -> tuple[Any, saved.Record | None]:
+) -> tuple[Any, saved.Record | None, Iterable[tuple[str, Tensor]]]:
+    """The model and its record; and if it has no `weights`, what decodes those."""
     from transformers import GenerationConfig
 
     source = Source(name, folder, config)
@@ -105,11 +120,15 @@ def _decoded(
             use_kernels=False,
             output_loading_info=True,
         )
+    stored = {} if weights else state
     del state
     model.name_or_path = model.config.name_or_path = name
     checkpoint = Checkpoint(model, unties_head=False)
-    stacked = _stack_experts(model, checkpoint, decoder, set(report["missing_keys"]), weights)
-    if missing := sorted(set(report["missing_keys"]) - stacked):
+    stacks = _expert_stacks(model, checkpoint, decoder, set(report["missing_keys"]))
+    stacked = ((key, _stacked(model, key, keys, decoder)) for key, keys in stacks.items())
+    for key, values in stacked if weights else ():
+        model.get_parameter(key).detach().copy_(values)
+    if missing := sorted(set(report["missing_keys"]) - stacks.keys()):
         raise ValueError(
             f"it lacks {len(missing)} weights of a {cls.__name__}, such as {missing[0]}"
         )
@@ -117,11 +136,12 @@ def _decoded(
         model.generation_config = GenerationConfig.from_pretrained(folder)
 
     trained = {layer: Spec.from_dict(spec) for layer, spec in manifest.get("specs", {}).items()}
+    tensors = chain(converted_tensors(model, name, stored, decoder.tensor), stacked)
     try:
-        return model, record_of(model, checkpoint, decoder, trained)
+        return model, record_of(model, checkpoint, decoder, trained), tensors
     except ValueError as error:
         warnings.warn(f"no spec quantizes as {name} does, since {error}", stacklevel=3)
-        return model, None
+        return model, None, tensors
 
 
 def _class_for(config: Any, model_class: Any) -> tuple[Any, Any]:
@@ -143,25 +163,27 @@ def _class_for(config: Any, model_class: Any) -> tuple[Any, Any]:
     return type(built), built.config
 
 
-@torch.no_grad()
-def _stack_experts(
-    model: Any, checkpoint: Checkpoint, decoder: Decoder, missing: set[str], weights: bool
-) -> set[str]:
-    """Fill the stacks that this family's float checkpoints hold whole, and return their keys."""
-    filled, stored = set(), set(decoder.keys)
+def _expert_stacks(
+    model: Any, checkpoint: Checkpoint, decoder: Decoder, missing: set[str]
+) -> dict[str, dict[int, list[str]]]:
+    """The stacks that this family's float checkpoints hold whole, with each expert's keys."""
+    stacks, stored = defaultdict[str, dict[int, list[str]]](dict), set(decoder.keys)
     for name, module in model.named_modules():
         if not (holds_experts(module) and f"{name}.down_proj" in missing):
             continue
         for (parameter, expert), names in expert_names(name, module, checkpoint).items():
             if not stored.issuperset(keys := [f"{layer}.weight" for layer in names]):
                 raise ValueError(f"it lacks {keys[0]}")
-            if weights:
-                matrix: Tensor = torch.cat([decoder.tensor(key) for key in keys])
-                # Llama 4's class does not say that its weights are transposed.
-                is_transposed = getattr(module, "is_transposed", True)
-                getattr(module, parameter)[expert] = matrix.T if is_transposed else matrix
-            filled.add(f"{name}.{parameter}")
-    return filled
+            stacks[f"{name}.{parameter}"][expert] = keys
+    return stacks
+
+
+def _stacked(model: Any, key: str, experts: dict[int, list[str]], decoder: Decoder) -> Tensor:
+    owner = model.get_submodule(key.rpartition(".")[0])
+    # Llama 4's class does not say that its weights are transposed.
+    is_transposed = getattr(owner, "is_transposed", True)
+    matrices = (torch.cat([decoder.tensor(x) for x in experts[n]]) for n in sorted(experts))
+    return torch.stack([matrix.T if is_transposed else matrix for matrix in matrices])
 
 
 def _fetch(name: str, *patterns: str) -> Path:

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 import qat
 from qat import Cast, Spec
 from qat.exporting import dequantize
+from qat.ops.compact import contents_of
+from qat.ops.contents import Codes
 from support.architectures import batch, build, model_class, save
 from support.models import llama, tokens
 
@@ -20,6 +22,10 @@ MIXED = {"*.down_proj": "mxfp8", "*.o_proj": "int4_weights", "*.1.self_attn": "f
 
 def specs(model):
     return {name: layer.spec for name, layer in qat.quantized_layers(model).items()}
+
+
+def compacted(model, tensors):
+    return qat.compact(model, tensors=tensors)
 
 
 def edit(path, change):
@@ -57,6 +63,8 @@ def test_an_export_comes_back_as_the_model_that_was_trained(name, spec, more, tm
     assert_close(served(**inputs).logits, trained(**inputs).logits, rtol=1e-4, atol=1e-4)
     assert specs(qat.prepare(dequantize(folder, weights=False))) == specs(model)
     assert specs(model).keys() == specs(trained).keys()
+    stored = qat.prepare(dequantize(folder, frozen=True, store=compacted))
+    assert torch.equal(stored(**inputs).logits, served(**inputs).logits)
 
 
 def test_the_manifest_says_what_the_config_cannot(tmp_path):
@@ -73,6 +81,9 @@ def test_a_packed_export_comes_back_too(tmp_path):
     folder = qat.export(qat.calibrate(trained, [inputs]), tmp_path / "out", "packed")
     served = qat.prepare(dequantize(folder, hf.AutoModelForCausalLM, frozen=True))
     assert torch.equal(served(**inputs).logits, trained(**inputs).logits)
+    stored = qat.prepare(dequantize(folder, hf.LlamaForCausalLM, frozen=True, store=compacted))
+    assert torch.equal(stored(**inputs).logits, trained(**inputs).logits)
+    assert isinstance(contents_of(stored.lm_head.weight), Codes)
     qat.prepare(model := dequantize(folder, hf.LlamaForCausalLM))
     assert len(list(qat.quantized_weights(model))) == len(specs(trained))
 

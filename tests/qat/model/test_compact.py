@@ -96,9 +96,8 @@ def test_packed_weights_are_those_that_training_casts(name, cast):
         assert_same(expanded(weight.part.matrix(stored)), weight.pack().unpack())
         codes += weight.pack().nbytes
     assert not qat.quantized_layers(model)
-    assert (
-        sum(x.nbytes for x in map(contents_of, model.parameters()) if isinstance(x, Codes)) == codes
-    )
+    held = map(contents_of, model.parameters())
+    assert sum(x.nbytes for x in held if isinstance(x, Codes)) == codes
     with torch.no_grad():
         assert_same(model(**batch).loss, widened(model)(**batch).loss)
 
