@@ -13,7 +13,7 @@ from qat.distillation import reading
 from qat.distillation import teacher as teachers
 from qat.distillation.divergence import IGNORED, LOSSES, chunked_losses, mean_loss, next_tokens
 from qat.distillation.logits import is_causal, is_pretrained, outputs_of, own_model
-from qat.model.batches import call, on_device
+from qat.model.batches import call, mesh_device, on_device
 from qat.model.swap import unwrapped
 from qat_kernels.checks import number, one_of
 
@@ -127,7 +127,7 @@ class Distiller:
         """
         if self._names is None:
             self._names = self._hidden_names(model)
-        batch = on_device(batch, next(model.parameters()).device)
+        batch = on_device(batch, mesh_device(model) or next(model.parameters()).device)
         by_next_token = self.loss in (None, "kl") and is_causal(self.teacher or model)
         if by_next_token and not is_causal(model):
             raise TypeError(

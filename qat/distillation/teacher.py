@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qat._utils import compat
 from qat.model.modes import evaluating, switched
 from qat.model.prepare import restore
 from qat.model.swap import unwrapped
@@ -23,6 +24,8 @@ def frozen(model: nn.Module, copied: bool) -> nn.Module:
 
 def follow(teacher: nn.Module, student: nn.Module, is_copy: bool) -> None:
     """Trainers move and convert only the student. Another model stays on a GPU that it is on."""
+    if compat.is_fsdp_managed(teacher):
+        return
     own, other = (next(model.parameters()) for model in (teacher, student))
     device = other.device if is_copy or own.device.type == "cpu" else own.device
     dtype = other.dtype if is_copy and other.is_floating_point() else own.dtype

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import ConcatDataset
 
 from qat_recipes.run.loading import Batches, Loader, worker_count
+from qat_recipes.run.strategy import DataRank
 from qat_recipes.tasks import Task
 
 
@@ -37,13 +38,14 @@ class TaskData(LightningDataModule):
         total, trainer = held_out_batches(self.task), self.trainer
         assert trainer is not None
         order = partial(_in_order, len(examples), size, total)
-        return self._loader(Batches(self.task, examples, order), -(-total // trainer.world_size))
+        count = -(-total // DataRank.of(trainer).among)
+        return self._loader(Batches(self.task, examples, order), count)
 
     def _loader(self, batches: Batches, count: int) -> Loader:
         """This rank's `count` batches."""
         assert self.trainer is not None
-        ranks, device = self.trainer.world_size, self.trainer.strategy.root_device
-        numbers = range(self.trainer.global_rank, count * ranks, ranks)
+        rank, device = DataRank.of(self.trainer), self.trainer.strategy.root_device
+        numbers = range(rank.number, count * rank.among, rank.among)
         workers = worker_count(self.task.settings, device)
         return Loader(batches, numbers, workers, pinned=device.type == "cuda")
 

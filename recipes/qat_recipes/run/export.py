@@ -107,7 +107,7 @@ def _stored_settings(path: Path, stored: dict[str, Any], recipe: str | None) -> 
     # An export is made on one device, in the run's precision, and calibrated on steps of its size.
     trainer = _precision(config.get("trainer") or {})
     trainer["accumulate_grad_batches"] = stored.get("batches_in_step", 1)
-    config |= {"diagnostics": None, "trainer": trainer}
+    config |= {"diagnostics": None, "trainer": trainer, "tensor_parallel": 1, "cpu_offload": False}
     if "class_path" in json.dumps([v for name, v in config.items() if name not in MAPPINGS]):
         raise ValueError(f"{path} has a setting with a class_path, and importing that runs code")
     try:

@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qat.model import switched
-from qat_recipes.tasks.base import ClassPrediction
+from qat_recipes.tasks.base import ClassPrediction, Task
 
 _IGNORED = -100
-# The logits that are worked on at once, in fp32.
-_CHUNK = 2**22
 
 
 @dataclass(frozen=True)
@@ -37,13 +35,21 @@ class Reference:
         with switched(self.model, enabled=False), self.untrained():
             yield self.model
 
+    def predict(self, task: Task, batch: Any) -> ClassPrediction:
+        """The float model's prediction. A head that is left for later is run in float too."""
+        with self.in_float() as model:
+            prediction: Any = task.predict_in_chunks(model, batch)
+        if (head := prediction.head) is not None:
+            prediction.head = self.in_float()(head)
+        return prediction
+
 
 def divergence_and_agreement(
     own: ClassPrediction, wanted: ClassPrediction
 ) -> tuple[Tensor, Tensor]:
     """The means, where there is a loss, of KL(wanted || own) and of having the same top class."""
     divergences, agreements = [], []
-    for logits, target in zip(_chunks(own.logits), _chunks(wanted.logits), strict=True):
+    for logits, target in zip(own.chunks(), wanted.chunks(), strict=True):
         predicted, exact = logits.float().log_softmax(-1), target.float().log_softmax(-1)
         terms = torch.where(exact.isneginf(), 0, exact.exp() * (exact - predicted))
         divergences.append(terms.sum(-1))
@@ -58,13 +64,11 @@ def divergence_and_agreement(
 
 def window_losses(prediction: ClassPrediction) -> tuple[Tensor, Tensor]:
     """Each example's summed cross-entropy, and its number of terms."""
-    logits, labels = _chunks(prediction.logits), prediction.labels.flatten(1).long()
-    losses = [
-        functional.cross_entropy(rows.float(), targets, reduction="none")
-        for rows, targets in zip(logits, labels.flatten().split(len(logits[0])), strict=True)
-    ]
-    return torch.cat(losses).view_as(labels).double().sum(1), (labels != _IGNORED).sum(1)
-
-
-def _chunks(logits: Tensor) -> tuple[Tensor, ...]:
-    return logits.flatten(0, -2).split(max(_CHUNK // logits.shape[-1], 1))
+    labels, losses = prediction.labels.flatten(1).long(), prediction.losses
+    if losses is None:
+        logits = list(prediction.chunks())
+        pairs = zip(logits, labels.flatten().split(len(logits[0])), strict=True)
+        losses = torch.cat(
+            [functional.cross_entropy(x.float(), y, reduction="none") for x, y in pairs]
+        )
+    return losses.view_as(labels).double().sum(1), (labels != _IGNORED).sum(1)

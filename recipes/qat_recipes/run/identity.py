@@ -18,6 +18,7 @@ from qat_recipes.tasks.fingerprints import code_digest, digest, earlier_stamps, 
 _INCIDENTAL = (
     *("out", "checkpoint_every", "diagnostics", "control", "loader_workers", "train", "eval"),
     *("eval_every", "eval_prompts", *HARNESS),
+    *("tensor_parallel", "activation_checkpointing", "cpu_offload"),
 )
 # Stored runs and cells are found by a digest of their settings in this order, less those with these
 # values; others come after, less those that are None. These are not the fields' defaults, which may

@@ -9,7 +9,6 @@ from typing import Any, Self
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
 from torchmetrics import CatMetric, Metric, MetricCollection
 
 import qat
@@ -17,6 +16,9 @@ from qat.utils import seeded
 from qat_recipes.run.accumulation import StepMean
 from qat_recipes.run.data import held_out_batches
 from qat_recipes.run.fidelity import Reference, divergence_and_agreement, window_losses
+from qat_recipes.run.recomputation import checkpointing
+from qat_recipes.run.sharding import is_sharded, move_buffers
+from qat_recipes.run.strategy import DataRank
 from qat_recipes.tasks import Prediction, Task
 from qat_recipes.tasks.base import ClassPrediction
 from qat_recipes.tasks.schedules import share_of_peak
@@ -58,6 +60,7 @@ class TaskModule(LightningModule):
     """A task with one of its models.
 
     Attributes:
+        is_narrowed: Whether the model has been put in 16 bits, to be scored.
         score: The result of the last validation.
         cache: If set, validation casts each weight once, and keeps it until this closes.
         history: The held-out losses that were measured during training, with their steps.
@@ -75,6 +78,7 @@ class TaskModule(LightningModule):
         self.batches, self.comparisons, self.windows = (
             CatMetric(nan_strategy="disable").set_dtype(torch.float64) for _ in range(3)
         )
+        self.is_narrowed = False
         self.reference: Reference | None = None
         self.score: Score | None = None
         self.cache: ExitStack | None = None
@@ -96,9 +100,21 @@ class TaskModule(LightningModule):
         """Lightning calls this after each stage, and the next one would copy the weights back."""
         return self
 
-    def predict(self, batch: Any) -> Prediction:
-        """The task's prediction for a batch."""
-        prediction = self.task.predict(self.model, batch)
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Given only a device, it leaves a sharded model's weights where FSDP2 has put them."""
+        if not (is_sharded(self.model) and not kwargs and isinstance(args[0], torch.device)):
+            return super().to(*args, **kwargs)
+        model, self.model = self.model, nn.Identity()
+        try:
+            move_buffers(model, args[0])
+            return super().to(*args)
+        finally:
+            self.model = model
+
+    def predict(self, batch: Any, in_chunks: bool = False) -> Prediction:
+        """The task's prediction for a batch, by `predict` or `predict_in_chunks`."""
+        method = self.task.predict_in_chunks if in_chunks else self.task.predict
+        prediction = method(self.model, batch)
         if not isinstance(prediction, Prediction):
             raise TypeError(
                 f"{type(self.task).__name__}.predict must return a qat_recipes.tasks.Prediction; "
@@ -107,20 +123,10 @@ class TaskModule(LightningModule):
         return prediction
 
     def configure_model(self) -> None:
-        """Under FSDP2, shard each repeated block and then the rest."""
+        """In a sharded run, shard any model that was built whole."""
         for model in (self.model, *([self.reference.model] if self.reference else [])):
-            self._shard(model)
-
-    def _shard(self, model: nn.Module) -> None:
-        if self.device_mesh is None or isinstance(model, FSDPModule):
-            return
-        if self.device_mesh["tensor_parallel"].size() > 1:
-            raise ValueError("tensor parallelism is not supported; set tensor_parallel_size to 1")
-        lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-        inner = {held for outer in lists for block in outer for held in block.modules()}
-        blocks = [block for outer in lists if outer not in inner for block in outer]
-        for block in (*blocks, model):
-            fully_shard(block, mesh=self.device_mesh["data_parallel"])
+            if self.task.shard is not None:
+                self.task.shard(model)
 
     def configure_optimizers(self) -> Any:
         settings = self.task.settings
@@ -140,6 +146,8 @@ class TaskModule(LightningModule):
 
     def on_train_start(self) -> None:
         self.while_training.enter_context(self.task.training_context(self.model))
+        if self.task.settings.activation_checkpointing:
+            self.while_training.enter_context(checkpointing(self.model))
 
     def on_train_end(self) -> None:
         # Lightning would copy the optimizer's state to the CPU, where nothing reads it.
@@ -152,7 +160,8 @@ class TaskModule(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         # Dropout then repeats after a resume.
-        with seeded(self.device, self.task.settings.seed, self.global_rank, batch_idx):
+        rank = DataRank.of(self.trainer).number
+        with seeded(self.device, self.task.settings.seed, rank, batch_idx):
             result = self.task.training_loss(self.model, batch)
         if not isinstance(result, tuple) or len(result) != 2:
             raise TypeError(
@@ -169,31 +178,32 @@ class TaskModule(LightningModule):
         for metric in (self.batches, self.comparisons, self.windows, self.metrics):
             metric.reset()
         if self.reference and self.reference.model is not self.model:
-            self.reference.model.to(self.device).eval()
+            other = self.reference.model.eval()
+            move_buffers(other, self.device) if is_sharded(other) else other.to(self.device)
         if self.cache is not None:  # only now is the model on its device, or sharded
             self.cache.enter_context(qat.cached_weights(self.model))
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        number = batch_idx * self.trainer.world_size + self.global_rank
+        rank = DataRank.of(self.trainer)
+        number = batch_idx * rank.among + rank.number
+        # A row that is numbered past the last batch does not count.
+        row = held_out_batches(self.task) if rank.is_twin else number
         unchanged = copy.deepcopy(batch) if self.reference else None  # `predict` may change it
         with seeded(self.device, self.task.settings.seed, number):
-            prediction = self.predict(batch)
-        self._add(self.batches, number, prediction.mean_loss, prediction.terms)
-        if number < held_out_batches(self.task):
+            prediction = self.predict(batch, in_chunks=True)
+        self._add(self.batches, row, prediction.mean_loss, prediction.terms)
+        if row < held_out_batches(self.task):
             self.metrics.update(*prediction.metric_inputs)
         # One that a subclass has made with `_replace` has no logits.
-        if not (isinstance(prediction, ClassPrediction) and hasattr(prediction, "logits")):
+        if not (isinstance(prediction, ClassPrediction) and hasattr(prediction, "labels")):
             return
         if prediction.labels.dim() > 1:
             places = torch.arange(len(prediction.labels), device=self.device)
-            self._add(self.windows, number, places, *window_losses(prediction))
+            self._add(self.windows, row, places, *window_losses(prediction))
         if self.reference:
-            with (
-                self.reference.in_float() as model,
-                seeded(self.device, self.task.settings.seed, number),
-            ):
-                wanted: Any = self.task.predict(model, unchanged)
-            self._add(self.comparisons, number, *divergence_and_agreement(prediction, wanted))
+            with seeded(self.device, self.task.settings.seed, number):
+                wanted = self.reference.predict(self.task, unchanged)
+            self._add(self.comparisons, row, *divergence_and_agreement(prediction, wanted))
 
     def _add(self, table: Metric, *columns: Any) -> None:
         zero = torch.zeros(1, dtype=torch.float64, device=self.device)

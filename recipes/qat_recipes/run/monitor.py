@@ -70,7 +70,8 @@ class Monitor(Callback):
                 module.trainer.precision_plugin.val_step_context(),
             ):
                 inputs = module.trainer.precision_plugin.convert_input(copy.deepcopy(batch))
-                prediction = task.predict(module.model, move_data_to_device(inputs, module.device))
+                inputs = move_data_to_device(inputs, module.device)
+                prediction = task.predict_in_chunks(module.model, inputs)
             means.append(float(prediction.mean_loss))
             terms.append(float(prediction.terms))
         return weighted_mean(means, terms)

@@ -1,7 +1,9 @@
 """The precisions in which a run trains and scores."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
@@ -63,6 +65,18 @@ def for_training(given: Precision, device: torch.device) -> Precision:
     if not isinstance(given, HalfPrecision):
         return given
     return MixedPrecision("16-mixed" if given.precision == "16-true" else "bf16-mixed", device.type)
+
+
+def half_dtype(given: Any) -> torch.dtype:
+    """That of a precision with 16-bit weights."""
+    return torch.float16 if given.precision == "16-true" else torch.bfloat16
+
+
+def without_conversion(given: Precision) -> Precision:
+    """For a model that is in that precision already."""
+    plugin: Any = copy.copy(given)
+    plugin.convert_module = lambda module: module
+    return plugin
 
 
 def for_scoring(given: Precision, dtype: str | None) -> Precision:

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,6 @@ from lightning.pytorch import Callback
 from lightning.pytorch.plugins import HalfPrecision
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 import qat
 from qat.model import evaluating
@@ -28,6 +27,8 @@ from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.folder import printable
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
+from qat_recipes.run.sharding import Sharding, is_sharded
+from qat_recipes.run.strategy import Layout
 from qat_recipes.run.trainer import make_trainer
 from qat_recipes.tasks import Settings, Task
 
@@ -37,6 +38,7 @@ class Runner:
 
     Attributes:
         device: Where this process computes.
+        layout: How the ranks divide the work.
         processes: How many the settings ask for.
         batches_in_step: Those of one optimizer step, on all of them.
     """
@@ -44,13 +46,15 @@ class Runner:
     def __init__(self, task: Task, pretrained: dict[str, dict[str, Tensor]] | None = None) -> None:
         self.task, self.settings = task, task.settings
         self._pretrained = {} if pretrained is None else pretrained
-        trainer = make_trainer(self.settings.trainer)
+        trainer = make_trainer(self.settings)
         self.device = trainer.strategy.root_device
         self._scoring = precision.for_scoring(trainer.precision_plugin, self.settings.eval_dtype)
         self._training = precision.for_training(trainer.precision_plugin, self.device)
-        self.processes = trainer.num_devices * trainer.num_nodes
+        self.layout = Layout.of(self.settings, trainer)
+        self.processes = self.layout.processes
+        task.shard = Sharding(self.settings, self.layout) if self.layout.is_sharded else None
         self._accumulation = trainer.accumulate_grad_batches
-        self.batches_in_step = self.processes * self._accumulation
+        self.batches_in_step = self.layout.data_parallel * self._accumulation
         if self.processes > 1 and self.settings.pretrain_steps:
             raise ValueError(
                 "pretrain_steps needs one device; on several, use start_step and --pretrain-steps 0"
@@ -64,8 +68,7 @@ class Runner:
         """A new float module, the same at every call with the same settings."""
         if self.device.type != "cpu":
             gc.collect()  # an earlier module is still there, in a cycle with its trainer
-        with seeded(torch.device("cpu"), self.settings.seed):
-            module = TaskModule(self.task, self.task.build_model())
+        module = TaskModule(self.task, self._new_model(self.task))
         # Small updates would be lost on a model that comes in 16 bits.
         if any(p.requires_grad and p.element_size() < 4 for p in module.parameters()):
             module.float()
@@ -100,7 +103,12 @@ class Runner:
 
     def in_precision(self, module: TaskModule) -> TaskModule:
         """The module with its weights in the dtype that the run scores and exports them in."""
-        self._scoring.convert_module(module)
+        is_half = isinstance(self._scoring, HalfPrecision)
+        if not is_sharded(module.model):
+            self._scoring.convert_module(module)
+        elif is_half and not module.is_narrowed:
+            module.model = self._narrowed(module.model)
+        module.is_narrowed = is_half
         return module
 
     def calibration_batches(self) -> list[Any]:
@@ -128,22 +136,25 @@ class Runner:
             qat.prepare(module.model, *quantization)
         if any(layer.amax_buffers for layer in qat.quantized_layers(module.model).values()):
             module.to(self.device)
+            if is_sharded(module.model):
+                self._calibrate_shares(module)
+                return
             try:
                 # A tensor's scale depends on all of its batch, so each step's examples go together.
-                self._calibrate(module, self.batches_in_step)
+                self._calibrate(module, self._calibration_data(self.batches_in_step))
                 return
             except torch.OutOfMemoryError:
                 if self.batches_in_step == 1:
                     raise
             print("calibrating batch by batch, as a whole step does not fit", file=sys.stderr)
-            self._calibrate(module, 1)
+            self._calibrate(module, self._calibration_data())
 
     def float_reference(self, trained: TaskModule, folder: Path | None = None) -> Reference:
         """The float model that `trained` started from. Only under LoRA is it not a second one."""
         keeps_weights = (
             self.settings.recipe == "lora" and type(self.task).before_qat is Task.before_qat
         )
-        if keeps_weights and not isinstance(trained.model, FSDPModule):
+        if keeps_weights and not is_sharded(trained.model):
             adapted: Any = trained.model
             return Reference("float", adapted, adapted.disable_adapter)
         return Reference("float", self.in_precision(self.start(folder)).model)
@@ -176,9 +187,14 @@ class Runner:
         return self._score(module, label)
 
     def _score(self, module: TaskModule, label: str | None) -> Score:
-        bar = StageBar(label, held_out_batches(module.task) // self.processes) if label else None
-        trainer = make_trainer(self.settings.trainer, bar=bar, logger=False)
-        trainer.strategy.precision_plugin = self._scoring
+        bar = (
+            StageBar(label, held_out_batches(module.task) // self.layout.data_parallel)
+            if label
+            else None
+        )
+        trainer = make_trainer(self.settings, bar=bar, logger=False)
+        trainer.strategy.precision_plugin = precision.without_conversion(self._scoring)
+        self.in_precision(module)
         trainer.validate(module, datamodule=TaskData(module.task), verbose=False)
         assert module.score is not None
         return module.score
@@ -212,7 +228,7 @@ class Runner:
         if quantized:
             self._before_qat(module.model)
             if settings.examples_to_solve_on() and resumed is None:
-                self._solve_before_training(module.model)
+                self._solve_before_training(module)
             spec, rules = settings.quantization()
             more: Any = {"attention": settings.attention_spec(), "kv_cache": settings.kv_cache}
             callbacks.append(
@@ -228,7 +244,7 @@ class Runner:
         callbacks += safeguards(settings, folder)
         bar = StageBar(label, settings.steps * self._accumulation) if label else None
         trainer = make_trainer(
-            settings.trainer, *callbacks, bar=bar, max_steps=settings.steps, limit_val_batches=0
+            settings, *callbacks, bar=bar, max_steps=settings.steps, limit_val_batches=0
         )
         trainer.strategy.precision_plugin = precision.for_training(
             trainer.precision_plugin, self.device
@@ -236,8 +252,6 @@ class Runner:
         # The callback seeds each batch's stochastic casts from the seed that torch has now.
         with seeded(torch.device("cpu"), settings.seed), module.while_training:
             trainer.fit(module, TaskData(self.task), ckpt_path=resumed, weights_only=True)
-        if isinstance(module.model, FSDPModule) and isinstance(self._scoring, HalfPrecision):
-            module.model = self._gathered(module.model, quantized)
 
     def _solve(self, module: TaskModule, folder: Path | None) -> None:
         if folder is not None and (solved := newest_checkpoint(folder)):
@@ -253,24 +267,32 @@ class Runner:
             state = {"state_dict": module.state_dict()}
             AtomicCheckpointIO().save_checkpoint(state, folder / f"step-{self.settings.steps}.ckpt")
 
-    def _solve_before_training(self, model: nn.Module) -> None:
+    def _solve_before_training(self, module: TaskModule) -> None:
         """On the examples of the first steps, as many on one device as on several."""
         settings, size = self.settings, self.settings.batch_size
         at_hand = max(settings.steps, settings.calibration_batches) * self.batches_in_step
         count = min(math.ceil(settings.examples_to_solve_on() / size), at_hand)
         batches = move_data_to_device(calibration_batches(self.task, size, count), self.device)
         with seeded(self.device, settings.seed), self._training.forward_context():
-            self.task.solve(settings.prepare(model.to(self.device)), batches)
-        qat.restore(model)
+            settings.prepare(module.model)
+            self.task.solve(module.to(self.device).model, batches)
+        qat.restore(module.model)
 
-    def _gathered(self, sharded: nn.Module, quantized: bool) -> nn.Module:
-        """A whole copy, since FSDP2 cannot change the dtype of a model that has run."""
-        model = self.build().model
-        state = {
-            name: value.full_tensor().cpu() if isinstance(value, DTensor) else value
-            for name, value in sharded.state_dict().items()
-        }
-        (self.settings.prepare(model) if quantized else model).load_state_dict(state)
+    def _new_model(self, task: Task) -> nn.Module:
+        if isinstance(task.shard, Sharding):
+            task.shard.join()  # which seeds torch
+        with seeded(torch.device("cpu"), self.settings.seed):
+            return task.build_model() if task.shard is None else task.build_sharded(self.device)
+
+    def _narrowed(self, sharded: nn.Module) -> nn.Module:
+        """A copy in 16 bits, since FSDP2 cannot change the dtype of a model that has run."""
+        task = self.task.with_settings(self.settings)
+        task.shard = Sharding(self.settings, self.layout, precision.half_dtype(self._scoring))
+        model = task.shard(self._new_model(task))
+        self._scoring.convert_module(model)
+        if qat.quantized_layers(sharded):
+            self.settings.prepare(model)
+        model.load_state_dict(sharded.state_dict())
         return model
 
     def _calibration_data(self, joined: int = 1) -> list[Any]:
@@ -279,10 +301,16 @@ class Runner:
         batches = calibration_batches(self.task, self.settings.batch_size * joined, count)
         return move_data_to_device(batches, self.device)
 
-    def _calibrate(self, module: TaskModule, joined: int) -> None:
-        batches = self._scoring.convert_input(self._calibration_data(joined))
+    def _calibrate(self, module: TaskModule, batches: list[Any]) -> None:
+        batches = self._scoring.convert_input(batches)
         with seeded(self.device, self.settings.seed):
-            qat.calibrate(module.model, batches, module.predict)
+            qat.calibrate(module.model, batches, partial(module.predict, in_chunks=True))
+
+    def _calibrate_shares(self, module: TaskModule) -> None:
+        """Each rank on its own batches. The library takes each amax's maximum over them."""
+        mesh = Sharding(self.settings, self.layout).join()["data_parallel"]
+        batches = self._calibration_data()[mesh.get_local_rank() :: mesh.size()]
+        self._calibrate(module, batches)
 
     def _before_qat(self, model: nn.Module) -> None:
         layout = [(name, type(layer)) for name, layer in model.named_modules()]

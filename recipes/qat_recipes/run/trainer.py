@@ -10,13 +10,14 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.io import CheckpointIO
-from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from qat_recipes.run.checkpoints import AtomicCheckpointIO
 from qat_recipes.run.config import Parser
 from qat_recipes.run.progress import StageBar
 from qat_recipes.run.stopping import StopScoring
+from qat_recipes.run.strategy import strategy_for
+from qat_recipes.tasks import Settings
 
 # The run's length, its data and its checkpoints are the recipe's to decide.
 _RESERVED = (
@@ -66,15 +67,14 @@ def quieten() -> None:
 
 
 def make_trainer(
-    given: dict[str, Any], *callbacks: Callback, bar: StageBar | None = None, **fixed: Any
+    settings: Settings, *callbacks: Callback, bar: StageBar | None = None, **fixed: Any
 ) -> Trainer:
-    """A trainer on one device, unless the user's settings in `given` say otherwise."""
+    """A trainer on one device, unless the user's settings say otherwise."""
     arguments: dict[str, Any] = {"devices": 1, "logger": False, "enable_model_summary": False}
     arguments["log_every_n_steps"] = 10
     try:
-        arguments |= _built(given)
-        if str(arguments.get("strategy")).startswith("fsdp"):
-            arguments["strategy"] = _sharded_strategy(arguments)
+        arguments |= _built(settings.trainer)
+        arguments["strategy"] = strategy_for(settings, arguments)
         used = [*callbacks, *_as_list(arguments.get("callbacks")), StopScoring()]
         has_bar = any(isinstance(callback, ProgressBar) for callback in used)
         if bar and not has_bar and arguments.get("enable_progress_bar") is not False:
@@ -108,17 +108,6 @@ def _built(given: dict[str, Any]) -> dict[str, Any]:
     parser.add_class_arguments(Trainer, "trainer", instantiate=False)
     built = parser.instantiate(parser.parse_object({"trainer": copy.deepcopy(given)})).trainer
     return {name: built[name] for name in given}
-
-
-def _sharded_strategy(arguments: dict[str, Any]) -> ModelParallelStrategy:
-    if arguments["strategy"] != "fsdp2":
-        raise ValueError(
-            f"trainer.strategy for sharding must be fsdp2; got {arguments['strategy']!r}"
-        )
-    # Only a trainer knows how many devices "auto" stands for.
-    placement = {n: arguments[n] for n in ("accelerator", "devices", "num_nodes") if n in arguments}
-    trainer = Trainer(**placement, logger=False)
-    return ModelParallelStrategy(trainer.num_devices * trainer.num_nodes, tensor_parallel_size=1)
 
 
 def _as_list(value: Any) -> list[Any]:

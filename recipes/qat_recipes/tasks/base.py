@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,8 @@ from torchmetrics import Metric
 from qat.utils import read_values, seeded
 from qat_recipes.tasks.fingerprints import data_digest, file_stamps
 from qat_recipes.tasks.settings import Settings
+
+_CHUNK = 256
 
 
 class Prediction(NamedTuple):
@@ -56,15 +58,34 @@ class Prediction(NamedTuple):
                 f"got {labels.dtype} {tuple(labels.shape)} for {tuple(logits.shape)}"
             )
         prediction = ClassPrediction(*self)
-        prediction.logits, prediction.labels = logits, labels
+        prediction.features, prediction.labels = logits, labels
         return prediction
 
 
 class ClassPrediction(Prediction):
-    """What `Prediction.with_logits` gives. It still unpacks into three values."""
+    """What `Prediction.with_logits` gives. It still unpacks into three values.
 
-    logits: Tensor
+    Attributes:
+        features: The logits; or with a `head`, what that makes them from.
+        labels: The right class at each place.
+        head: Gives the logits of any rows of the features.
+        losses: The cross-entropy at each place, if it is known.
+    """
+
+    features: Tensor
     labels: Tensor
+    head: Callable[[Tensor], Tensor] | None = None
+    losses: Tensor | None = None
+
+    @property
+    def logits(self) -> Tensor:
+        """All of them at once."""
+        return self.features if self.head is None else self.head(self.features)
+
+    def chunks(self) -> Iterator[Tensor]:
+        """The logits of a few places at a time, in rows."""
+        rows = self.features.flatten(0, -2).split(_CHUNK)
+        return iter(rows) if self.head is None else map(self.head, rows)
 
 
 class Task(ABC):
@@ -82,6 +103,7 @@ class Task(ABC):
         settings: The settings of this run.
         tokenizer: Saved with an export, if it is not None.
         has_adapters: Whether the model trains through adapters, which `qat search` refuses.
+        shard: In a sharded run, splits a model among the ranks, and returns it. Otherwise None.
     """
 
     settings_class: ClassVar[type[Settings]] = Settings
@@ -89,6 +111,7 @@ class Task(ABC):
     defaults_without_data: ClassVar[Mapping[str, Any]] = {}
     has_adapters: ClassVar[bool] = False
     tokenizer: Any = None
+    shard: Callable[..., nn.Module] | None = None
     # The examples that a language model has written for this run.
     generated_data: Any = None
 
@@ -125,6 +148,33 @@ class Task(ABC):
         Returns:
             The summed loss, its number of terms, and the inputs of the metrics.
         """
+
+    def build_sharded(self, device: torch.device) -> nn.Module:
+        """What a sharded run calls in the place of `build_model`, on every rank.
+
+        By default each rank builds the whole model on the CPU, which is sharded when it is first
+        run. For a larger one, return `qat.distributed.load_weights(self.shard(model))`, of a model
+        on the meta device. `before_qat` and `solve` are then given the sharded model.
+
+        Args:
+            device: Where this rank computes.
+
+        Returns:
+            The model of `build_model`, sharded or not.
+        """
+        return self.build_model()
+
+    def predict_in_chunks(self, model: Any, batch: Any) -> Prediction:
+        """What scores and calibration call: `predict`, or the same in less memory.
+
+        Args:
+            model: As in `predict`.
+            batch: As in `predict`.
+
+        Returns:
+            The prediction.
+        """
+        return self.predict(model, batch)
 
     def collate(self, examples: Any) -> Any:
         """A batch from a list of examples. By default, as `DataLoader` makes it."""

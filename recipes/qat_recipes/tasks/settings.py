@@ -67,6 +67,12 @@ class Settings:
         checkpoint_every: Steps between checkpoints. By default a fifth of the run, from 10 to 500.
         loader_workers: Processes that load batches ahead. They change no result. By default
             none on a CPU; on a GPU, 4, or 1 for a task of your own.
+        tensor_parallel: Split each layer among this many devices, which take the same batch. The
+            model is sharded over the rest.
+        activation_checkpointing: Keep only each block's input, and run the block again in the
+            backward pass. It changes no result.
+        cpu_offload: Keep the weights, the gradients and the optimizer in the host's memory, and
+            bring one block at a time to the device. The model is sharded.
         seed: Seeds the order of the data, dropout and stochastic rounding.
         trainer: Arguments for Lightning's Trainer, as in --trainer.precision 32-true. The
             default precision is bf16-mixed on a GPU that has bf16.
@@ -109,6 +115,9 @@ class Settings:
     kv_cache: str | None = field(default=None, kw_only=True)
     runtime: str | None = field(default=None, kw_only=True)
     eval_every: int | None = field(default=None, kw_only=True)
+    tensor_parallel: int = field(default=1, kw_only=True)
+    activation_checkpointing: bool = field(default=False, kw_only=True)
+    cpu_offload: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.eval, list | tuple):
@@ -117,7 +126,7 @@ class Settings:
                 raise ValueError(f"eval must name each set once; got {sets}")
             object.__setattr__(self, "eval", sets if len(sets) > 1 else next(iter(sets), None))
         integer("steps", self.steps, int(self.trains))
-        for name in ("batch_size", "calibration_batches"):
+        for name in ("batch_size", "calibration_batches", "tensor_parallel"):
             integer(name, getattr(self, name), 1)
         for name in ("eval_batches", "checkpoint_every", "diagnostics"):
             if getattr(self, name) is not None:

@@ -132,10 +132,10 @@ def test_a_step_that_does_not_fit_is_calibrated_batch_by_batch(language, monkeyp
     expected = calibrated(language({"spec": "fp8", "calibration_batches": 4}, split(1, 1)))
     predict = TaskModule.predict
 
-    def one_row_fits(self, batch):
+    def one_row_fits(self, batch, **options):
         if len(batch["input_ids"]) > 1:
             raise torch.OutOfMemoryError
-        return predict(self, batch)
+        return predict(self, batch, **options)
 
     monkeypatch.setattr(TaskModule, "predict", one_row_fits)
     found = calibrated(language({"spec": "fp8", "calibration_batches": 1}, split(1, 4)))

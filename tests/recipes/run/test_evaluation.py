@@ -85,7 +85,7 @@ def by_definition(model, exact, text):
 
 @pytest.mark.parametrize("settings", [{}, {"control": True}, {"recipe": "lora"}], ids=str)
 def test_the_figures_match_their_definitions(command, inputs, tmp_path, monkeypatch, settings):
-    monkeypatch.setattr(fidelity, "_CHUNK", 259 * 50)
+    monkeypatch.setattr("qat_recipes.tasks.base._CHUNK", 50)
     result = command("train", **settings, steps=3, batch_size=2, spec="mxfp4_weights")
 
     def load():

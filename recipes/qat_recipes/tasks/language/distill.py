@@ -126,7 +126,7 @@ class Distill(Finetune):
         )
 
     def on_fit_start(self, device: torch.device) -> None:
-        self.distiller = self.distiller_of(loading.load_weights(self.teacher_name).to(device))
+        self.distiller = self.distiller_of(self.load_teacher(device))
 
 
 def _dropout_rates(model: nn.Module) -> Iterator[tuple[Any, str]]:

@@ -49,16 +49,16 @@ class Lora(PretrainedTask):
     has_adapters = True
 
     def build_model(self) -> nn.Module:
-        return self._with_adapters(super().build_model())
+        return self.adapted(super().build_model())
 
     def skeleton(self) -> nn.Module:
         with torch.device("meta"):
-            return self._with_adapters(self.random_model())
+            return self.adapted(self.random_model())
 
     def model_to_export(self, model: Any) -> nn.Module:
         return model.merge_and_unload()
 
-    def _with_adapters(self, model: Any) -> nn.Module:
+    def adapted(self, model: Any) -> nn.Module:
         from peft import LoraConfig, get_peft_model
 
         rank = self.settings.lora_rank

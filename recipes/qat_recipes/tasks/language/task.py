@@ -10,16 +10,17 @@ import torch
 import transformers
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 
-from qat.distillation import Distiller, generate_text
+from qat.distillation import Distiller, generate_text, next_token_losses
 from qat.model import towers
 from qat.transforms import smooth
 from qat.utils import integer, number
-from qat_recipes.tasks.base import Prediction, Task, shipped_defaults
+from qat_recipes.tasks.base import ClassPrediction, Prediction, Task, shipped_defaults
 from qat_recipes.tasks.fingerprints import file_stamps
 from qat_recipes.tasks.folders import default_splits
-from qat_recipes.tasks.language import loading
+from qat_recipes.tasks.language import loading, sharded
 from qat_recipes.tasks.language.files import files_of
 from qat_recipes.tasks.language.generated import GeneratedRow
 from qat_recipes.tasks.language.greedy import greedy_generations
@@ -202,6 +203,23 @@ class LanguageTask(Task):
     def build_model(self) -> nn.Module:
         name = self.weights
         model: Any = loading.load_weights(name, self.as_served) if name else self.random_model()
+        return self._with_generation_config(model)
+
+    def build_sharded(self, device: torch.device) -> nn.Module:
+        assert self.shard is not None
+        # A subclass's own code may need the whole model.
+        is_built_in = self._has_built_in("build_model", "before_qat", "solve")
+        if not (is_built_in and self.weights and sharded.can_load(self.weights)):
+            return self.build_model()
+        return sharded.load(
+            self.weights, self.shard, lambda x: self.adapted(self._with_generation_config(x))
+        )
+
+    def adapted(self, model: nn.Module) -> nn.Module:
+        """The model with any adapters that the task trains."""
+        return model
+
+    def _with_generation_config(self, model: Any) -> nn.Module:
         is_own = self.is_tiny or self.weights == self.name
         if not is_own and (config := loading.load_generation_config(self.name)) is not None:
             model.generation_config = config
@@ -219,19 +237,32 @@ class LanguageTask(Task):
     def predict(self, model: Any, batch: dict[str, Tensor]) -> Prediction:
         return _prediction(model(**model_inputs(batch)).logits, batch)
 
+    def predict_in_chunks(self, model: Any, batch: dict[str, Tensor]) -> Prediction:
+        if not self._has_built_in("predict"):
+            return self.predict(model, batch)
+        found = next_token_losses(model, _labelled(batch), lambda *_: model(**model_inputs(batch)))
+        # Added in the order of `cross_entropy`, so that the score has the bits of `predict`.
+        counted = found.labels.flatten().clamp(max=0)
+        loss = functional.nll_loss(-found.losses.view(-1, 1), counted, reduction="sum")
+        prediction = ClassPrediction(loss, (counted != IGNORED).sum())
+        prediction.losses, prediction.labels, prediction.features, prediction.head = found
+        return prediction
+
     def training_loss(self, model: Any, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor | int]:
-        if "counted" not in batch:
+        if (counted := batch.get("counted")) is None:
             return super().training_loss(model, batch)
-        prediction = _prediction(run_step(model, batch).logits, batch)
-        return prediction.mean_loss, len(batch["counted"])
+        losses = next_token_losses(model, _labelled(batch), run_step, positions=counted).losses
+        return losses.sum() / max(len(counted), 1), len(counted)
 
     def idle_parts(self, model: Any) -> list[nn.Module]:
         return towers(model) if self._has_built_in_steps() else []
 
     def _has_built_in_steps(self) -> bool:
         """A subclass's own code may change the batch, or hand all of it to the model."""
-        methods = type(self).collate, type(self).predict, type(self).training_loss
-        return all(method.__module__.startswith("qat_recipes.") for method in methods)
+        return self._has_built_in("collate", "predict", "training_loss")
+
+    def _has_built_in(self, *methods: str) -> bool:
+        return all(getattr(type(self), x).__module__.startswith("qat_recipes.") for x in methods)
 
     def generations(self, model: Any, device: torch.device) -> dict[str, str]:
         return greedy_generations(model, self.tokenizer, self.settings.eval_prompts, device)
@@ -290,6 +321,15 @@ class PretrainedTask(LanguageTask):
         is_tasks = [not isinstance(row, GeneratedRow) for row in examples]
         return batch | {"task_rows": torch.tensor(is_tasks)}
 
+    def load_teacher(self, device: torch.device) -> nn.Module:
+        """The checkpoint that teaches, frozen, and sharded if the run is."""
+        name = self.teacher_name
+        if self.shard is None:
+            return loading.load_weights(name).to(device)
+        if sharded.can_load(name):
+            return sharded.load(name, self.shard, lambda x: x.requires_grad_(False))
+        return self.shard(loading.load_weights(name).requires_grad_(False))
+
     def distiller_of(self, teacher: nn.Module | None) -> Distiller:
         """What gives the training loss, with this teacher."""
         weights = {"weight": self.settings.distill_weight, "task_weight": 1.0}
@@ -297,7 +337,7 @@ class PretrainedTask(LanguageTask):
 
     def on_fit_start(self, device: torch.device) -> None:
         if self.settings.distill_weight:
-            teacher = None if self.has_adapters else loading.load_weights(self.name).to(device)
+            teacher = None if self.has_adapters else self.load_teacher(device)
             self.distiller = self.distiller_of(teacher)
 
     def on_fit_end(self) -> None:
@@ -323,7 +363,8 @@ class Finetune(PretrainedTask):
         casts_inputs = any(s is not None and s.input is not None for s in (spec, *rules.values()))
         if casts_inputs and self.settings.smoothing:
             inputs = map(model_inputs, batches())
-            folds = smooth(model.to(device), inputs, strength=self.settings.smoothing)
+            model = model if isinstance(model, FSDPModule) else model.to(device)
+            folds = smooth(model, inputs, strength=self.settings.smoothing)
             rank_zero_only(print)(f"smoothing: kept {len(folds)} folds", file=sys.stderr)
 
 
@@ -335,6 +376,12 @@ class Pretrain(LanguageTask):
     def build_model(self) -> nn.Module:
         return self.random_model()
 
+    def build_sharded(self, device: torch.device) -> nn.Module:
+        assert self.shard is not None
+        if not self._has_built_in("build_model", "random_model", "before_qat", "solve"):
+            return self.build_model()
+        return sharded.with_random_weights(self.random_model, self.shard, device)
+
 
 def run_step(model: Any, batch: dict[str, Tensor], **options: Any) -> Any:
     """The model's output on a training batch."""
@@ -344,6 +391,10 @@ def run_step(model: Any, batch: dict[str, Tensor], **options: Any) -> Any:
 def next_tokens(batch: dict[str, Tensor]) -> Tensor:
     """The label that each position predicts."""
     return functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+
+
+def _labelled(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    return batch | {"shift_labels": next_tokens(batch)}
 
 
 def counted_positions(batch: dict[str, Tensor]) -> Tensor:

@@ -1,0 +1,56 @@
+"""Splitting a run's models among its ranks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+
+import qat
+from qat_recipes.run.strategy import Layout, join
+from qat_recipes.run.trainer import make_trainer
+from qat_recipes.tasks import Settings
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """What a sharded run gives its task as `shard`.
+
+    Attributes:
+        dtype: That of a model which is only to be scored, in 16 bits.
+    """
+
+    settings: Settings
+    layout: Layout
+    dtype: torch.dtype | None = None
+
+    def join(self) -> Any:
+        """Lightning's mesh of all the ranks. The first call starts them."""
+        return join(make_trainer(self.settings, logger=False), self.layout)
+
+    def __call__(self, model: nn.Module, param_dtype: torch.dtype | None = None) -> nn.Module:
+        """Shard a model, unless it is sharded. Each block is gathered in any `param_dtype`."""
+        if isinstance(model, FSDPModule):
+            return model
+        mesh = self.join()
+        if self.layout.tensor_parallel > 1:
+            qat.distributed.parallelize(model, mesh["tensor_parallel"])
+        policy = MixedPrecisionPolicy(self.dtype or param_dtype, cast_forward_inputs=False)
+        options: dict[str, Any] = {"mp_policy": policy}
+        if self.settings.cpu_offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
+        return qat.distributed.shard(model, mesh["data_parallel"], **options)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP2 decides where the model's weights lie."""
+    return isinstance(model, FSDPModule)
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    """All that a sharded model needs of `to`, which would bring offloaded weights back too."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.device != device:
+                setattr(module, name, buffer.to(device))

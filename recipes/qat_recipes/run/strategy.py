@@ -1,0 +1,122 @@
+"""How a run's ranks divide its model and its batches, and joining them in one group."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from qat_recipes.tasks import Settings
+
+_MODEL_PARALLEL = ModelParallelStrategy.__name__
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A run's ranks.
+
+    Attributes:
+        processes: How many there are, on all nodes.
+        tensor_parallel: How many of them split each layer, and so take the same batches.
+        is_sharded: Whether the model is under FSDP2.
+    """
+
+    processes: int
+    tensor_parallel: int
+    is_sharded: bool
+
+    @classmethod
+    def of(cls, settings: Settings, trainer: Trainer) -> "Layout":
+        """That of a trainer which `make_trainer` made of these settings."""
+        size = _tensor_parallel_size(settings, trainer.num_devices)
+        is_sharded = isinstance(trainer.strategy, ModelParallelStrategy)
+        return cls(trainer.num_devices * trainer.num_nodes, size, is_sharded)
+
+    @property
+    def data_parallel(self) -> int:
+        """How many batches are taken at once."""
+        return self.processes // self.tensor_parallel
+
+
+class DataRank(NamedTuple):
+    """Where this process stands among those that take other batches.
+
+    Attributes:
+        number: Which of them it is.
+        among: How many they are.
+        is_twin: Whether a rank before it takes the same batches, under tensor parallelism.
+    """
+
+    number: int
+    among: int
+    is_twin: bool
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "DataRank":
+        """That of a trainer that is running."""
+        known: Any = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+        among = known.get("num_replicas", 1)
+        is_twin = trainer.global_rank % (trainer.world_size // among) != 0
+        return cls(known.get("rank", 0), among, is_twin)
+
+
+def strategy_for(settings: Settings, arguments: dict[str, Any]) -> Any:
+    """The strategy of a trainer with these `arguments`, where fsdp2 is a name of our own."""
+    given = arguments.get("strategy", "auto")
+    needs = [name for name in ("cpu_offload",) if getattr(settings, name)]
+    needs += ["tensor_parallel"] if settings.tensor_parallel > 1 else []
+    if isinstance(given, ModelParallelStrategy):
+        if settings.tensor_parallel > 1:
+            raise ValueError("tensor_parallel needs trainer.strategy to be fsdp2, or not given")
+        return given
+    if str(given).startswith("fsdp") and given != "fsdp2":
+        raise ValueError(f"trainer.strategy for sharding must be fsdp2; got {given!r}")
+    if needs and given not in ("auto", "fsdp2"):
+        raise ValueError(f"{needs[0]} needs trainer.strategy to be fsdp2, or not given")
+    if not needs and given != "fsdp2":
+        return given
+    # Only a trainer knows how many devices "auto" stands for.
+    placement = {n: arguments[n] for n in ("accelerator", "devices", "num_nodes") if n in arguments}
+    trainer, size = Trainer(**placement, logger=False), settings.tensor_parallel
+    if (processes := trainer.num_devices * trainer.num_nodes) % size:
+        raise ValueError(
+            f"tensor_parallel must divide the number of devices, {processes}; got {size}"
+        )
+    # The norm of offloaded gradients is summed on the CPU, which NCCL cannot do.
+    is_mixed = settings.cpu_offload and trainer.strategy.root_device.type == "cuda"
+    backend = "cpu:gloo,cuda:nccl" if is_mixed else None
+    return ModelParallelStrategy(processes // size, size, process_group_backend=backend)
+
+
+def _tensor_parallel_size(settings: Settings, devices: int) -> int:
+    given = settings.trainer.get("strategy")
+    if not (isinstance(given, dict) and _MODEL_PARALLEL in str(given.get("class_path"))):
+        return settings.tensor_parallel
+    size = (given.get("init_args") or {}).get("tensor_parallel_size", "auto")
+    return devices if size == "auto" else int(size)
+
+
+def join(trainer: Trainer, layout: Layout) -> Any:
+    """Start the other ranks, unless a launcher has, and return their mesh.
+
+    Lightning would do so only once it has a model, which is too late to build that in parts.
+    """
+    meshes = _meshes(torch.distributed.group.WORLD)
+    if layout not in meshes or not torch.distributed.is_initialized():
+        strategy: Any = trainer.strategy
+        strategy.connect(LightningModule())
+        if strategy.launcher is None:
+            strategy.setup_environment()
+        else:
+            strategy.launcher.launch(strategy.setup_environment, trainer=trainer)
+        meshes = _meshes(torch.distributed.group.WORLD)
+        meshes[layout] = strategy.device_mesh
+    return meshes[layout]
+
+
+@functools.lru_cache(1)
+def _meshes(world: object) -> dict[Layout, Any]:
+    """A run's models share one mesh, as each has process groups of its own."""
+    return {}

@@ -1,0 +1,66 @@
+"""Language models that are built empty and sharded, so that no rank ever holds a whole one."""
+
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from qat.distributed import load_weights
+from qat.model import empty_model, safetensors_files
+from qat_recipes.tasks.language import loading
+
+Shard = Callable[..., nn.Module]
+
+
+def can_load(name: str) -> bool:
+    """Whether the checkpoint can be read in parts. Older formats than safetensors cannot."""
+    return not loading.is_quantized(name) and bool(safetensors_files(name))
+
+
+def load(name: str, shard: Shard, adapt: Callable[[Any], nn.Module]) -> nn.Module:
+    """The checkpoint's model after `adapt`, computing in fp32. What is frozen stays as stored."""
+    model = empty_model(name, loading.auto_class(loading.load_architecture(name)))
+    made: list[tuple[nn.Module, str, Any]] = []
+    with register_module_parameter_registration_hook(lambda *new: made.append(new)):
+        model = adapt(model)
+    # PEFT draws each adapter's values, and then moves it to its layer's device, which drops them.
+    for module, key, parameter in made:
+        if not parameter.is_meta:
+            setattr(module, key, parameter.requires_grad_(getattr(module, key).requires_grad))
+    return load_weights(shard(model, torch.float32), narrow_frozen=True)
+
+
+def with_random_weights(build: Callable[[], nn.Module], shard: Shard, device: torch.device) -> Any:
+    """The model that `build` gives one process, with the same values.
+
+    Every rank draws all the random numbers, and keeps those of a share of the parameters. The
+    others are drawn into one scratch tensor. Then each rank sends its own to all.
+    """
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        model = shard(build())
+    numbers, owners, scratch = count(), dict[int, int](), torch.empty(0)
+
+    def place(_: nn.Module, __: str, x: Any) -> None:
+        nonlocal scratch
+        if x.dim() < 2 or id(x) in owners:
+            return
+        kept.append(x)  # so that its id is not used again
+        owners[id(x)] = next(numbers) % dist.get_world_size()
+        if owners[id(x)] != dist.get_rank():
+            scratch = scratch if x.numel() <= len(scratch) else torch.empty(x.numel())
+            x.data = scratch[: x.numel()].view_as(x)
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for key, x in (*drawn.named_parameters(), *drawn.named_buffers()):
+            values = x.detach().to(device, copy=True)
+            dist.broadcast(values, owners.get(id(x), 0))
+            yield key, values
+
+    kept: list[Tensor] = []
+    with register_module_parameter_registration_hook(place):
+        drawn = build()
+    return load_weights(model, tensors())
