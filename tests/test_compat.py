@@ -238,6 +238,34 @@ def test_sharding(mesh):
     assert compat.is_tensor_parallel(parallelize_module(mlp(), mesh, {"0": ColwiseParallel()})[0])
 
 
+def test_parallel_hooks_are_set_aside_and_put_back(mesh):
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    class Showing(nn.Linear):
+        def forward(self, x):
+            seen.append((type(x).__name__, type(self.weight).__name__))
+            return x
+
+        show = forward
+
+    seen, x = [], torch.ones(2, 2)
+    sharded = fully_shard(Showing(2, 2), mesh=mesh, reshard_after_forward=True)
+    register_fsdp_forward_method(sharded, "show")
+    split = parallelize_module(Showing(2, 2), mesh, ColwiseParallel())
+    for module, call, usual in (
+        (sharded, lambda: sharded(x), ("Tensor", "Parameter")),
+        (sharded, lambda: sharded.show(x), ("Tensor", "Parameter")),
+        (split, lambda: split(x), ("DTensor", "DTensor")),
+    ):
+        seen.clear()
+        with torch.no_grad():
+            with compat.without_parallel_hooks(module, also=print):
+                call()
+            call()
+        assert seen == [("Tensor", "DTensor"), usual]
+
+
 def test_accelerate():
     from accelerate import cpu_offload
 

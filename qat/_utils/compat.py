@@ -9,6 +9,7 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
@@ -288,6 +289,26 @@ def fsdp_policy(module: Any) -> Any:
 def is_tensor_parallel(module: nn.Module) -> bool:
     """Whether `parallelize_module` has split this module."""
     return getattr(module, "_distribute_module_applied", False)
+
+
+def without_parallel_hooks(module: nn.Module, also: Callable[..., Any]) -> ExitStack:
+    """Until this is closed, torch.distributed's hooks on `module` do nothing, and nor does `also`.
+
+    The same goes for what `register_fsdp_forward_method` has put around a method.
+    """
+    undo = ExitStack()
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in hooks.items():
+            origin = getattr(hook, "__module__", None) or ""
+            if hook is also or origin.startswith("torch.distributed."):
+                undo.callback(hooks.__setitem__, key, hook)
+                hooks[key] = lambda *_: None
+    for name, method in vars(module).items():
+        code = getattr(method, "__code__", None) if inspect.ismethod(method) else None
+        if code is not None and code.co_qualname.startswith("register_fsdp_forward_method."):
+            undo.callback(vars(module).__setitem__, name, method)
+            vars(module)[name] = method.__wrapped__
+    return undo
 
 
 # ---- Accelerate

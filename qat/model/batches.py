@@ -1,6 +1,7 @@
 """Giving a model one of the user's batches."""
 
 import copy
+import inspect
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat.layers.base import quantized_layers
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
@@ -27,6 +29,30 @@ def call(model: nn.Module, batch: Any, **options: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**{**batch, **options})
     return model(*batch, **options) if isinstance(batch, tuple | list) else model(batch, **options)
+
+
+def without_logits(model: Any) -> Callable[[Any], object]:
+    """`call` for one batch, but a language model's float head gets only the last position."""
+    head = (
+        model.get_output_embeddings()
+        if hasattr(type(model), "base_model") and hasattr(model, "get_output_embeddings")
+        else None
+    )
+    # Any other child might run between the choice of positions and the head.
+    can_skip = (
+        head is not None
+        and set(model.children()) == {model.base_model, head}
+        and not quantized_layers(head)
+        and "logits_to_keep" in inspect.signature(model.forward).parameters
+    )
+
+    def forward(batch: Any) -> object:
+        has_loss = not isinstance(batch, Tensor) and (
+            not isinstance(batch, Mapping) or "labels" in batch
+        )
+        return call(model, batch, **({"logits_to_keep": 1} if can_skip and not has_loss else {}))
+
+    return forward
 
 
 def check_batches(batches: object) -> None:

@@ -5,11 +5,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qat.distributed.gathering import gathering, is_part_of_unit
+from qat.distributed.peers import Peers
 from qat.layers.base import QuantLayer, quantized_layers
-from qat.model.batches import check_batches, run_batch
+from qat.model.batches import check_batches, run_batch, without_logits
 from qat.model.modes import evaluating, switched
 from qat.model.padding import PaddingHider
+from qat.ops.amax_sync import sync_amax
 from qat.spec import FORWARD_ROLES
+
+_UNEVEN = "the ranks have different numbers of batches"
 
 
 def calibrate(
@@ -23,6 +28,9 @@ def calibrate(
     pass has stored is kept. A model whose forward pass stores no amax is not run. After an error,
     each stored amax is as it was.
 
+    A sharded model is gathered block by block. Every rank must call this, with as many batches.
+    They may be different ones, and each amax is the largest on any rank.
+
     Args:
         model: A prepared model.
         batches: Each is moved to the model's device. A mapping is passed as keyword arguments,
@@ -33,7 +41,9 @@ def calibrate(
         The model.
 
     Raises:
-        ValueError: The model is not prepared, or no batch reached a layer.
+        ValueError: The model is not prepared, no batch reached a layer, or the ranks have
+            different numbers of batches.
+        RuntimeError: Another rank failed.
         TypeError: `batches` is one batch, and not an iterable of them.
 
     Example:
@@ -45,9 +55,24 @@ def calibrate(
     layers = quantized_layers(model).values()
     if not layers:
         raise ValueError("the model has no quantized layer; call qat.prepare before qat.calibrate")
-    buffers = [buffer for layer in layers for buffer in _forward_buffers(layer)]
-    if not buffers:
+    if not any(map(_forward_buffers, layers)):
         return model
+    forward = forward or without_logits(model)
+    if is_part_of_unit(model):  # `forward` runs the whole, and FSDP2 gathers it
+        fill_amaxes(model, batches, forward, Peers(()))
+    else:
+        with gathering(model, mixed_precision=True) as weights:
+            fill_amaxes(model, batches, forward, weights.peers)
+    return model
+
+
+def fill_amaxes(
+    model: nn.Module, batches: Iterable[Any], forward: Callable[[Any], object], peers: Peers
+) -> None:
+    """`calibrate`, within `gathering`."""
+    buffers = [x for layer in quantized_layers(model).values() for x in _forward_buffers(layer)]
+    if not buffers:
+        return
     before = [buffer.clone() for buffer in buffers]
     padding = PaddingHider()
     try:
@@ -59,8 +84,12 @@ def calibrate(
             padding.attached(model),
         ):
             for batch in batches:
+                peers.agree("a batch", _UNEVEN)
                 padding.start(batch)
-                run_batch(model, batch, forward, buffers[0].device)
+                run_batch(model, batch, forward, peers.device or buffers[0].device)
+        peers.agree("no more batches", _UNEVEN)
+        for group in peers.groups:
+            sync_amax(model, group)
         if not any(buffer.any() for buffer in buffers):
             raise ValueError(
                 "no batch reached a layer with finite, non-zero values; is batches empty?"
@@ -69,7 +98,6 @@ def calibrate(
         for buffer, values in zip(buffers, before, strict=True):
             buffer.copy_(values)
         raise
-    return model
 
 
 def _forward_buffers(layer: QuantLayer) -> list[Tensor]:

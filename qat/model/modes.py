@@ -44,20 +44,23 @@ def disabled(model: Model) -> Iterator[Model]:
 
 
 @contextmanager
-def switched(model: nn.Module, enabled: bool, calibrating: bool = False) -> Iterator[None]:
+def switched(model: nn.Module, enabled: bool, calibrating: bool = False) -> Iterator[Block]:
     """Turn the casts on or off within the block, for passes that are not checkpointed.
 
     Args:
         model: Any module.
         enabled: Whether its converted layers cast.
         calibrating: Whether each stored amax only rises, as in `qat.calibrate`.
+
+    Yields:
+        The mode. Assigning its `enabled` switches every layer, with no walk over the model.
     """
     block = Block(enabled, calibrating)
     entered = [open_blocks(layer).blocks for layer in quantized_layers(model).values()]
     for blocks in entered:
         blocks.append(block)
     try:
-        yield
+        yield block
     finally:
         for blocks in entered:
             blocks.remove(block)

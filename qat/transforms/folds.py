@@ -5,9 +5,11 @@ one forward pass, for as long as scaling a channel would only scale them. Any ot
 residual sum, spoils that channel.
 """
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from qat._utils import compat
+from qat.distributed.gathering import Gatherer
 from qat.transforms.batches import tensors_in
 
 # Functions by what they do to the numbers of their first argument.
@@ -25,6 +28,9 @@ _MOVE = (
 )
 _KEEP = ("to", "float", "type", "type_as", "contiguous", "clone", "dropout", "relu", "div")
 _IGNORE = ("zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty")
+
+# Changes a tensor in place, given a fold's scales.
+Move = Callable[[Tensor, Tensor], object]
 
 
 class Fold(NamedTuple):
@@ -67,7 +73,26 @@ def parameters_by_outputs(module: Any) -> list[Tensor]:
     return [weight, *([own["bias"]] if "bias" in own else [])]
 
 
-def find_folds(model: nn.Module, run: Callable[[], object]) -> list[Fold]:
+def moves(fold: Fold) -> Iterator[tuple[nn.Module, Callable[[], Any], Move]]:
+    """For each tensor of a fold: its layer, what gets it while that is whole, and its move."""
+
+    def made(index: int) -> Tensor:
+        return parameters_by_outputs(fold.producer)[index]
+
+    def divide(offset: int, x: Tensor, scales: Tensor) -> None:
+        rows = x[fold.channels].to(torch.promote_types(x.dtype, torch.float32)) + offset
+        x[fold.channels] = (rows / scales.view(-1, *[1] * (x.dim() - 1)) - offset).to(x.dtype)
+
+    def multiply(x: Tensor, scales: Tensor) -> None:
+        x.mul_(scales[fold.reads].to(x.device))
+
+    for index in range(len(parameters_by_outputs(fold.producer))):
+        yield fold.producer, partial(made, index), partial(divide, 0 if index else fold.offset)
+    for layer in fold.consumers:
+        yield layer, partial(weight_by_inputs, layer), multiply
+
+
+def find_folds(model: nn.Module, run: Callable[[], object], weights: Gatherer) -> list[Fold]:
     """The folds that one call of `run` suggests, in the order in which it reaches them."""
     owners = Counter(id(x) for module in model.modules() for x in module.parameters(recurse=False))
     layers = [
@@ -76,7 +101,7 @@ def find_folds(model: nn.Module, run: Callable[[], object]) -> list[Fold]:
         if (parameters_by_outputs(module) or weight_by_inputs(module) is not None)
         and all(owners[id(x)] == 1 for x in module.parameters())
     ]
-    tracer = _Tracer(layers)
+    tracer = _Tracer(layers, weights)
     with ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(tracer.enter, with_kwargs=True))
@@ -94,8 +119,9 @@ def _is_conv1d(module: nn.Module) -> bool:
 class _Tracer(TorchFunctionMode):
     """Gives each tensor a tag of its shape, with the number of each element's channel, or 0."""
 
-    def __init__(self, layers: list[Any]) -> None:
+    def __init__(self, layers: list[Any], weights: Gatherer) -> None:
         super().__init__()
+        self._weights = weights
         self._numbers: dict[Any, range] = {}
         count = 1
         for layer in layers:
@@ -104,6 +130,7 @@ class _Tracer(TorchFunctionMode):
         self._spoiled = torch.zeros(count, dtype=torch.bool, device="cpu")
         self._tags = WeakTensorKeyDictionary()
         self._offsets: dict[Any, int] = {}
+        self._devices: dict[Any, torch.device] = {}
         self._reads: dict[Any, set[tuple[int, ...]]] = defaultdict(set)
         self._is_in_layer = False
 
@@ -161,7 +188,9 @@ class _Tracer(TorchFunctionMode):
             tags = torch.arange(numbers.start, numbers.stop, device=output.device)
             self._tags[output] = tags.int().expand(output.shape)
             if layer not in self._offsets:
-                self._offsets[layer] = _offset(layer, args, kwargs)
+                with self._weights.holding([layer]):
+                    self._offsets[layer] = _offset(layer, args, kwargs)
+                    self._devices[layer] = layer.weight.device
         elif numbers:
             self._spoiled[numbers.start : numbers.stop] = True
         self._is_in_layer = False
@@ -178,16 +207,20 @@ class _Tracer(TorchFunctionMode):
             for reads in filter(None, ways):
                 readers[reads].append(layer)
         uses = Counter(number for reads in readers for number in set(reads))
+        producers, starts = list(self._numbers), [x.start for x in self._numbers.values()]
+        by_producer = defaultdict(list)
+        for reads, consumers in readers.items():
+            by_producer[producers[bisect_right(starts, reads[0]) - 1]].append((reads, consumers))
         found = []
         for producer, offset in self._offsets.items():
             numbers = self._numbers[producer]
-            for reads, consumers in readers.items():
+            for reads, consumers in by_producer[producer]:
                 if (
                     all(number in numbers and uses[number] == 1 for number in reads)
                     and all(len(self._reads[layer]) == 1 for layer in consumers)
                     and not self._spoiled[list(reads)].any()
                 ):
-                    own = torch.tensor(reads, device=producer.weight.device) - numbers.start
+                    own = torch.tensor(reads, device=self._devices[producer]) - numbers.start
                     channels, places = own.unique(return_inverse=True)
                     found.append(Fold(producer, offset, channels, consumers, places))
         return found

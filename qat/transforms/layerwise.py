@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from qat.distributed.gathering import Gatherer, gathering
 from qat.layers.base import QuantLayer, quantized_layers
-from qat.model.calibrate import calibrate
 from qat.model.modes import switched
 from qat.transforms.batches import Batches
 from qat.transforms.inputs import calls_in_order, openings
@@ -56,6 +56,9 @@ def gptq(
     float, and all those passes are in memory at once. After an error, the layers that were solved
     stay so.
 
+    A sharded model is gathered block by block. Every rank must call this, with the same batches,
+    and each does all the work.
+
     Args:
         model: A prepared model. Linear layers, convolutions and stacked experts are solved.
         batches: As in `qat.calibrate`.
@@ -72,8 +75,9 @@ def gptq(
 
     Raises:
         NothingToSolveError: No layer can be solved. The weights are then as they were.
-        ValueError: A layer's inputs or weights are not finite, or the model is sharded or
-            offloaded.
+        ValueError: A layer's inputs or weights are not finite, the model does not hold its
+            weights, or the ranks' batches differ.
+        RuntimeError: Another rank failed.
         TypeError: `batches` is one batch, and not an iterable of them.
 
     Example:
@@ -84,35 +88,46 @@ def gptq(
         True
     """
     number("damping", damping, 0)
-    data = Batches(model, batches, forward)
-    names = {x: name for name, x in quantized_layers(model).items() if _casts_weights(x)}
-    if not names:
-        raise NothingToSolveError("the model casts no weight; call qat.prepare before gptq")
-    owners = Counter(id(x) for module in model.modules() for x in module.parameters(recurse=False))
-    left = {name: reason for layer, name in names.items() if (reason := obstacle(layer, owners))}
-    pending = {layer: name for layer, name in names.items() if name not in left}
-    solver, solved = Solver(damping, on_grid=not for_training), []
-
-    if pending:
-        calibrate(model, data.each, forward)
-    with data.running(), switched(model, enabled=True), ExitStack() as stack:
-        opened = openings(model, data) if forward is None else None
-        for layer, calls in calls_in_order(model, data, opened, pending, stack):
-            name = names[layer]
-            try:
-                with torch.autocast(data.device.type, enabled=False):
-                    idle = solver.solve(layer, calls)
-            except ValueError as error:
-                raise ValueError(f"cannot solve {name or 'the model'}: {error}") from None
-            left |= {name + part: "no batch gave it an input but zero" for part in idle}
-            solved += [] if name in left else [name]
-    left |= dict.fromkeys(pending.values(), "no batch reached it")
+    with gathering(model) as weights:
+        data = Batches(model, batches, forward, weights)
+        weights.peers.agree((float(damping), for_training), "the ranks have different settings")
+        solver = Solver(damping, on_grid=not for_training)
+        solved, left = _solve(model, data, weights, solver, may_open=forward is None)
     if left:
         name, reason = next(iter(left.items()))
         first = f"{name or 'the model'}, as {reason}"
         if not solved:
             raise NothingToSolveError(f"GPTQ can solve no layer: not {first}")
         warnings.warn(f"GPTQ left {len(left)} to round to nearest, such as {first}", stacklevel=2)
+    return GPTQReport(solved, left)
+
+
+def _solve(
+    model: nn.Module, data: Batches, weights: Gatherer, solver: Solver, may_open: bool
+) -> GPTQReport:
+    names = {x: name for name, x in quantized_layers(model).items() if _casts_weights(x)}
+    if not names:
+        raise NothingToSolveError("the model casts no weight; call qat.prepare before gptq")
+    owners = Counter(id(x) for module in model.modules() for x in module.parameters(recurse=False))
+    left = {name: reason for layer, name in names.items() if (reason := obstacle(layer, owners))}
+    pending = {layer: name for layer, name in names.items() if name not in left}
+    solved: list[str] = []
+
+    if pending:
+        data.calibrate()
+    with data.running(), switched(model, enabled=True) as mode, ExitStack() as stack:
+        opened = openings(model, data) if may_open else None
+        for layer, calls in calls_in_order(data, opened, pending, mode, stack):
+            name = names[layer]
+            with weights.changing([layer]), torch.autocast(data.device.type, enabled=False):
+                try:
+                    idle = solver.solve(layer, calls)
+                except ValueError as error:
+                    raise ValueError(f"cannot solve {name or 'the model'}: {error}") from None
+            del calls  # or its tensors would outlast the passes' next step
+            left |= {name + part: "no batch gave it an input but zero" for part in idle}
+            solved += [] if name in left else [name]
+    left |= dict.fromkeys(pending.values(), "no batch reached it")
     return GPTQReport(solved, left)
 
 

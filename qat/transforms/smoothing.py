@@ -5,20 +5,20 @@ their neighbours. Dividing a channel where it is made and multiplying the weight
 leaves the float model's function as it was, and its layout too.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qat._utils.seeding import seeded
+from qat.distributed.gathering import Gatherer, gathering
 from qat.layers.base import quantized_layers
-from qat.model.calibrate import calibrate
 from qat.model.modes import switched
 from qat.transforms.batches import Batches, as_rows, tensors_in
-from qat.transforms.folds import Fold, find_folds, parameters_by_outputs, weight_by_inputs
+from qat.transforms.folds import Fold, find_folds, moves, weight_by_inputs
+from qat.transforms.proof import proven
 from qat_kernels.checks import number
 
 
@@ -36,6 +36,8 @@ def smooth(
     batch unchanged. So that batch must reach every layer that reads those channels. Every token
     counts alike in the scales, but for padding that an `attention_mask` marks.
 
+    A sharded model is gathered block by block. Every rank must call this, with the same batches.
+
     Args:
         model: Any model. If it is prepared, it is measured in float and then calibrated again.
         batches: As in `qat.calibrate`.
@@ -47,7 +49,9 @@ def smooth(
 
     Raises:
         ValueError: The output holds no tensor or is not repeatable, a layer's inputs are not
-            finite, or the model is sharded or offloaded. The weights are then as they were.
+            finite, the model does not hold its weights, or the ranks' batches differ. The weights
+            are then as they were.
+        RuntimeError: Another rank failed.
         TypeError: `batches` is one batch, and not an iterable of them.
 
     Example:
@@ -56,7 +60,15 @@ def smooth(
         {'0': ['1']}
     """
     number("strength", strength, 0, 1)
-    data = Batches(model, batches, forward)
+    with gathering(model) as weights:
+        data = Batches(model, batches, forward, weights)
+        weights.peers.agree(float(strength), "the ranks have different strengths")
+        return _smooth(model, data, weights, strength)
+
+
+def _smooth(
+    model: nn.Module, data: Batches, weights: Gatherer, strength: float
+) -> dict[str, list[str]]:
     names = {module: name for name, module in model.named_modules()}
     layers = quantized_layers(model).values()
     if any(layer.quantizers.weights_are_precast for layer in layers):
@@ -70,17 +82,18 @@ def smooth(
             return data.run(data.each[0])
 
     with data.running(), switched(model, enabled=False):
-        folds = [x for x in find_folds(model, run) if not set(x.consumers) <= set(idle)]
-        folds = _proven(folds, run)
+        folds = [x for x in find_folds(model, run, weights) if not set(x.consumers) <= set(idle)]
+        folds = proven(model, folds, run, weights)
         power = _power(folds, data)
         if bad := [names[layer] for layer, x in power.items() if not x.isfinite().all()]:
             raise ValueError(f"cannot smooth {bad[0]}: its inputs hold NaN or Inf")
         for fold in folds:
-            scales = _scales(fold, power[fold.consumers[0]], strength)
-            for tensor, move in _moves(fold):
-                move(tensor, scales)
+            with weights.changing([fold.producer, *fold.consumers]):
+                scales = _scales(fold, power[fold.consumers[0]], strength)
+                for _, tensor, move in moves(fold):
+                    move(tensor(), scales)
     if layers and folds:
-        calibrate(model, data.each, forward)
+        data.calibrate()
     found: dict[str, list[str]] = {}
     for fold in folds:
         found.setdefault(names[fold.producer], []).extend(names[x] for x in fold.consumers)
@@ -102,7 +115,7 @@ def _power(folds: list[Fold], data: Batches) -> dict[Any, Tensor]:
         for layer in means:
             hooks.enter_context(layer.register_forward_pre_hook(add, with_kwargs=True))
         for batch in data.each if folds else ():
-            data.run(batch)
+            data.feed(batch)
     power: dict[Any, Any] = {}
     for layer, each in means.items():
         average = max(sum(count for _, count in each), 1) / len(each)
@@ -125,76 +138,3 @@ def _scales(fold: Fold, power: Tensor, strength: float) -> Tensor:
         gains = (fold.producer.weight[fold.channels].float() + 1).abs()
         scales = scales.minimum((4 * gains).clamp(min=1))
     return scales
-
-
-def _moves(fold: Fold) -> Iterator[tuple[Tensor, Callable[[Tensor, Tensor], object]]]:
-    """Each tensor of a fold, and what changes it in place, given the scales."""
-
-    def divide(offset: int, x: Tensor, scales: Tensor) -> None:
-        rows = x[fold.channels].to(torch.promote_types(x.dtype, torch.float32)) + offset
-        x[fold.channels] = (rows / scales.view(-1, *[1] * (x.dim() - 1)) - offset).to(x.dtype)
-
-    for x, offset in zip(parameters_by_outputs(fold.producer), (fold.offset, 0), strict=False):
-        yield x, partial(divide, offset)
-    for layer in fold.consumers:
-        weight: Any = weight_by_inputs(layer)
-        yield weight, lambda x, scales: x.mul_(scales[fold.reads].to(x.device))
-
-
-def _proven(folds: list[Fold], run: Callable[[], object]) -> list[Fold]:
-    """The folds that leave the output unchanged. All are tried at once, and halved if they fail."""
-
-    def outputs() -> list[Tensor]:
-        found = [x for x in tensors_in(run()) if x.is_floating_point()]
-        if not found:
-            raise ValueError("smoothing compares outputs, so forward must return the model's")
-        return [x.nan_to_num(0, 0, 0) for x in found]
-
-    def distance() -> float:
-        return max(map(_distance, outputs(), expected))
-
-    def holding(tried: list[Fold]) -> list[Fold]:
-        with _on_trial(tried):
-            if not tried or distance() <= tolerance:
-                return tried
-        half = len(tried) // 2
-        return holding(tried[:half]) + holding(tried[half:]) if half else []
-
-    with ExitStack() as stack:
-        # 1 + w would be rounded otherwise than a power of two times it.
-        for weight in (fold.producer.weight for fold in folds if fold.offset):
-            stack.callback(weight.copy_, weight.clone())
-            weight.zero_()
-        expected = outputs()
-        if (noise := distance()) > 1e-2:
-            raise ValueError("smoothing compares outputs, and two runs on one batch differ")
-        # Sums may be taken in any order on a GPU, and halving loses fp16's smallest values.
-        dtypes = {x.dtype for x in (*expected, *(fold.producer.weight for fold in folds))}
-        tolerance = max(4 * noise, 1e-2 if torch.float16 in dtypes else 1e-5)
-        return holding(folds)
-
-
-def _distance(x: Tensor, expected: Tensor) -> float:
-    if x.shape != expected.shape:
-        return 1.0
-    return float((x - expected).float().norm() / expected.float().norm().clamp(min=1e-30))
-
-
-@contextmanager
-def _on_trial(folds: list[Fold]) -> Iterator[None]:
-    """Fold in powers of two within the block. They change no rounding, in bf16 or under TF32."""
-    generator = torch.Generator().manual_seed(0)
-    with ExitStack() as stack:
-        for fold in folds:
-            signs = torch.randint(2, fold.channels.shape, generator=generator, device="cpu") * 2 - 1
-            scales = signs.float().exp2().to(fold.channels.device)
-            for tensor, move in _moves(fold):
-                # A copy is kept only where moving back is not exact, to save memory.
-                before = tensor.clone()
-                move(tensor, scales)
-                move(back := tensor.clone(), 1 / scales)
-                if torch.equal(back, before):
-                    stack.callback(move, tensor, 1 / scales)
-                else:
-                    stack.callback(tensor.copy_, before)
-        yield

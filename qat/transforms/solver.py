@@ -13,7 +13,7 @@ from qat.layers.conv import QuantConv1d
 from qat.layers.huggingface.experts import ExpertsLayer
 from qat.layers.huggingface.other_experts import DenseExpertsLayer
 from qat.layers.linear import LinearLayer
-from qat.transforms.batches import as_rows
+from qat.transforms.batches import Seen, as_rows
 from qat.transforms.moments import (
     Moments,
     channels_last,
@@ -71,8 +71,8 @@ class Solver:
 
     def __init__(self, damping: float, on_grid: bool) -> None:
         self._damping, self._on_grid = damping, on_grid
-        # Siblings such as q, k and v have one input. Holding it keeps its id from being reused.
-        self._last: tuple[object, list[Call], Moments | None] | None = None
+        # Siblings such as q, k and v have one input.
+        self._last: tuple[object, Seen, Moments | None] | None = None
 
     def solve(self, layer: Any, calls: list[Call]) -> list[str]:
         """Return what had no inputs to be solved on: "" for the layer, or "[n]" for an expert."""
@@ -80,7 +80,7 @@ class Solver:
             raise ValueError("its weights hold NaN or Inf")
         if isinstance(layer, ExpertsLayer):
             return self._experts(layer, calls)
-        (weight,) = quantized_weights(layer)
+        (weight,) = _weights(layer)
         if isinstance(layer, _CONVOLUTIONS):
             moments = moments_of(partial(_convolved, weight, calls), self._damping)
         else:
@@ -94,12 +94,10 @@ class Solver:
         return moments is not None
 
     def _shared_moments(self, weight: QuantizedWeight, calls: list[Call]) -> Moments | None:
-        inputs = [call.inputs[0] for call in calls]
-        marks = [(id(x), x.is_inference() or compat.write_count(x)) for x in inputs]
-        key = weight.layer.spec.input, marks
-        if self._last is None or self._last[0] != key:
+        inputs, cast = [call.inputs[0] for call in calls], weight.layer.spec.input
+        if self._last is None or self._last[0] != cast or not self._last[1].are(inputs):
             self._last = None  # its memory is needed now
-            self._last = key, calls, self._moments(weight, calls)
+            self._last = cast, Seen(inputs), self._moments(weight, calls)
         return self._last[2]
 
     def _moments(self, weight: QuantizedWeight, calls: list[Call]) -> Moments | None:
@@ -114,7 +112,7 @@ class Solver:
     def _experts(self, layer: Any, calls: list[Call]) -> list[str]:
         """Each expert is solved on the tokens that are routed to it."""
         tokens, chosen = _tokens(calls, 0), _tokens(calls, 1)
-        weights, idle = list(quantized_weights(layer)), []
+        weights, idle = _weights(layer), []
         count = len(weights) // 2
 
         def as_call(x: Tensor) -> Call:
@@ -130,6 +128,12 @@ class Solver:
             if not is_solved:
                 idle.append(f"[{expert}]")
         return [""] if len(idle) == count else idle
+
+
+def _weights(layer: Any) -> list[QuantizedWeight]:
+    """In the dtype in which they are stored, whatever FSDP2 would compute in."""
+    stored = getattr(layer, layer.weight_parts()[0].name)
+    return list(quantized_weights(layer, stored.dtype))
 
 
 def _tokens(calls: list[Call], argument: int) -> Tensor:

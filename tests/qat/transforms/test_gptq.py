@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 
 import pytest
 import torch
@@ -321,3 +322,35 @@ def test_bad_input_is_named_and_leaves_no_thread():
         with pytest.raises(error, match=message):
             gptq(*arguments)
     assert threading.active_count() == threads
+
+
+def test_a_float_head_gets_one_position_and_a_cast_one_all():
+    ids = torch.randint(VOCABULARY, (2, 12))
+    for rules, expected in (({}, 1), ({"lm_head": "nvfp4"}, 12)):
+        model, lengths = qat.prepare(llama(), "nvfp4", rules), set()
+        model.lm_head.register_forward_pre_hook(lambda _, x, to=lengths: to.add(x[0].shape[1]))
+        gptq(model, [ids])
+        assert max(lengths) == expected
+
+
+def test_siblings_share_their_drift_and_no_input_outlasts_its_layer(monkeypatch):
+    model, measured, seen, alive = qat.prepare(llama(), "mxfp4"), [], [], []
+    have_same_tokens, solve = inputs._have_same_tokens, solver.Solver.solve
+
+    def measuring(*arguments):
+        measured.append(None)
+        return have_same_tokens(*arguments)
+
+    def solving(self, layer, calls):
+        seen.extend(weakref.ref(call.wanted) for call in calls)
+        return solve(self, layer, calls)
+
+    def count(*_):
+        alive.append(len({id(x()) for x in seen if x() is not None}))
+
+    monkeypatch.setattr(inputs, "_have_same_tokens", measuring)
+    monkeypatch.setattr(solver.Solver, "solve", solving)
+    model.model.layers[1].mlp.down_proj.register_forward_pre_hook(count)
+    gptq(model, [torch.randint(VOCABULARY, (2, 12))], model)
+    assert len(measured) == 2 * 4
+    assert max(alive) == 1

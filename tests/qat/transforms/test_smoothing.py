@@ -165,3 +165,18 @@ def test_the_callers_autocast_loses_no_fold_and_keeps_no_old_weight():
         within = model(**batch).logits
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(model(**batch).logits, within)
+
+
+def test_a_fold_that_fails_in_every_block_costs_each_block_as_much_at_any_depth():
+    def calls_of_one_block(depth):
+        model, calls = llama(num_hidden_layers=depth), []
+        for block in model.model.layers:
+            block.post_attention_layernorm.register_forward_hook(lambda _, __, x: x.tanh())
+        block.mlp.register_forward_hook(lambda *_: calls.append(None))
+        # With a cache, to which trying a block again must add nothing.
+        found = smooth(model, [tokens() | {"use_cache": True}])
+        assert len(found) == 3 * depth
+        assert not any("post_attention" in name for name in found)
+        return len(calls)
+
+    assert calls_of_one_block(2) == calls_of_one_block(8)
