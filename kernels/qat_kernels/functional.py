@@ -1,6 +1,6 @@
 """The kernels as functions: check the arguments, pick the back end, and call the operator."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from qat_kernels.ops import autograd
 from qat_kernels.ops import casting as ops
 from qat_kernels.ops.autograd import StraightThrough, dual_cast, needs_grad
 from qat_kernels.ops.library import needs_dispatcher
+from qat_kernels.shards import Shard, distributed_like, shard_of
 
 BACKENDS = ("reference", "cpu", "triton")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -48,6 +49,8 @@ def fake_quant(
 
     Args:
         x: An fp32, bf16, fp16 or fp64 tensor of any shape and strides. It is not changed.
+            If it is a DTensor, every rank must call, and each shard gets the bits that it has in
+            the cast of the whole tensor.
         cast: A `Cast` or the name of a preset.
         dim: The dimension along which blocks run.
         backend: "reference", "cpu" or "triton". By default, the fused one for x's device.
@@ -58,7 +61,8 @@ def fake_quant(
         A new tensor of x's shape, dtype and device.
 
     Raises:
-        ValueError: An argument has a wrong value, or the cast has a rotation.
+        ValueError: An argument has a wrong value, the cast has a rotation, or a DTensor's shards
+            cut its blocks.
         TypeError: `x` is not a dense floating-point tensor, or another argument has the wrong type.
 
     Example:
@@ -66,7 +70,26 @@ def fake_quant(
         tensor([ 0.,  1., -2.,  8.])
     """
     check_dense(x)
+    if type(x) is not Tensor and is_dtensor(x):
+        return _fake_quant_distributed(x, unrotated_cast(cast), dim, backend, amax, seed)
     return quantize(x, unrotated_cast(cast), dim, backend, amax=amax, seed=seed)
+
+
+def _fake_quant_distributed(
+    x: Any, cast: Cast, dim: int, backend: str | None, amax: Any, seed: Tensor | int | None
+) -> Tensor:
+    shard, local, dim = shard_of(x), x.to_local(), checked_dim(x, dim)
+    for split in shard.splits:
+        if (reason := split.why_inexact(cast, x.shape, dim)) is not None:
+            raise ValueError(f"cannot cast to {cast} in {split.ranks} shards: {reason}")
+    backend = checked_backend(local, backend)
+    given = checked_amax(local, cast, amax.full_tensor() if is_dtensor(amax) else amax)
+    own = shard.maximum(measure_amax(local, backend)) if cast.has_tensor_scale else None
+    if (seed := seed_for(local, cast, seed)) is not None:
+        seed = shard.agreed(seed)
+    part = torch.atleast_1d(local)
+    state = shard_state(part, cast, dim, CastState(seed, given, own), shard, given is None)
+    return distributed_like(x, cast_shard(part, cast, dim, state, backend, shard).view_as(local))
 
 
 def unrotated_cast(value: CastLike) -> Cast:
@@ -151,6 +174,63 @@ def clip_gradient(
     return autograd.clip(grad.to(x.dtype), x.detach(), *arguments)
 
 
+class ShardState(CastState):
+    """The state of a shard.
+
+    Attributes:
+        block_amax: The amax of each block that spans ranks, unless `amax` says all that it would.
+    """
+
+    block_amax: Tensor | None
+
+
+def shard_state(
+    x: Tensor, cast: Cast, dim: int, state: CastState, shard: Shard, covers: bool
+) -> ShardState:
+    """`state`, whose amaxes are the whole tensor's, with what else casting the shard `x` takes.
+
+    With `covers`, its amax is known to be no less than the tensor's own.
+    """
+    seed, amax, own = state
+    result = ShardState(seed, own if amax is None else amax, own)
+    result.block_amax, dim = None, dim % x.dim()
+    if shard.cuts_rows(cast, dim):
+        seen = x if cast.hadamard is None else rotate(x.detach(), cast.hadamard, dim)
+        result.block_amax = shard.row_amax(seen, dim)
+    elif cast.block == "tensor" and (cast.scale == "e4m3fn" or not covers):
+        # Beside a stored or a fixed amax, the block's own decides if it holds NaN, or overflows.
+        if own is None:
+            own = shard.maximum(measure_amax(x, default_backend(x), cast.hadamard, dim))
+        result.block_amax = own
+    return result
+
+
+def cast_shard(
+    x: Tensor,
+    cast: Cast,
+    dim: int,
+    state: CastState,
+    backend: str,
+    shard: Shard,
+    grad: Tensor | None = None,
+) -> Tensor:
+    """`apply_cast` of a shard; or, with `grad`, its `clip_gradient`. All ranks must call it."""
+    if not isinstance(state, ShardState):
+        state = shard_state(x, cast, dim, state, shard, state.amax is None)
+    dim, block_amax = dim % x.dim(), state.block_amax
+    if cast.hadamard is not None and block_amax is not None:
+        x, cast = rotate(x, cast.hadamard, dim, backend), cast.replace(hadamard=None)
+
+    def run(seed: Tensor | None, piece: Tensor, grad: Tensor | None = None) -> Tensor:
+        placed = CastState(seed, state.amax, state.own_amax)
+        if grad is None:
+            return apply_cast(piece, cast, dim, placed, backend)
+        return clip_gradient(grad, piece, cast, dim, placed)
+
+    tensors = (x,) if grad is None else (x, grad)
+    return shard.cast(run, tensors, cast, dim, state.seed, block_amax)
+
+
 def rotate(
     x: Tensor, size: int, dim: int = -1, backend: str | None = None, *, inverse: bool = False
 ) -> Tensor:
@@ -202,7 +282,10 @@ def default_backend(x: Tensor) -> str:
     if dtype not in DTYPES:
         raise TypeError(f"x must have dtype float32, bfloat16, float16 or float64; got {dtype}")
     if is_dtensor(x):
-        raise TypeError("a DTensor cannot be cast: tensor-parallel layers are not supported")
+        raise TypeError(
+            "a DTensor can be cast by qat.fake_quant, and by a linear layer or an embedding that "
+            "ColwiseParallel or RowwiseParallel has split; here, pass its full_tensor()"
+        )
     if dtype is torch.float64:
         return "reference"
     return CPU_BACKEND if x.is_cpu else "triton" if x.is_cuda else "reference"

@@ -307,6 +307,11 @@ def execution_device(module: nn.Module) -> torch.device | None:
 RESIZED_HEAD = "_get_resized_lm_head"
 
 
+def is_split_by_transformers(module: nn.Module) -> bool:
+    """Whether transformers' own tensor parallelism, as from `tp_plan="auto"`, runs this module."""
+    return "_is_hooked" in module.__dict__
+
+
 def has_experts_interface(module: nn.Module) -> bool:
     """Whether `module` holds a mixture's experts stacked, as `use_experts_implementation` asks."""
     names = "has_gate", "is_transposed", "_apply_gate", "down_proj"

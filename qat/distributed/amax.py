@@ -54,7 +54,10 @@ def sync_after_forward(model: nn.Module, _: object, output: object) -> None:
 def _sync_prepared(model: nn.Module, output: object) -> None:
     # A model that neither DDP nor FSDP2 holds is one rank's own.
     if not sync_after_running_ddp() and any(map(compat.is_fsdp_managed, model.modules())):
-        sharded: Any = next(filter(is_dtensor, model.parameters()), None)
+        # What FSDP2 has gathered is a DTensor still under tensor parallelism, on that mesh alone.
+        least = 1 + any(map(compat.is_tensor_parallel, model.modules()))
+        distributed: Any = filter(is_dtensor, model.parameters())
+        sharded = next((x for x in distributed if x.device_mesh.ndim >= least), None)
         groups = [None] if sharded is None else sharded.device_mesh.get_all_groups()
         _sync_pass(model, output, groups)
 

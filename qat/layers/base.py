@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat.distributed.local import local
 from qat.layers.quantizers import LayerQuantizers
 from qat.ops.autograd import quantized_product
 from qat.ops.products import as_tokens, matmul_for, shaped_like
@@ -182,7 +183,8 @@ class QuantLayer(compat.SkipsEntry):
     @property
     def amax_buffers(self) -> dict[str, Tensor]:
         """The buffers that hold a stored amax, by name."""
-        return {name: getattr(self, name) for name in self.quantizers.buffers}
+        # Torch's tensor-parallel styles turn each buffer into a replicated DTensor.
+        return {name: local(getattr(self, name)) for name in self.quantizers.buffers}
 
     @classmethod
     def usable_spec(cls, layer: Any, spec: Spec) -> Spec:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
+from qat.layers.split import split_embedding
 from qat.ops.quantizer import Quantizer, phase_of
 from qat.spec import Spec
 from qat_kernels import Cast
-from qat_kernels.functional import CastState, clip_gradient, default_backend
+from qat_kernels.functional import CastState, clip_gradient, default_backend, is_dtensor
 
 
 class _Lookup(torch.autograd.Function):
@@ -121,6 +122,8 @@ class QuantEmbedding(_QuantTable, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if not self.quantizing:
             return super().forward(input)
+        if type(input) is not Tensor and is_dtensor(input):
+            return split_embedding(self, input)
         self._limit_norms(input)
         rows = self.quantizers.products["", 0].cast_output(self._rows(input.reshape(-1)), self)
         return rows.view(*input.shape, self.embedding_dim)

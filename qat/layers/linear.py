@@ -5,10 +5,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from qat._utils import compat
+from qat.distributed.splits import SPLIT_BY_TRANSFORMERS
 from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
 from qat.layers.parent_pass import ParentPass, has_foreign_hooks
 from qat.layers.quantizers import LayerQuantizers
 from qat.layers.siblings import FusedSiblings
+from qat.layers.split import split_linear
 from qat.ops.autograd import quantized_product
 from qat.ops.products import BILINEAR
 from qat.ops.projection import project
@@ -16,6 +19,7 @@ from qat.ops.quantizer import UNKNOWN, KnownAmax
 from qat.ops.reuse import may_reuse
 from qat.ops.weight_cache import Sources
 from qat.spec import ROLES, Spec, SpecLike
+from qat_kernels.functional import is_dtensor
 
 
 class LinearLayer(QuantLayer):
@@ -104,12 +108,16 @@ class LinearLayer(QuantLayer):
             link.add_sources(sources)
 
     def _with_own_weight(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if type(x) is not Tensor and is_dtensor(x):
+            return split_linear(self, x, bias)
         quantizers, cache, shared = self.quantizers.products["", 0], self.weight_cache, None
         if self.parent_pass is not None and (cache is not None or may_reuse()):
             shared = self.parent_pass.shared_input(self, x)
         return project(self, cache, quantizers, x, bias, shared, self._matrix, self._add_sources)
 
     def _matrix(self, afresh: bool) -> tuple[Tensor, KnownAmax]:
+        if compat.is_split_by_transformers(self):
+            raise ValueError(SPLIT_BY_TRANSFORMERS)
         matrix = self.as_matrix(self.effective_weight(self.weight))
         if self.fused_siblings is not None:
             quantizer = self.quantizers.products["", 0].weight_unless_precast

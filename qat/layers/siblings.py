@@ -84,8 +84,12 @@ class FusedSiblings:
         if found is None or afresh or layer.may_change_weight:
             if not (layers := self.sharing()):
                 return UNKNOWN
-            matrices = [matrix if x is layer else _matrix_of(x, matrix) for x in layers]
-            amaxes = sharing_one_scale([quantizer.measure(x) for x in matrices])
+            shard = quantizer.shard
+            mesh = None if shard is None else layer.weight.device_mesh
+            matrices = [matrix if x is layer else _matrix_of(x, matrix, mesh) for x in layers]
+            own = [quantizer.measure(x) for x in matrices]
+            # One collective serves all the siblings.
+            amaxes = sharing_one_scale(own if shard is None else [*shard.maximum(torch.stack(own))])
             found = measured[key] = list(zip(layers, amaxes, strict=True))
         for sibling, amax in found:
             if sibling is layer:
@@ -117,8 +121,11 @@ def _inner_layer(child: nn.Module) -> nn.Module:
     return getattr(child, "base_layer", child)
 
 
-def _matrix_of(sibling: Any, own: Tensor) -> Tensor:
-    """A sibling's weight as it will cast it, seen from a layer whose own weight is `own`."""
+def _matrix_of(sibling: Any, own: Tensor, mesh: Any) -> Tensor:
+    """A sibling's weight as it will cast it, seen from a layer whose own weight is `own`.
+
+    If tensor parallelism has split both on `mesh`, this rank's shard is enough.
+    """
     weight = sibling.weight
     if weight.is_meta and not own.is_meta:
         raise RuntimeError(
@@ -126,6 +133,8 @@ def _matrix_of(sibling: Any, own: Tensor) -> Tensor:
             "blocks on one device, or use a cast with no tensor-level scale"
         )
     with torch.no_grad():
+        if mesh is not None and is_dtensor(weight) and weight.device_mesh == mesh:
+            return sibling.as_matrix(sibling.effective_weight(weight).to_local())
         if is_dtensor(weight):  # FSDP2 has sharded it apart from this one
             weight = weight.full_tensor().to(own.dtype)
         return sibling.as_matrix(sibling.effective_weight(weight))

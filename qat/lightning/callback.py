@@ -222,7 +222,9 @@ class QATCallback(Callback):
                 )
         if self._random:
             # Lightning does not checkpoint the generator, so each batch gets a seed of its own.
-            position = self._seed, trainer.global_rank, trainer.global_step, batch_idx
+            # The ranks of a tensor-parallel group have one batch, and must draw alike.
+            rank = (trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank)
+            position = self._seed, rank, trainer.global_step, batch_idx
             self._batch_scope.enter_context(seeded(pl_module.device, *position))
 
     def on_train_batch_end(

@@ -14,11 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat.distributed.local import local, through_whole
 from qat.layers.base import QuantLayer
 from qat.layers.conv import TRANSPOSED_CONVOLUTIONS
 from qat.layers.huggingface.attention import QuantAttentionProducts, visible_keys
 from qat.layers.huggingface.kv_cache import QuantKVCache
 from qat.layers.huggingface.other_experts import DenseExpertsLayer, ParallelExpertsLayer
+from qat_kernels.functional import is_dtensor
 
 _IGNORED_LABEL = -100
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED_CONVOLUTIONS)
@@ -56,7 +58,10 @@ class PaddingHider:
     def real_tokens_of(self, x: object) -> Tensor | None:
         """During a pass, the mask that applies to a layer's input, if there is one."""
         scope = self._scopes[-1]
-        return scope.source if x is scope.encoded else scope.real
+        is_encoded = x is scope.encoded
+        if isinstance(x, Tensor) and is_dtensor(x) and scope.encoded is not None:
+            is_encoded = local(x).is_set_to(scope.encoded)  # a tensor-parallel style has wrapped it
+        return scope.source if is_encoded else scope.real
 
     @contextmanager
     def attached(self, model: nn.Module, hiding: bool = True) -> Iterator[None]:
@@ -173,6 +178,8 @@ def _acts_on_each_token(module: nn.Module) -> bool:
 
 def _without_padding(x: Tensor, real: Tensor) -> Tensor:
     """`x` with copies at its padded positions, if it is [batch, length, ...] or that flattened."""
+    if is_dtensor(x):
+        return through_whole(x, lambda whole: _without_padding(whole, real))
     if x.shape[:2] == real.shape and (x.dim() > 2 or not x.is_floating_point()):
         tokens = x.flatten(0, 1)
     elif x.dim() == 2 and len(x) == real.numel():

@@ -11,6 +11,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from qat._utils import compat
 from qat.distributed.amax import sync_after_forward
+from qat.distributed.splits import check_existing_splits, check_not_split_by_transformers
 from qat.layers.base import QuantLayer, check_model, clear_quantization, quantized_layers
 from qat.layers.huggingface import attention as hf_attention
 from qat.layers.huggingface.attention import ATTENTION, QuantAttentionProducts
@@ -98,6 +99,7 @@ def prepare(
     """
     check_model(model)
     families.check_decoded(model)
+    check_not_split_by_transformers(model)
     default = None if spec is None else as_spec(spec)
     for_attention = None if attention is None else as_spec(attention, "attention")
     rules, kv_cache, records = as_rules(rules), kv_cache_format(kv_cache), saved.records(model)
@@ -113,6 +115,7 @@ def prepare(
 
 def convert_exactly(model: Model, specs: Mapping[str, Spec]) -> Model:
     """Convert the layers with these names, and no others."""
+    check_not_split_by_transformers(model)
     plan = _Plan()
     for name, spec in specs.items():
         module = model.get_submodule(saved.owner_name(name))
@@ -122,6 +125,8 @@ def convert_exactly(model: Model, specs: Mapping[str, Spec]) -> Model:
 
 
 def _carry_out(plan: _Plan, model: Model) -> Model:
+    specs = {module: layer_spec for module, (_, layer_spec) in plan.layers.items()}
+    check_existing_splits(model, specs, plan.attention)
     _undo(model, plan)
     for module, (cls, layer_spec) in plan.layers.items():
         swap(module, cls)

@@ -63,8 +63,6 @@ def check_swappable(module: nn.Module) -> None:
             "it has a forward set on the instance, which would hide the casts; "
             "call qat.prepare before whatever patched it"
         )
-    if compat.is_tensor_parallel(module):
-        raise ValueError("tensor-parallel layers are not supported; use DDP or FSDP2")
 
 
 def swap(module: nn.Module, cls: type[nn.Module]) -> None:

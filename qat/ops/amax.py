@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qat._utils import compat
 from qat.distributed.amax import sync_after_running_ddp
+from qat.distributed.local import local
 from qat_kernels.lowering.call import AMAX_DECAY, REPLAYABLE_PASSES, AmaxUpdate
 from qat_kernels.ops.library import backend_module, needs_dispatcher, register
 
@@ -80,6 +81,7 @@ class StoredAmax:
 
     def _values(self, layer: nn.Module, current: Tensor) -> Tensor:
         stored = getattr(layer, self.buffer)
+        stored = stored if type(stored) is Tensor else local(stored)
         if stored.is_meta and not current.is_meta:
             raise RuntimeError(
                 "a stored amax is still on the meta device; give the model its weights with "

@@ -1,8 +1,9 @@
 """`Quantizer`: the cast of one tensor in one layer, with that tensor's state."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,18 +11,21 @@ from torch import Tensor
 from qat._utils import compat
 from qat.ops.amax import Phase, StoredAmax
 from qat.ops.rotation import padded, rotated
-from qat.spec import FORWARD_ROLES, Spec
+from qat.spec import FORWARD_ROLES, ROLES, Spec
 from qat.wire import Codec
 from qat_kernels import Cast
 from qat_kernels.functional import (
     CastState,
     apply_cast,
+    cast_shard,
     checked_amax,
     clip_gradient,
     default_backend,
     draw_seed,
     measure_amax,
+    shard_state,
 )
+from qat_kernels.shards import Shard
 
 # Is shown a tensor, its cast, and the mask of the elements that were clipped.
 Observer: TypeAlias = Callable[[Tensor, Tensor, Tensor], None]
@@ -66,7 +70,10 @@ class Quantizer:
         observer: What `observed` has set, or None.
         is_repeatable: Whether an earlier cast can stand in for a new one, as it can unless casts
             are random or observed.
+        shard: Which part of the tensor it is given, under tensor parallelism. None for all of it.
     """
+
+    shard: Shard | None = None
 
     def __init__(self, role: str, cast: Cast, stored: StoredAmax | None = None) -> None:
         self.role, self.cast, self.stored = role, cast, stored
@@ -89,6 +96,13 @@ class Quantizer:
         backend = default_backend(x)
         state = self.state(x, layer, phase_of(layer), backend)
         return self.apply(x, dim, state, backend)
+
+    def of_shard(self, shard: Shard) -> Self:
+        """A copy, for one call, that casts this rank's shard of the tensor."""
+        result = copy.copy(self)
+        result.shard = shard
+        result._stateless = self._stateless and self.cast.block != "row"
+        return result
 
     def operand(self, x: Tensor, dim: int) -> Tensor:
         """`x` as the other methods take it: padded for any rotation along `dim`."""
@@ -118,6 +132,7 @@ class Quantizer:
         own, amax = known
         if own is None and self._needs_own_amax:
             own = measure_amax(x, backend, self._kernel_cast.hadamard, dim)
+            own = own if self.shard is None else self.shard.maximum(own)
         if not self.measures:
             amax = checked_amax(x, self.cast, None)
         elif self.stored is not None:
@@ -127,7 +142,12 @@ class Quantizer:
             if phase == "calibrate" and self._casts_activations:
                 # A cast with this batch's amax would make later layers depend on the batching.
                 return _UNCAST
-        return CastState(draw_seed(self.cast, x.device) if self._is_random else None, amax, own)
+        seed = draw_seed(self.cast, x.device) if self._is_random else None
+        if self.shard is None:
+            return CastState(seed, amax, own)
+        state = CastState(None if seed is None else self.shard.agreed(seed), amax, own)
+        covers = amax is own or self.cast.amax == "current"
+        return shard_state(x, self._kernel_cast, dim, state, self.shard, covers)
 
     def apply(
         self, x: Tensor, dim: int, state: CastState, backend: str, rows: Tensor | None = None
@@ -161,6 +181,8 @@ class Quantizer:
         """
         if isinstance(state, Uncast):
             return rotated(x, self._kernel_cast, dim)
+        if self.shard is not None:
+            return cast_shard(x, self._kernel_cast, dim, state, backend, self.shard)
         return apply_cast(x, self._kernel_cast, dim, state, backend, rows, after, self._casts_stack)
 
     def clip(
@@ -185,6 +207,8 @@ class Quantizer:
         if isinstance(state, Uncast):
             return grad
         cast = self._kernel_cast.replace(gradient="clipped") if always else self._kernel_cast
+        if self.shard is not None and cast.gradient == "clipped":
+            return cast_shard(x, cast, dim, state, default_backend(x), self.shard, grad)
         return clip_gradient(grad, x, cast, dim, state, rows, self._casts_stack)
 
     def measure(self, matrix: Tensor) -> Tensor:
@@ -328,6 +352,18 @@ class ProductQuantizers:
         first = *self.input, self.weight, self.grad_output, self.output
         backward = self.weight_for_grad_input, self.grad_output_for_grad_weight
         return filter(None, (*first, *self.input_for_grad_weight, *backward))
+
+    def of_shards(self, shard_of: Callable[[str], Shard]) -> Self:
+        """A copy, for one call, in which each role casts the shard that `shard_of` gives it."""
+        result = copy.copy(self)
+
+        def split(quantizer: Quantizer | None) -> Quantizer | None:
+            return quantizer and quantizer.of_shard(shard_of(quantizer.role))
+
+        for role in ROLES:
+            held = getattr(self, role)
+            setattr(result, role, tuple(map(split, held)) if type(held) is tuple else split(held))
+        return result
 
     @property
     def weight_unless_precast(self) -> Quantizer | None:

@@ -31,6 +31,7 @@ from qat_kernels.cpu.vectors import (
     when,
     where,
 )
+from qat_kernels.lowering.call import Origin
 from qat_kernels.lowering.plan import SCALE_DTYPES, SCALE_GRID, Plan
 
 
@@ -43,6 +44,7 @@ class Variant(NamedTuple):
         gathered: Whether the source is a table, of which some rows are taken.
         has_tensor_amax: Whether an amax is given for the whole tensor.
         moderate: Whether that amax is known to need no boost, and to keep results in range.
+        has_origin: Whether the tensor is a shard, whose `Origin` follows its seed.
     """
 
     stage: str
@@ -53,6 +55,7 @@ class Variant(NamedTuple):
     gathered: bool
     has_tensor_amax: bool
     moderate: bool
+    has_origin: bool
 
 
 class Arguments(NamedTuple):
@@ -133,7 +136,7 @@ class _Cast:
         """Round the panel's elements, and write them out."""
         plan, stage, noise = self.plan, self.variant.stage, None
         if plan.rounding == "stochastic" and stage != "clip":
-            noise = Noise(self._seed(), self.shape.across, panel.right)
+            noise = Noise(self._seed(), self.shape.across, panel.right, self._origin())
         for line in panel.lines():
             source, result = self.source(line), self._lines(self.arguments.result)(line)
             row = self._source_line(line)
@@ -247,6 +250,8 @@ class _Cast:
             row, block = self.matrix * self.sizes.blocks_per_band + blocks, panel.band
         elif not self.shape.whole:
             row, block = self._source_line(panel.band), blocks
+        if (origin := self._origin()) is not None:
+            row, block = row + origin.band, block + origin.block
         return random_fraction(self._seed(), row, block) + 1
 
     def _lines(self, address: Value) -> Lines:
@@ -260,6 +265,12 @@ class _Cast:
 
     def _seed(self) -> Value:
         return Pointer(self.arguments.seed, I64)[self.slice]
+
+    def _origin(self) -> Origin | None:
+        if not self.variant.has_origin:
+            return None
+        numbers = Pointer(self.arguments.seed, I64) + 1
+        return Origin(*(numbers[index] for index in range(len(Origin._fields))))
 
 
 class _ScaleBuffers:

@@ -13,7 +13,7 @@ from qat_kernels.cpu import kernel, passes, runtime
 from qat_kernels.cpu import wire as codecs
 from qat_kernels.cpu.codes import Packed
 from qat_kernels.cpu.tiling import Sizes, Tiling, rotating_tiling, tiling_of
-from qat_kernels.lowering.call import Call, Packing, needs_own_amax
+from qat_kernels.lowering.call import Call, Packing, has_origin, needs_own_amax
 from qat_kernels.lowering.layout import Layout
 from qat_kernels.lowering.plan import BOOST, Plan, gain_unit
 from qat_kernels.lowering.wire import WireCall, WirePlan
@@ -53,7 +53,7 @@ def cast(call: Call) -> None:
     moderate = plan.scale == "e4m3fn" and not layout.stacked and _is_moderate(tensor_amax, plan)
     options = layout, plan, x.dtype, slot, rows is not None, tensor_amax is not None, moderate
     for stage in stages:
-        launch, unit = _cast_launcher(stage, *options, runtime.threads())
+        launch, unit = _cast_launcher(stage, *options, has_origin(seed, layout), runtime.threads())
         launch(*tensors, unit, *packed)
 
 
@@ -150,6 +150,7 @@ def _cast_launcher(
     gathered: bool,
     has_tensor_amax: bool,
     moderate: bool,
+    placed: bool,
     threads: int,
 ) -> tuple[_Launcher, int]:
     one_scale = layout.whole or plan.scale == "none"
@@ -157,7 +158,7 @@ def _cast_launcher(
         tiling = rotating_tiling(layout, one_scale, plan.hadamard)
     else:
         tiling = tiling_of(layout, one_scale, threads)
-    options = slot, gathered, has_tensor_amax, moderate
+    options = slot, gathered, has_tensor_amax, moderate, placed
     variant = kernel.Variant(stage, plan, dtype, tiling.shape, *options)
     (unit,) = struct.unpack("i", struct.pack("f", gain_unit(layout.block_elements)))
     return _Launcher(tiling, (kernel.Arguments, Packed), kernel.cast_task, variant), unit

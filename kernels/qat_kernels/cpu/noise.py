@@ -16,6 +16,7 @@ from qat_kernels.cpu.vectors import (
     when,
     where,
 )
+from qat_kernels.lowering.call import Origin
 from qat_kernels.lowering.plan import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS, Grid
 
 _WORD = 0xFFFFFFFF
@@ -37,10 +38,11 @@ class Noise:
         seed: The cast's seed.
         across: Whether the cast's dimension runs from one line to the next.
         right: Where the panel's columns end.
+        origin: Where the tensor starts, if it is a shard.
     """
 
-    def __init__(self, seed: Value, across: bool, right: Value) -> None:
-        self._seed, self._across, self._right = seed, across, right
+    def __init__(self, seed: Value, across: bool, right: Value, origin: Origin | None) -> None:
+        self._seed, self._across, self._right, self._origin = seed, across, right, origin
         self._plane = _WINDOW + 2 * LANES  # across lines, each of a call's four words has a plane
         self._words = buffer(I32, 4 * self._plane if across else _WINDOW)
         self._start, self._stop = (Variable(constant(0, I64)) for _ in range(2))
@@ -75,17 +77,20 @@ class Noise:
 
     def _fill_planes(self, row: Value, group: Value, columns: Value) -> None:
         for index in loop(0, columns, LANES):
-            for plane, word in enumerate(
-                _philox(self._seed, row + index + lane_numbers(I64), group)
-            ):
+            for plane, word in enumerate(self._draw(row + index + lane_numbers(I64), group)):
                 (self._words + (index + plane * self._plane)).store(word.to(I32))
 
     def _fill_row(self, row: Value, group: Value, columns: Value) -> None:
         for index in loop(0, (columns + _SHARE - 1) // _SHARE, LANES):
-            a, b, c, d = _philox(self._seed, row, group + index + lane_numbers(I64))
+            a, b, c, d = self._draw(row, group + index + lane_numbers(I64))
             first, second = a & _WORD | b << 32, c & _WORD | d << 32
             in_turn = (lane + half for lane in range(LANES) for half in (0, LANES))
             (self._words + 4 * index).store(first.take(in_turn, second).view(I32))
+
+    def _draw(self, row: Value, group: Value) -> tuple[Value, ...]:
+        if self._origin is not None:
+            row, group = row + self._origin.row, group + self._origin.column // _SHARE
+        return _philox(self._seed, row, group)
 
 
 def _philox(seed: Value, row: Value, column: Value) -> tuple[Value, ...]:

@@ -1,6 +1,6 @@
 """What the operators hand to a fused back end."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +11,29 @@ from qat_kernels.lowering.plan import Plan
 AMAX_DECAY = 0.99
 # How many past forward passes of a layer activation checkpointing can repeat, for a delayed amax.
 REPLAYABLE_PASSES = 256
+
+
+class Origin(NamedTuple):
+    """Where a shard starts in the whole tensor, whose random numbers it is to draw.
+
+    A shard's seed is a vector: the seed itself, and then these.
+
+    Attributes:
+        row: The number of its first row.
+        column: Where its rows start along the cast's dimension. A multiple of eight.
+        band: The number of its first row of blocks.
+        block: The number of the first block in each of those.
+    """
+
+    row: Any = 0
+    column: Any = 0
+    band: Any = 0
+    block: Any = 0
+
+
+def has_origin(seed: Tensor | None, layout: Layout) -> bool:
+    """Whether `seed` is a shard's."""
+    return seed is not None and not layout.stacked and seed.dim() == 1
 
 
 class Call(NamedTuple):

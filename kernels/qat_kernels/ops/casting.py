@@ -65,6 +65,8 @@ def run_cast(
     if rows is not None:
         _check_rows(rows, x)
     if backend == "reference":
+        if rows is not None and amax is None:
+            amax = own_amax  # the whole table's, and not that of the rows taken
         arguments = x if rows is None else x[rows], cast, dim, seed, amax, rows
         if grad is None:
             return out.copy_(reference.fake_quant(*arguments))

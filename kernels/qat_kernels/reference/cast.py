@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qat_kernels.cast import Cast
+from qat_kernels.lowering.call import Origin
 from qat_kernels.lowering.plan import FP32_MAX, Plan, gain_unit, plan_for
 from qat_kernels.reference.noise import block_noise, element_noise
 from qat_kernels.reference.rounding import (
@@ -78,7 +79,9 @@ def _quantize(
 ) -> tuple[Tensor, Scale]:
     scale, noise = _choose_scale(blocks, plan, seed, amax), None
     if seed is not None and plan.rounding == "stochastic":
-        noise = blocks.cut(element_noise(seed, blocks.numbers, blocks.length))
+        key, origin = _key_and_origin(seed)
+        rows = blocks.numbers + origin.row
+        noise = blocks.cut(element_noise(key, rows, blocks.length, origin.column))
     rounded = round_to_grid(_scaled(blocks, scale, plan), plan.grid, plan.rounding, noise)
     elements = torch.where(
         _fits_by_construction(blocks, plan, amax),
@@ -107,6 +110,11 @@ def clip_gradient(
     beyond = _scaled(blocks, scale, plan).abs() > plan.grid.largest
     exempt = _fits_by_construction(blocks, plan, amax) | _poisoned(blocks, plan, amax)
     return grad.masked_fill(blocks.join(beyond & ~exempt), 0)
+
+
+def _key_and_origin(seed: Tensor) -> tuple[Tensor, Origin]:
+    key, *origin = seed.reshape(-1)
+    return key, Origin(*origin)
 
 
 def _widen(x: Tensor, cast: Cast) -> Tensor:
@@ -138,7 +146,8 @@ def _choose_scale(blocks: _Blocks, plan: Plan, seed: Tensor | None, given: Tenso
         return _better(e8m0_scale(amax, plan, False), e8m0_scale(amax, plan, True), blocks, plan)
     significand, _ = significand_and_exponent(amax)
     if seed is not None and plan.rule == "stochastic":
-        noise = block_noise(seed, blocks.band_numbers, amax.shape[2])
+        key, origin = _key_and_origin(seed)
+        noise = block_noise(key, blocks.band_numbers + origin.band, amax.shape[2], origin.block)
         return e8m0_scale(amax, plan, significand - 1 > noise.view_as(amax))
     threshold = plan.threshold if amax.dtype == torch.float64 else 1 + plan.threshold_bits / 2**23
     return e8m0_scale(amax, plan, significand >= threshold)

@@ -20,17 +20,17 @@ def philox(seed: Tensor, row: Tensor, column: Tensor, rounds: int = PHILOX_ROUND
     return torch.stack(torch.broadcast_tensors(a, b, c, d), dim=-1)
 
 
-def element_noise(seed: Tensor, rows: Tensor, length: int) -> Tensor:
+def element_noise(seed: Tensor, rows: Tensor, length: int, first: Tensor | int = 0) -> Tensor:
     """A number in (0, 1) for each element of the numbered rows. One Philox call gives eight."""
-    groups = torch.arange(-(-length // 8), device=seed.device)
+    groups = torch.arange(-(-length // 8), device=seed.device) + first // 8
     words = philox(seed, rows[:, None], groups)
     halves = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(1)[:, :length]
     return (halves.float() + 0.5) / 2**16
 
 
-def block_noise(seed: Tensor, rows: Tensor, blocks: int) -> Tensor:
+def block_noise(seed: Tensor, rows: Tensor, blocks: int, first: Tensor | int = 0) -> Tensor:
     """A number in [0, 1) for each block. Negative columns keep it apart from the elements'."""
-    columns = ~torch.arange(blocks, device=seed.device)
+    columns = ~(torch.arange(blocks, device=seed.device) + first)
     return (philox(seed, rows[:, None], columns)[..., 0] >> 9).float() / 2**23
 
 

@@ -65,9 +65,10 @@ def cast_tiles(
     PLAN: tl.constexpr,
     TILING: tl.constexpr,
     STAGE: tl.constexpr,
+    PLACED: tl.constexpr,
 ) -> None:
     """STAGE is "cast", "clip" or "pack"; or "amax" or "gain", which fill large blocks' tables; or
-    "rotate" or "unrotate", which cast nothing."""
+    "rotate" or "unrotate", which cast nothing. With PLACED, an `Origin` follows the seed."""
     # Triton 3.6 passes a nested dataclass on only once it has been named as a constant.
     GRID: tl.constexpr = PLAN.grid
     LINES: tl.constexpr = TILING.lines
@@ -141,7 +142,16 @@ def cast_tiles(
         tl.atomic_add(gain_table + cell, gain, exists, sem="relaxed")
     else:
         bump_from = PLAN.threshold_bits
-        if PLAN.rule == "stochastic" and TILING.across:
+        if PLAN.rule == "stochastic" and PLACED:
+            first_band, first_block = tl.load(seed + 3), tl.load(seed + 4)
+            if TILING.across:
+                band_number, block_number = own_matrix * per_band + along, down
+            else:
+                band_number, block_number = own_band, along
+            bump_from = random_fraction(
+                tl.load(seed), band_number + first_band, block_number + first_block
+            )
+        elif PLAN.rule == "stochastic" and TILING.across:
             bump_from = random_fraction(
                 tl.load(seed + band_slice), own_matrix * per_band + along, down
             )
@@ -174,12 +184,19 @@ def cast_tiles(
         if PLAN.rounding == "stochastic" and TILING.across:
             starts, _ = places(line_program, lines, block_lines, LINES, 8)
             threshold = _noise(
-                seed + line_slice, own_batch * width + column, line, starts, LINES, GRID, True
+                seed + line_slice,
+                own_batch * width + column,
+                line,
+                starts,
+                LINES,
+                GRID,
+                True,
+                PLACED,
             )
         elif PLAN.rounding == "stochastic":
             starts, _ = places(column_program, width, block_width, COLUMNS, 8)
             row = line * 0 if TILING.slices == "lines" else line
-            threshold = _noise(seed + line_slice, row, column, starts, COLUMNS, GRID, False)
+            threshold = _noise(seed + line_slice, row, column, starts, COLUMNS, GRID, False, PLACED)
 
         if STAGE == "clip":
             clipped = (tl.abs(scaled) > constant(GRID.largest)) & ~fits
@@ -235,7 +252,12 @@ def _noise(
     SIDE: tl.constexpr,
     GRID: tl.constexpr,
     ACROSS: tl.constexpr,
+    PLACED: tl.constexpr,
 ) -> tl.tensor:
+    if PLACED:
+        first_row, first_column = tl.load(seed + 1), tl.load(seed + 2)
+        rows, columns = rows + first_row, columns + first_column
+        group_starts = group_starts + first_column
     if SIDE.grouped:
         noise = grouped_noise(tl.load(seed), rows, group_starts, GRID, ACROSS)
     elif ACROSS:

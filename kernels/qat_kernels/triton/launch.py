@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qat_kernels import addresses
 from qat_kernels.cast import Cast
-from qat_kernels.lowering.call import AmaxUpdate, Call, Packing
+from qat_kernels.lowering.call import AmaxUpdate, Call, Packing, has_origin
 from qat_kernels.lowering.layout import Layout
 from qat_kernels.lowering.plan import Plan, gain_unit, plan_for
 from qat_kernels.triton.codes import unpack_tiles
@@ -73,7 +73,8 @@ def cast(call: Call) -> None:
             measure_gain(x, None, None, rows, seed, tensor_amax, amax_table, gain_table, None, None)
     if packing is None:
         scales = kept = None
-        launch = _stage("cast" if grad is None else "clip", layout, plan, table_rows)
+        stage = "cast" if grad is None else "clip"
+        launch = _stage(stage, layout, plan, table_rows, _NO_PACKING, has_origin(seed, layout))
     else:
         out, _, scales, kept = packing
         launch = _stage("pack", layout, plan, table_rows, _packing_numbers(packing, layout, plan))
@@ -147,13 +148,18 @@ def _block_amax(x: Tensor, layout: Layout, rows: Tensor | None, run: int) -> Ten
 
 @lru_cache(maxsize=4096)
 def _stage(
-    stage: str, layout: Layout, plan: Plan, table_rows: int, packing: tuple[int, ...] = _NO_PACKING
+    stage: str,
+    layout: Layout,
+    plan: Plan,
+    table_rows: int,
+    packing: tuple[int, ...] = _NO_PACKING,
+    placed: bool = False,
 ) -> Launcher:
     tiling = tiling_of(layout, plan.hadamard, plan.rounding == "stochastic")
     layout = as_tiled(layout)
     down, along = tiling.programs(layout)
     sizes = *_sizes(layout), table_rows, down, along, gain_unit(layout.block_elements)
-    numbers = *sizes, _short_numel(layout), *packing, plan, tiling, stage
+    numbers = *sizes, _short_numel(layout), *packing, plan, tiling, stage, placed
     return Launcher(cast_tiles, layout.batches * down * along, tiling.warps, *numbers)
 
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat.distributed.splits import shard_of_heads, why_heads_inexact
 from qat.layers.base import QuantLayer
 from qat.layers.huggingface.intercept import ReplaceCalls
 from qat.layers.quantizers import LayerQuantizers
 from qat.ops.amax import StoredAmax
 from qat.ops.autograd import quantized_product
 from qat.ops.products import MATMUL, Matmul
-from qat.ops.quantizer import Quantizer, TokenQuantizer
+from qat.ops.quantizer import ProductQuantizers, Quantizer, TokenQuantizer
 from qat.ops.rotation import rotated, unrotated
 from qat.spec import FORWARD_ROLES, Spec
 from qat_kernels import Cast
@@ -91,19 +92,27 @@ class QuantAttentionProducts(QuantLayer):
         if not self.quantizing:
             return eager(owner, *args, **kwargs)
         mask = args[3] if len(args) > 3 else kwargs.get("attention_mask")
-        mode = ReplaceCalls(_MATMULS, partial(self._matmul, mask))
+        mode = ReplaceCalls(_MATMULS, partial(self._matmul, owner, mask))
         with mode:
             result = eager(owner, *args, **kwargs)
         mode.expect(2, owner)
         return result
 
-    def _matmul(self, mask: Tensor | None, number: int, a: Tensor, b: Tensor) -> Tensor:
+    def _matmul(
+        self, owner: nn.Module, mask: Tensor | None, number: int, a: Tensor, b: Tensor
+    ) -> Tensor:
         batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         left, right = a.expand(*batch, -1, -1), b.mT.expand(*batch, -1, -1)
-        return self._context(left, right, mask) if number else self._scores(left, right, mask)
+        quantizers = self.quantizers.products[self.product_names[min(number, 1)], 0]
+        if (shard := shard_of_heads(owner, left, "num_attention_heads")) is not None:
+            if (reason := why_heads_inexact(self.spec)) is not None:
+                raise ValueError(f"cannot split the heads of {type(owner).__name__}: {reason}")
+            quantizers = quantizers.of_shards(lambda _: shard)
+        return (self._context if number else self._scores)(quantizers, left, right, mask)
 
-    def _scores(self, queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
-        quantizers = self.quantizers.products["scores", 0]
+    def _scores(
+        self, quantizers: ProductQuantizers, queries: Tensor, keys: Tensor, mask: Tensor | None
+    ) -> Tensor:
         scores = quantized_product(MATMUL, quantizers, self, (queries,), keys)
         visible = None if self.spec.output is None else visible_keys(mask, scores.shape)
         if visible is None:
@@ -112,8 +121,14 @@ class QuantAttentionProducts(QuantLayer):
         aligned = _rolled(torch.where(visible, scores, 0), first)  # a masked score sets no scale
         return _rolled(quantizers.cast_output(aligned, self), -first)
 
-    def _context(self, probabilities: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        quantizers, cast = self.quantizers.products["context", 0], self.spec.input
+    def _context(
+        self,
+        quantizers: ProductQuantizers,
+        probabilities: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+    ) -> Tensor:
+        cast = self.spec.input
         has_runs = cast is not None and isinstance(cast.block, int | tuple)
         visible = visible_keys(mask, probabilities.shape) if has_runs else None
         first = None if visible is None else _first_keys(visible)

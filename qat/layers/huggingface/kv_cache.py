@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat.distributed.splits import shard_of_heads
 from qat.layers.base import QuantLayer
 from qat.layers.quantizers import LayerQuantizers
 from qat.ops.amax import Phase, StoredAmax
@@ -20,6 +21,7 @@ from qat.spec import Spec
 from qat_kernels import Cast
 from qat_kernels.checks import one_of
 from qat_kernels.functional import CastState
+from qat_kernels.shards import Shard
 
 # The name of the child that an attention layer gains.
 KV_CACHE = "qat_kv_cache"
@@ -82,24 +84,29 @@ class QuantKVCache(QuantLayer):
     def build_quantizers(self, spec: Spec) -> LayerQuantizers:
         return _CacheQuantizers(spec, self.product_names)
 
-    def forward(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        return self._cast("k", keys), self._cast("v", values)
+    def forward(
+        self, keys: Tensor, values: Tensor, *, shard: Shard | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return self._cast("k", keys, shard), self._cast("v", values, shard)
 
-    def _cast(self, product: str, x: Tensor) -> Tensor:
+    def _cast(self, product: str, x: Tensor, shard: Shard | None) -> Tensor:
         (quantizer,) = self.quantizers.products[product, 0].input
-        return quantizer(x, self) if self.quantizing and quantizer is not None else x
+        if not self.quantizing or quantizer is None:
+            return x
+        return (quantizer if shard is None else quantizer.of_shard(shard))(x, self)
 
 
 class _CastingCache:
     """Stands in for a layer's cache, or for the lack of one, during one call."""
 
-    def __init__(self, caster: QuantKVCache, cache: Any) -> None:
-        self._caster, self._cache = caster, cache
+    def __init__(self, layer: nn.Module, cache: Any) -> None:
+        self._layer, self._caster, self._cache = layer, getattr(layer, KV_CACHE), cache
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             self._caster.proven[self._cache is not None] = True
-        cast = self._caster(keys, values)
+        shard = shard_of_heads(self._layer, keys, "num_key_value_heads")
+        cast = self._caster(keys, values, shard=shard)
         return cast if self._cache is None else self._cache.update(*cast, *args, **kwargs)
 
     def get_seq_length(self, *args: Any, **kwargs: Any) -> Any:
@@ -152,12 +159,12 @@ def _hand_over_stand_in(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[st
     name, position = caster.argument
     if position < len(args):
         cache = args[position]
-        args = (*args[:position], _CastingCache(caster, cache), *args[position + 1 :])
+        args = (*args[:position], _CastingCache(layer, cache), *args[position + 1 :])
     else:
         # transformers still takes a cache under its earlier names.
         name = next((x for x in _CACHE_NAMES if kwargs.get(x) is not None), name)
         cache = kwargs.get(name)
-        kwargs = {**kwargs, name: _CastingCache(caster, cache)}
+        kwargs = {**kwargs, name: _CastingCache(layer, cache)}
     if not torch.compiler.is_compiling():
         has_cache = cache is not None
         check = None if caster.proven[has_cache] else partial(_expect_cast, has_cache)

@@ -1,13 +1,16 @@
 """PEFT's LoRA layers, trained on Q(W + BA) so that the merged model is the one that was trained."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat.distributed.local import factor_of_shard, shown
 from qat.ops.weight_cache import Sources
 from qat_kernels.functional import is_dtensor
+from qat_kernels.shards import distributed_like
 
 
 class LoraLink:
@@ -39,12 +42,24 @@ class LoraLink:
         if weight.is_meta or not (names := self.active()):
             return weight
         # PEFT merges without autocast, and the sum must match its merge to the bit.
-        with torch.autocast(weight.device.type, enabled=False):
+        with torch.autocast(weight.device.type, enabled=False), self._plain_factors(weight, names):
             deltas = [self.wrapper.get_delta_weight(name) for name in names]
         delta = sum(deltas[1:], deltas[0])
-        if is_dtensor(delta):  # read from outside the forward pass, while FSDP2 has it sharded
-            delta = delta.full_tensor()
+        if is_dtensor(weight):
+            delta = distributed_like(weight, delta)
         return (weight + delta.to(weight.device)).to(weight.dtype)
+
+    def _plain_factors(self, weight: Any, names: list[str]) -> AbstractContextManager[object]:
+        """Show PEFT the factors of as much of BA as this rank holds of `weight`."""
+        lora, tensors = self.wrapper, {}
+        for name in names:
+            # B has the rows of the weight, and A its columns.
+            for dim, factor in enumerate((lora.lora_B[name], lora.lora_A[name])):
+                if is_dtensor(weight):
+                    tensors[factor, "weight"] = factor_of_shard(factor.weight, weight, dim)
+                elif is_dtensor(factor.weight):  # as when read from outside the forward pass
+                    tensors[factor, "weight"] = factor.weight.full_tensor()
+        return shown(tensors) if tensors else nullcontext()
 
     def _factors(self) -> list[tuple[float, nn.Module, nn.Module]]:
         lora = self.wrapper

@@ -313,18 +313,6 @@ def check_lora_under_fsdp2_has_the_codes_of_the_whole_model(rank, _):
         assert torch.equal(*(weight.pack().to_bytes() for weight in pair))
 
 
-def check_tensor_parallel_layers_are_refused(rank, _):
-    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-
-    def split(model):
-        return parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel()})
-
-    with pytest.raises(ValueError, match="tensor-parallel"):
-        qat.prepare(split(mlp()), "mxfp4")
-    with pytest.raises(TypeError, match="tensor-parallel"):
-        split(qat.prepare(mlp(), "mxfp4"))(torch.ones(2, 32))
-
-
 def check_a_sharded_export_goes_through_the_dtype_that_training_cast(rank, folder):
     whole = qat.calibrate(qat.prepare(llama(), "nvfp4"), [tokens()])
     sharded = shard(copy.deepcopy(whole), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
