@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
-from qat.distributed.local import LocalParameters, with_summed_gradient
 from qat.distributed.plans import Plan, Style, linear_in, plan_for
-from qat.distributed.splits import (
+from qat.layers.split_rules import (
     HEADS,
     check_not_split_by_transformers,
     refusal,
     why_heads_inexact,
     why_inexact,
 )
+from qat.ops.local import LocalParameters, with_summed_gradient
 from qat.spec import Spec
 from qat_kernels.checks import integer
 from qat_kernels.functional import is_dtensor

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
-from qat.distributed.local import local
 from qat.layers.quantizers import LayerQuantizers
 from qat.ops.autograd import quantized_product
+from qat.ops.local import local
 from qat.ops.products import as_tokens, matmul_for, shaped_like
 from qat.ops.quantizer import UNKNOWN, KnownAmax
 from qat.ops.reuse import is_capturing, may_reuse

@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from qat._utils import compat
-from qat.distributed.splits import SPLIT_BY_TRANSFORMERS
 from qat.layers.base import QuantLayer, WeightPart, refuse_rotation
 from qat.layers.parent_pass import ParentPass, has_foreign_hooks
 from qat.layers.quantizers import LayerQuantizers
 from qat.layers.siblings import FusedSiblings
 from qat.layers.split import split_linear
+from qat.layers.split_rules import SPLIT_BY_TRANSFORMERS
 from qat.ops.autograd import quantized_product
 from qat.ops.products import BILINEAR
 from qat.ops.projection import project

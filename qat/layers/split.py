@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qat.distributed.local import local
-from qat.distributed.splits import check_split, split_dim
+from qat.layers.split_rules import check_split, split_dim
 from qat.ops.autograd import quantized_product
+from qat.ops.local import local
 from qat.ops.products import as_tokens, matmul_for, shaped_like
 from qat.ops.quantizer import UNKNOWN, ProductQuantizers
 from qat_kernels.shards import Shard, Split, distributed, distributed_like

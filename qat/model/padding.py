@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.distributed.local import local, through_whole
 from qat.layers.base import QuantLayer
 from qat.layers.conv import TRANSPOSED_CONVOLUTIONS
 from qat.layers.huggingface.attention import QuantAttentionProducts, visible_keys
 from qat.layers.huggingface.kv_cache import QuantKVCache
 from qat.layers.huggingface.other_experts import DenseExpertsLayer, ParallelExpertsLayer
+from qat.ops.local import local, through_whole
 from qat_kernels.functional import is_dtensor
 
 _IGNORED_LABEL = -100

@@ -10,8 +10,6 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from qat._utils import compat
-from qat.distributed.amax import sync_after_forward
-from qat.distributed.splits import check_existing_splits, check_not_split_by_transformers
 from qat.layers.base import QuantLayer, check_model, clear_quantization, quantized_layers
 from qat.layers.huggingface import attention as hf_attention
 from qat.layers.huggingface.attention import ATTENTION, QuantAttentionProducts
@@ -28,11 +26,13 @@ from qat.layers.huggingface.lora import MergedLora
 from qat.layers.linear import LinearLayer
 from qat.layers.parent_pass import ParentPass
 from qat.layers.siblings import FusedSiblings
+from qat.layers.split_rules import check_existing_splits, check_not_split_by_transformers
 from qat.model import adapters, bypass_guard, defaults, families, saved
 from qat.model.kv_cache import cached_layers
 from qat.model.modes import Model
 from qat.model.registry import FLOAT_REASON, is_registered, replacement_for, why_unsupported
 from qat.model.swap import check_swappable, float_class, swap, unwrapped
+from qat.ops.amax_sync import sync_after_forward
 from qat.rules import Rules, RulesLike, as_rules, covered_modules
 from qat.spec import Spec, SpecLike, as_spec
 

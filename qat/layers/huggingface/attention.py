@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
-from qat.distributed.splits import shard_of_heads, why_heads_inexact
 from qat.layers.base import QuantLayer
 from qat.layers.huggingface.intercept import ReplaceCalls
 from qat.layers.quantizers import LayerQuantizers
+from qat.layers.split_rules import shard_of_heads, why_heads_inexact
 from qat.ops.amax import StoredAmax
 from qat.ops.autograd import quantized_product
 from qat.ops.products import MATMUL, Matmul

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
-from qat.distributed.splits import shard_of_heads
 from qat.layers.base import QuantLayer
 from qat.layers.quantizers import LayerQuantizers
+from qat.layers.split_rules import shard_of_heads
 from qat.ops.amax import Phase, StoredAmax
 from qat.ops.quantizer import UNKNOWN, KnownAmax, Quantizer
 from qat.spec import Spec

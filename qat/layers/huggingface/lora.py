@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
-from qat.distributed.local import factor_of_shard, shown
+from qat.ops.local import factor_of_shard, shown
 from qat.ops.weight_cache import Sources
 from qat_kernels.functional import is_dtensor
 from qat_kernels.shards import distributed_like

@@ -292,7 +292,7 @@ def check_calibrating_generating_and_exporting(rank, folder):
         qat.calibrate(qat.prepare(each, "nvfp4", kv_cache="fp8"), [batch]).eval()
     assert_same_amax(split, model)
     assert str(qat.summary(split)) == str(qat.summary(model))
-    qat.verify(split, batch)
+    assert str(qat.verify(split, **batch)) == str(qat.verify(model, **batch))
     rows = torch.randn(5, 64)
     assert_same_bits(split.lm_head(rows), model.lm_head(rows))
     with qat.cached_weights(split):

@@ -63,7 +63,7 @@ def test_the_check_names_what_is_split():
             None,
             {"num_key_value_heads": 4},
             3,
-            r"0\.self_attn over 3 .* heads, 4 of .* 2 or 4 would",
+            r"0\.self_attn over 3 .* heads, 4 of .* 2 or 4 ",
         ),
         (None, {"num_key_value_heads": 1}, 2, "only a size of 1 would work"),
         (None, {"intermediate_size": 1000}, 3, "gate_proj .* 1000 outputs do not divide"),
