@@ -40,13 +40,13 @@ class Plan:
         layers: The linear layers that are split. Each may be a LoRA layer.
         attention: The attention layers whose heads are split.
         of_local_heads: Modules that are whole, and that see only this rank's heads.
-        shared_keys: The layers of latent attention whose last outputs, so many, every head reads.
+        shared_keys: Each layer whose last outputs every head reads, with its latent attention.
     """
 
     layers: dict[Any, Style] = field(default_factory=dict)
     attention: list[Any] = field(default_factory=list)
     of_local_heads: set[nn.Module] = field(default_factory=set)
-    shared_keys: dict[nn.Module, int] = field(default_factory=dict)
+    shared_keys: dict[nn.Module, nn.Module] = field(default_factory=dict)
 
 
 def plan_for(model: nn.Module) -> Plan:
@@ -100,7 +100,7 @@ def _add_children(plan: Plan, parent: Any, styles: dict[str, str]) -> None:
         if style == _SEES_LOCAL_HEADS:
             plan.of_local_heads.update(children[name].modules())
         elif style == _SHARED_KEY:
-            plan.shared_keys[children[name]] = parent.config.qk_rope_head_dim
+            plan.shared_keys[children[name]] = parent
 
 
 def _can_split(module: Any) -> bool:

@@ -13,6 +13,7 @@ from qat.layers.split_rules import (
     HEADS,
     check_not_split_by_transformers,
     refusal,
+    split_mesh,
     why_heads_inexact,
     why_inexact,
 )
@@ -89,11 +90,11 @@ def parallelize(model: Model, mesh: Any) -> Model:
             split.add(layer)
     _replicate(model, split, plan, mesh)
     for module in filter(compat.uses_attention_interface, model.modules()):
-        vars(module)[HEADS] = None
+        vars(module)[HEADS] = False
     for module in plan.attention:
-        vars(module)[HEADS] = mesh
-    for module, width in plan.shared_keys.items():
-        module.register_forward_hook(partial(_share_key, mesh, width))
+        vars(module)[HEADS] = True
+    for module, attention in plan.shared_keys.items():
+        module.register_forward_hook(partial(_share_key, attention))
     return model
 
 
@@ -180,6 +181,10 @@ def _replicate(model: nn.Module, split: set[nn.Module], plan: Plan, mesh: Any) -
             LocalParameters(mesh, read, module in plan.of_local_heads).attach(module)
 
 
-def _share_key(mesh: Any, width: int, _: nn.Module, __: object, output: Tensor) -> Tensor:
+def _share_key(attention: Any, _: nn.Module, __: object, output: Tensor) -> Tensor:
+    """Each rank's heads give a part of the gradient of the rotary key, which they all read."""
+    if (mesh := split_mesh(attention)) is None:
+        return output
+    width = attention.config.qk_rope_head_dim
     latent, key = output.split([output.shape[-1] - width, width], -1)
     return torch.cat([latent, with_summed_gradient(key, mesh)], -1)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qat._utils import compat
 from qat.layers.base import QuantLayer
 from qat.layers.parent_pass import ParentPass
+from qat.ops.local import local
 from qat.ops.quantizer import UNKNOWN, KnownAmax, Quantizer, sharing_one_scale
 from qat.ops.weight_cache import Sources
 from qat_kernels.functional import is_dtensor
@@ -134,7 +135,7 @@ def _matrix_of(sibling: Any, own: Tensor, mesh: Any) -> Tensor:
         )
     with torch.no_grad():
         if mesh is not None and is_dtensor(weight) and weight.device_mesh == mesh:
-            return sibling.as_matrix(sibling.effective_weight(weight).to_local())
+            return sibling.as_matrix(local(sibling.effective_weight(weight)))
         if is_dtensor(weight):  # FSDP2 has sharded it apart from this one
             weight = weight.full_tensor().to(own.dtype)
         return sibling.as_matrix(sibling.effective_weight(weight))

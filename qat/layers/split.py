@@ -4,7 +4,6 @@ Those styles hand the layer a DTensor, and take one back. In between, each rank 
 multiplies its own shards.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ def split_linear(layer: Any, x: Any, bias: Any) -> Tensor:
     if x.shape[-1] != inputs:
         raise ValueError(f"expected {inputs} input features; got {tuple(x.shape)}")
     shape = *x.shape[:-1], outputs
-    weight, amax = layer.effective_weight(layer.weight).to_local(), UNKNOWN
+    weight, amax = local(layer.effective_weight(layer.weight)), UNKNOWN
     quantizer = quantizers.weight_unless_precast
     if layer.fused_siblings is not None and quantizer is not None and quantizer.measures:
         amax = layer.fused_siblings.weight_amax(layer, quantizer, weight, False)
@@ -90,5 +89,4 @@ def _cast_output(layer: Any, quantizers: ProductQuantizers, result: Any) -> Tens
 
 
 def _placed(x: Any, placement: Any) -> Any:
-    wanted: Sequence[Any] = (placement,)
-    return x if x.placements == wanted else x.redistribute(placements=wanted)
+    return x if x.placements == (placement,) else x.redistribute(placements=[placement])

@@ -5,13 +5,14 @@ from functools import lru_cache
 from typing import Any
 
 from torch import Tensor, nn
+from torch import distributed as dist
 
 from qat._utils import compat
 from qat.spec import FORWARD_ROLES, Spec
 from qat_kernels.functional import is_dtensor
 from qat_kernels.shards import Shard, Split
 
-# On an attention layer that `parallelize` has seen: the mesh of its heads, or None if it has all.
+# On an attention layer that `parallelize` has seen: whether its heads are split.
 HEADS = "_qat_heads"
 SPLIT_BY_TRANSFORMERS = (
     "transformers' own tensor parallelism (tp_plan=) hides from a layer that its weight is a "
@@ -94,7 +95,7 @@ def check_existing_splits(
             if not isinstance(module, nn.Linear | nn.Embedding):
                 raise ValueError(f"cannot convert {name}: it is split, and no linear layer")
             check_split(name or "the model", module, specs[module])
-        is_split = module in attention and vars(module).get(HEADS) is not None
+        is_split = module in attention and vars(module).get(HEADS)
         if is_split and (reason := why_heads_inexact(attention[module])) is not None:
             raise ValueError(f"cannot split the heads of {name}: {reason}")
 
@@ -113,24 +114,27 @@ def shard_of_heads(attention: Any, x: Tensor, count: str) -> Shard | None:
         x: Queries, keys, values or probabilities.
         count: The field of the layer's config that says how many heads `x` has in all.
     """
-    mesh = attention.__dict__.get(HEADS)
-    if HEADS not in attention.__dict__:
-        mesh = _mesh_of_heads(attention, x.shape[1], count)
-    return None if mesh is None else Shard((Split.on(mesh, 1, x.shape[1] * mesh.size()),))
-
-
-def _mesh_of_heads(attention: Any, heads: int, count: str) -> Any:
-    """For a layer that was given torch's styles by hand: they may or may not gather the heads."""
-    layers = (getattr(child, "base_layer", child) for child in attention.children())
-    layer: Any = next(filter(compat.is_tensor_parallel, layers), None)
-    if layer is None:
+    if (mesh := split_mesh(attention)) is None:
         return None
-    config, mesh = attention.config, layer.weight.device_mesh
-    mesh = mesh if mesh.ndim == 1 else mesh[mesh.mesh_dim_names[-1]]
-    total = getattr(config, count, None) or config.num_attention_heads
-    if total not in (heads, heads * mesh.size()):
-        raise ValueError(
-            f"{type(attention).__name__} has {heads} of {total} heads on each of {mesh.size()} "
-            "ranks, so it cannot be told which; split it with qat.distributed.parallelize"
-        )
-    return None if heads == total else mesh
+    heads, size, is_split = x.shape[1], mesh.size(), vars(attention).get(HEADS)
+    if is_split is None:  # torch's styles, given by hand, may or may not gather the heads
+        total = getattr(attention.config, count, None) or attention.config.num_attention_heads
+        if total not in (heads, heads * size):
+            raise ValueError(
+                f"{type(attention).__name__} has {heads} of {total} heads on each of {size} "
+                "ranks, so it cannot be told which; split it with qat.distributed.parallelize"
+            )
+        is_split = heads != total
+    return Shard((Split.on(mesh, 1, heads * size),)) if is_split else None
+
+
+def split_mesh(parent: nn.Module) -> Any:
+    """The mesh over which the linear children of `parent` are split now, or None."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    layers = (getattr(child, "base_layer", child) for child in parent.children())
+    layer: Any = next(filter(compat.is_tensor_parallel, layers), None)
+    # Smoothing and GPTQ give a layer its whole weight for a while.
+    if layer is None or (mesh := getattr(layer.weight, "device_mesh", None)) is None:
+        return None
+    return mesh if mesh.ndim == 1 else mesh[mesh.mesh_dim_names[-1]]

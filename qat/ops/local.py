@@ -4,8 +4,7 @@ Clipping and fused optimizers need all parameters on one mesh, so under tensor p
 those that are not split are DTensors. The modules that hold them compute on plain tensors.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,20 +43,6 @@ def factor_of_shard(factor: Any, weight: Any, dim: int) -> Tensor:
         return with_summed_gradient(factor, mesh)
     factor = factor if is_dtensor(factor) else DTensor.from_local(factor, mesh, [Replicate()])
     return factor.redistribute(placements=[placement]).to_local()
-
-
-@contextmanager
-def shown(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
-    """Within the block, reading each module's parameter of that name gives the tensor."""
-    earlier = {(module, name): vars(module).get(name) for module, name in tensors}
-    try:
-        for (module, name), x in tensors.items():
-            vars(module)[name] = x  # an instance's own attribute is found before its parameters
-        yield
-    finally:
-        for (module, name), before in earlier.items():
-            vars(module).pop(name, None)
-            vars(module).update({} if before is None else {name: before})
 
 
 class LocalParameters:
