@@ -1,11 +1,13 @@
 """Writing the codes and scales that training used, and reading them back."""
 
 import os
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat.exporting import compressed_tensors, gguf, onnx, packed
 from qat.exporting.compressed_tensors.schemes import scheme_of, supports_layer
@@ -14,6 +16,7 @@ from qat.exporting.folder import others_files, write_folder
 from qat.exporting.loading import load
 from qat.exporting.released import dequantize
 from qat.exporting.runtimes import SERVED_CASTS
+from qat.exporting.spool import Spool
 from qat.exporting.state import ModelState
 from qat.exporting.weights import QuantizedWeight, quantized_weights
 from qat.layers.base import check_model, quantized_layers
@@ -57,11 +60,13 @@ def export(
     example_inputs: Any = None,
     tokenizer: Any = None,
     dtype: torch.dtype | None = None,
+    read: Callable[[str], Tensor] | None = None,
 ) -> Path:
     """Write a prepared model to `folder`, whole or not at all, and return the folder.
 
     What the format cannot hold, or its runtime would compute differently, is refused. If the
-    model is sharded, every rank must call this, and the first one writes.
+    model is sharded, every rank must call this, and the first one writes. About one layer is in
+    memory at a time, except for "onnx", which needs a whole model in one process.
 
     Args:
         model: A prepared model, with any LoRA adapters merged.
@@ -77,6 +82,8 @@ def export(
         tokenizer: Saved with the model. By default, the one beside the weights that it came from.
         dtype: The dtype in which training cast the weights, if that is not their own. By default,
             the `param_dtype` of FSDP2's mixed precision.
+        read: For a model whose parameters are on the meta device, gives the values of one by its
+            name, each time that they are needed. They are converted to that parameter's dtype.
 
     Returns:
         The folder.
@@ -91,12 +98,21 @@ def export(
         >>> sorted(path.name for path in qat.export(model, "exported", "packed").iterdir())
         ['README.md', 'packed.safetensors', 'qat.json']
     """
-    format, request = _checked(model, format, runtime, tokenizer, example_inputs)
-    state = ModelState(request.model)
-    draft = FORMATS[format].draft(request, state, quantized_weights(request.model, dtype))
-    layers = quantized_layers(request.model)
-    specs = {name: layer.spec for name, layer in layers.items() if layer.quantizing}
-    return write_folder(Path(folder), format, draft, specs, state.shard_device)
+    check_model(model)
+    path, state = Path(folder).expanduser(), ModelState(unwrapped(model), dtype, read)
+    if state.ranks and not state.ranks.is_first:
+        state.ranks.follow()
+        return path
+    with state.ranks.leading() if state.ranks else nullcontext():
+        name, request, checked = _checked(model, format, runtime, tokenizer, example_inputs)
+        state.check_has_values()
+        others_files(path)
+        # On the export's own disk, since the temporary folder may be small, or in memory.
+        with Spool(next(x for x in path.resolve().parents if x.exists())) as spool:
+            draft = FORMATS[name].draft(request, checked, state, spool.keep)
+        layers = quantized_layers(request.model)
+        write_folder(path, name, draft, {n: x.spec for n, x in layers.items() if x.quantizing})
+    return path
 
 
 def check_exportable(
@@ -170,7 +186,7 @@ def spec_for_runtime(spec: SpecLike, runtime: str) -> Spec:
 
 def _checked(
     model: nn.Module, format: str | None, runtime: str | None, tokenizer: Any, example_inputs: Any
-) -> tuple[str, Request]:
+) -> tuple[str, Request, Any]:
     check_model(model)
     format, model = format_for(format, runtime), unwrapped(model)
     layers = quantized_layers(model)
@@ -182,8 +198,7 @@ def _checked(
         raise ValueError("the model has LoRA adapters; export what merge_and_unload() returns")
     runtime = runtime and one_of("runtime", runtime, RUNTIMES)
     request = Request(model, runtime, tokenizer, example_inputs)
-    FORMATS[format].check(request)
-    return format, request
+    return format, request, FORMATS[format].check(request)
 
 
 def check_destination(folder: str | os.PathLike[str], format: str) -> None:

@@ -1,18 +1,20 @@
 """What `qat.export` asks of a format, and what it gives one."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from qat.exporting.state import ModelState
-from qat.exporting.weights import QuantizedWeight
 from qat.model import families
+
+# Moves a finished tensor out of memory, and returns it.
+Keep = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Draft(NamedTuple):
     """An export that is gathered, and not yet written.
 
     Attributes:
-        write: Fills an empty folder. Only the first rank calls it.
+        write: Fills an empty folder, once.
         serving: Markdown for the README: how to serve the folder, and what runtimes do with it.
     """
 
@@ -78,9 +80,10 @@ class Exporter(NamedTuple):
         runtimes: The names of those that load it.
         check: Raises ValueError for what the format cannot hold, or a runtime would compute
             differently. It runs before training too, on a model that is on the meta device.
-        draft: Reads the weights of a model that passed `check`. Every rank calls it.
+        draft: Takes what `check` returned, and reads the model's weights a layer at a time. All
+            that it holds on to goes through `Keep`.
     """
 
     runtimes: tuple[str, ...]
-    check: Callable[[Request], object]
-    draft: Callable[[Request, ModelState, Iterable[QuantizedWeight]], Draft]
+    check: Callable[[Request], Any]
+    draft: Callable[[Request, Any, ModelState, Keep], Draft]

@@ -7,9 +7,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import distributed as dist
-
 from qat._utils import atomic
 from qat.exporting.exporter import Draft
 from qat.exporting.readme import readme
@@ -20,37 +17,6 @@ FORMAT_VERSION = 1
 README = "README.md"
 # Where the export's own page goes if the user has written the README.
 _SECOND_README = "README.qat.md"
-_LONGEST_MESSAGE = 4096
-
-
-def write_folder(
-    folder: Path, format: str, draft: Draft, specs: dict[str, Spec], shard_device: str | None
-) -> Path:
-    """Write a new folder, with its README and manifest, and put it in the place of `folder`."""
-    folder = folder.expanduser()
-    if shard_device is None:
-        _write(folder, format, draft, specs)
-        return folder
-    # The other ranks wait for the first, and fail if it does.
-    failure = ""
-    try:
-        if dist.get_rank() == 0:
-            _write(folder, format, draft, specs)
-    except Exception as error:
-        failure = f"{type(error).__name__}: {error}"
-        raise
-    finally:
-        failure = _first_ranks_text(failure, shard_device)
-    if failure:
-        raise OSError(f"the first rank could not write {folder}: {failure}")
-    return folder
-
-
-def _first_ranks_text(text: str, device: str) -> str:
-    """As plain bytes, since torch's collectives on objects unpickle what they receive."""
-    padded = text.encode(errors="replace")[:_LONGEST_MESSAGE].ljust(_LONGEST_MESSAGE)
-    dist.broadcast(sent := torch.tensor(list(padded), dtype=torch.uint8, device=device), 0)
-    return bytes(sent.tolist()).decode(errors="replace").rstrip()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -93,7 +59,8 @@ def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def _write(folder: Path, format: str, draft: Draft, specs: dict[str, Spec]) -> None:
+def write_folder(folder: Path, format: str, draft: Draft, specs: dict[str, Spec]) -> None:
+    """Write a new folder, with its README and manifest, and put it in the place of `folder`."""
     from safetensors import SafetensorError
 
     kept = others_files(folder)

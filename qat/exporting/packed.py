@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.exporting.exporter import Draft, Exporter, Request
+from qat.exporting.exporter import Draft, Exporter, Keep, Request
 from qat.exporting.state import ModelState
-from qat.exporting.weights import QuantizedWeight
 from qat.layers.base import QuantLayer, quantized_layers
 from qat.model import families
 
@@ -29,7 +27,7 @@ It then computes what the exported model did in eval mode, on any device. No oth
 """
 
 
-def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:
+def _draft(request: Request, _: None, state: ModelState, keep: Keep) -> Draft:
     model = request.model
     layers, names = quantized_layers(model), names_of(model)
     index: dict[str, Any] = {"layers": {}, "aliases": {}}
@@ -44,10 +42,10 @@ def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeigh
             left_out |= {key_of(name, buffer) for buffer in layer.amax_buffers}
 
     tensors: dict[str, Tensor] = {}
-    for name, parts in groupby(weights, lambda weight: weight.name):
+    for name, parts in groupby(state.weights(), lambda weight: weight.name):
         for number, weight in enumerate(parts if _packable(layers[name]) else ()):
             packed = weight.pack_finite()
-            tensors[key_of(name, f"{weight.part.name}:{number}")] = packed.to_bytes()
+            tensors[key_of(name, f"{weight.part.name}:{number}")] = keep(packed.to_bytes())
             index["layers"][name]["packed"] = str(packed.dtype)
             left_out |= {key_of(alias, weight.part.name) for alias in names[weight.layer]}
 
@@ -56,7 +54,7 @@ def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeigh
         if key in left_out:
             continue
         if first_keys.setdefault(id(value), key) == key:
-            tensors[key] = state.copy(key)
+            tensors[key] = keep(state.values(key))
         else:
             index["aliases"][key] = first_keys[id(value)]
 

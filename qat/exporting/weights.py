@@ -1,6 +1,6 @@
 """A model's weights as training saw them: whole, in the dtype that was cast, and as codes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +79,20 @@ def quantized_weights(
         >>> torch.equal(weight.pack().unpack(), qat.fake_quant(weight.matrix, "mxfp4"))
         True
     """
+    return weights_from(model, dtype, own_values)
+
+
+def weights_from(
+    model: nn.Module, dtype: torch.dtype | None, stored: Callable[[QuantLayer, str], Tensor]
+) -> Iterator[QuantizedWeight]:
+    """`quantized_weights`, where `stored` gives the whole of a layer's parameter by its name."""
     layers, dtypes = quantized_layers(model), _training_dtypes(model, dtype)
+
+    @torch.no_grad()
+    def effective(layer: QuantLayer, name: str, dtype: torch.dtype | None) -> Tensor:
+        x = stored(layer, name)
+        return layer.effective_weight(x.to(dtype or x.dtype), name)
+
     shared_amaxes: dict[Any, Tensor] = {}
     for name, layer in layers.items():
         parameters: dict[str, Tensor] = {}
@@ -92,26 +105,29 @@ def quantized_weights(
                 key = quantizer.cast.hadamard, *(other for other, _ in group)
                 if key not in shared_amaxes:
                     amaxes = [
-                        quantizer.measure(p.matrix(_effective(other, p.name, dtypes[layer])))
+                        quantizer.measure(p.matrix(effective(other, p.name, dtypes[layer])))
                         for other, p in group
                     ]
                     shared_amaxes[key] = torch.stack(amaxes).max()
                 known = KnownAmax(shared=shared_amaxes[key])
             if part.name not in parameters:
-                parameters = {part.name: _effective(layer, part.name, dtypes[layer])}
+                parameters = {part.name: effective(layer, part.name, dtypes[layer])}
             matrix = part.matrix(parameters[part.name])
             yield QuantizedWeight(name, layer, part, matrix, quantizer, known)
 
 
 def whole(x: Any) -> Tensor:
     """The values of `x`, gathered from all ranks if it is sharded."""
-    return x.detach().full_tensor() if is_dtensor(x) else x.detach()
+    if not is_dtensor(x):
+        return x.detach()
+    # Offloaded shards are on the CPU, from where NCCL cannot send them.
+    return x.detach().to(x.device_mesh.device_type).full_tensor()
 
 
 @torch.no_grad()
-def _effective(layer: QuantLayer, name: str, dtype: torch.dtype | None) -> Tensor:
-    stored = whole(getattr(layer, name))
-    return layer.effective_weight(stored.to(dtype or stored.dtype), name)
+def own_values(layer: QuantLayer, name: str) -> Tensor:
+    """The whole of a layer's parameter."""
+    return whole(getattr(layer, name))
 
 
 def _training_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[nn.Module, Any]:

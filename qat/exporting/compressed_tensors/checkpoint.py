@@ -7,7 +7,7 @@ in the files.
 import copy
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -77,6 +77,10 @@ class Checkpoint:
         (renamed,) = self.convert({key: torch.empty(0)}, stacked=True)
         return renamed
 
+    def holds_as_it_is(self, key: str) -> bool:
+        """Whether the files hold this entry of the state dict whole and alone, under any name."""
+        return key in self._plain_keys
+
     def linear_name(self, name: str) -> str:
         """What the files call a linear layer. ValueError if they hold its weight in other form."""
         key = self._plain_keys.get(f"{name}.weight", "")
@@ -102,16 +106,15 @@ class Checkpoint:
         stack = self.key_of(f"{name}.0.{names[0]}.weight").removesuffix(f".0.{names[0]}.weight")
         return [[f"{stack}.{expert}.{leaf}" for leaf in names] for expert in range(count)]
 
-    def inherited(self, written: Iterable[str], device: str) -> dict[str, Tensor]:
+    def inherited(self, written: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """The source's tensors that the model lacks, such as a vision tower or draft heads."""
         if self.source is None or not self.inherits:
-            return {}
+            return
         ours = {*written, *self.convert(self._meta_state)}
         owners = {_owner(key) for key in ours}
         others = [key for key in self.source.dtypes if _owner(key) not in owners]
         # A source that was saved while it was prepared holds each stored amax.
-        others = [key for key in others if not key.endswith("_amax")]
-        return {key: self.source.read(key).to(device) for key in others}
+        yield from ((key, self.source.read(key)) for key in others if not key.endswith("_amax"))
 
     def dtype_of(self, key: str, own: torch.dtype) -> torch.dtype:
         """The dtype in which the source holds a tensor, or would."""

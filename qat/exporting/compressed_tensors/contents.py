@@ -1,6 +1,6 @@
 """All that goes into the folder's safetensors files and its config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +16,9 @@ from qat.exporting.compressed_tensors.schemes import Scheme
 from qat.exporting.compressed_tensors.serving import serving
 from qat.exporting.compressed_tensors.targets import Target
 from qat.exporting.compressed_tensors.values import Values
-from qat.exporting.exporter import Request
 from qat.layers.base import WeightPart
 from qat.layers.huggingface.kv_cache import KV_CACHE
+from qat_kernels import Packed
 
 Tensors = dict[str, Tensor]
 
@@ -45,18 +45,21 @@ class Contents(NamedTuple):
     vllm_failure: str = ""
 
 
-def contents_of(request: Request, values: Values) -> Contents:
+def plan_of(model: Any, runtime: str | None) -> Plan | Checkpoint:
+    """All that needs no weights: for gpt-oss, only its names. ValueError if it cannot be right."""
+    if not gpt_oss.applies_to(model):
+        return plan_export(model, runtime)
+    gpt_oss.check(model)
+    return Checkpoint(model, unties_head=False)
+
+
+def contents_of(model: Any, plan: Plan | Checkpoint, values: Values) -> Contents:
     """Gather an export. ValueError if it would not be right."""
-    model: Any = request.model
-    if gpt_oss.applies_to(model):
-        gpt_oss.check(model)
-        checkpoint = Checkpoint(model, unties_head=False)
-        coded = gpt_oss.tensors((f"{name}.{part.name}", x) for name, part, x in values.weights)
-        files, inherited = with_floats(model, checkpoint, coded, values)
-        return Contents(
-            checkpoint, files, inherited, gpt_oss.CONFIG, torch.bfloat16, gpt_oss.SERVING
-        )
-    plan = plan_export(model, request.runtime)
+    if isinstance(plan, Checkpoint):
+        stacks = gpt_oss.tensors((f"{name}.{part.name}", x) for name, part, x in values.weights)
+        coded = {key: values.keep(x) for key, x in stacks}
+        files, inherited = with_floats(model, plan, coded, values)
+        return Contents(plan, files, inherited, gpt_oss.CONFIG, torch.bfloat16, gpt_oss.SERVING)
     schemes, coded = _coded(plan, values)
     files, inherited = with_floats(model, plan.checkpoint, coded, values)
     quantization = quantization_config(plan, schemes, files)
@@ -69,47 +72,53 @@ def contents_of(request: Request, values: Values) -> Contents:
 def _coded(plan: Plan, values: Values) -> tuple[dict[str, Scheme], Tensors]:
     """Each layer's scheme in the files, and its tensors."""
     schemes = {name: target.scheme for name, target in plan.targets.items()}
-    packs = {(name, part.name, part.expert): (part, x) for name, part, x in values.weights}
-    recoded: dict[str, Tensors] = {}
-    for group in _weight_only_mxfp4(plan):
-        scheme, layers = tensors.with_float_inputs([packs[name, "weight", 0][1] for name in group])
-        schemes |= dict.fromkeys(group, scheme)
-        recoded |= dict(zip(group, layers, strict=True))
-
     found: Tensors = {}
     read, input_scales = values.read, {}
-    for (name, *key), (part, packed) in packs.items():
-        target = plan.targets[name]
-        layer = recoded.get(name) or tensors.weight_tensors(packed, target.scheme)
+    for name, part, scheme, layer in _layers(plan, values):
+        target, schemes[name] = plan.targets[name], scheme
         if (cast := target.layer.spec.input) is not None and cast.amax != "current":
             if (name, part.product) not in input_scales:  # which a layer's experts share
                 amax = _input_amax(name, target, part, read)
                 input_scales[name, part.product] = tensors.input_tensors(cast, amax)
-            layer |= {leaf: x.clone() for leaf, x in input_scales[name, part.product].items()}
+            layer |= input_scales[name, part.product]
         if target.is_rotated:
-            layer |= {rotation.LEAF: rotation.matrix(packed.codes.device)}
-        names = target.names[tuple(key)]  # type: ignore[index]
+            layer |= {rotation.LEAF: rotation.matrix(torch.device("cpu"))}
+        names = target.names[part.name, part.expert]
         for stored, each in zip(names, tensors.split(layer, len(names)), strict=True):
-            found |= {f"{stored}.{leaf}": x for leaf, x in each.items()}
+            found |= {f"{stored}.{leaf}": values.keep(x) for leaf, x in each.items()}
     for name in plan.cached:
         pair = [_stored_amax(f"{name}.{KV_CACHE}", f"{x}_input_amax", read) for x in "kv"]
         scales = tensors.cache_tensors(pair).items()
-        found |= {plan.checkpoint.key_of(f"{name}.{leaf}"): x for leaf, x in scales}
+        found |= {plan.checkpoint.key_of(f"{name}.{leaf}"): values.keep(x) for leaf, x in scales}
     _check_fused_scales(plan, found)
     return schemes, found
 
 
-def _weight_only_mxfp4(plan: Plan) -> list[list[str]]:
-    """The linear layers whose inputs vLLM would cast, in the groups that it fuses."""
+def _layers(plan: Plan, values: Values) -> Iterator[tuple[str, WeightPart, Scheme, Tensors]]:
+    """Each matrix, with its scheme in the files and its tensors there."""
+    groups, waiting = _weight_only_mxfp4(plan), dict[str, Packed]()
+    for name, part, packed in values.weights:
+        if name not in groups:
+            scheme = plan.targets[name].scheme
+            yield name, part, scheme, tensors.weight_tensors(packed, scheme)
+            continue
+        waiting[name] = packed
+        if all(sibling in waiting for sibling in groups[name]):
+            scheme, layers = tensors.with_float_inputs([waiting.pop(x) for x in groups[name]])
+            for sibling, layer in zip(groups[name], layers, strict=True):
+                yield sibling, part, scheme, layer
+
+
+def _weight_only_mxfp4(plan: Plan) -> dict[str, list[str]]:
+    """The linear layers whose inputs vLLM would cast, each with the group that it fuses them in."""
     if plan.runtime == "transformers":
-        return []
+        return {}
     groups = {name: group for group in plan.fused for name in group}
-    return [
-        groups.get(name, [name])
+    return {
+        name: groups.get(name, [name])
         for name, target in plan.targets.items()
         if (target.kind, target.scheme) == ("linear", Scheme("mxfp4", "float"))
-        and groups.get(name, [name])[0] == name
-    ]
+    }
 
 
 def _input_amax(

@@ -1,35 +1,56 @@
 """The tensors that are not cast, under the source's names and in its dtypes."""
 
+import re
+from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from qat.exporting import runtimes
 from qat.exporting.compressed_tensors.checkpoint import Checkpoint
 from qat.exporting.compressed_tensors.plan import expert_names
 from qat.exporting.compressed_tensors.values import Values
-from qat.exporting.state import extremes
+from qat.exporting.state import extremes, meta_copy
 from qat.layers.base import quantized_layers
+
+_BLOCK = re.compile(r".*?\.\d+\.")
 
 
 def with_floats(
     model: Any, checkpoint: Checkpoint, coded: dict[str, Tensor], values: Values
 ) -> tuple[dict[str, Tensor], set[str]]:
     """`coded` with the model's other tensors and the source's, and the keys of the source's."""
-    floats = {key: values.read(key) for key in _float_keys(model, checkpoint)}
-    floats = _as_stored(model, checkpoint, floats)
+    state, floats = model.state_dict(keep_vars=True), {}
+    keys = _float_keys(model, checkpoint, state)
+    for together in _converted_together(keys, checkpoint):
+        floats |= _kept(model, checkpoint, together, values)
+    # The config lists layers in the order in which transformers converts a whole model's.
+    order = _as_stored(model, checkpoint, {key: meta_copy(state[key]) for key in keys})
+    files = coded | {key: floats[key] for key in order}
+    inherited = {key: values.keep(x) for key, x in checkpoint.inherited(files)}
+    return files | inherited, set(inherited)
+
+
+def _converted_together(keys: list[str], checkpoint: Checkpoint) -> list[list[str]]:
+    """The files may merge tensors, but never those of different blocks."""
+    groups = defaultdict(list)
+    for key in keys:
+        block = _BLOCK.match(key)
+        groups[block[0] if block else key if checkpoint.holds_as_it_is(key) else ""].append(key)
+    return list(groups.values())
+
+
+def _kept(model: Any, checkpoint: Checkpoint, keys: list[str], values: Values) -> dict[str, Tensor]:
+    floats = _as_stored(model, checkpoint, {key: values.read(key) for key in keys})
     for key, x in floats.items():
-        floats[key] = stored = x.to(checkpoint.dtype_of(key, x.dtype))
+        stored = x.to(checkpoint.dtype_of(key, x.dtype))
         if extremes(stored).isinf().any() and (stored.isinf() & x.isfinite()).any():
             raise ValueError(f"cannot export {key}: it overflows its source's {stored.dtype}")
-    files = coded | floats
-    inherited = checkpoint.inherited(files, values.device)
-    return {key: _compact(x) for key, x in (files | inherited).items()}, set(inherited)
+        floats[key] = values.keep(stored)
+    return floats
 
 
-def _float_keys(model: Any, checkpoint: Checkpoint) -> list[str]:
-    state = model.state_dict(keep_vars=True)
+def _float_keys(model: Any, checkpoint: Checkpoint, state: dict[str, Tensor]) -> list[str]:
     if lacking := sorted(checkpoint.expected_keys - state.keys()):
         raise ValueError(f"the model lacks {lacking[0]}, which its config asks for")
     left_out = set()
@@ -55,9 +76,3 @@ def _as_stored(model: Any, checkpoint: Checkpoint, floats: dict[str, Tensor]) ->
                 apart |= {f"{n}.weight": x for n, x in zip(names, rows, strict=True)}
             del floats[f"{name}.gate_up_proj"], floats[f"{name}.down_proj"]
     return checkpoint.convert(floats) | apart
-
-
-def _compact(x: Tensor) -> Tensor:
-    """safetensors takes no part of a larger tensor."""
-    is_whole = x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes
-    return x if is_whole else x.clone(memory_format=torch.contiguous_format)

@@ -1,6 +1,6 @@
 """gpt-oss's own layout: MXFP4 experts in stacks, and all else in float."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -55,14 +55,12 @@ def check(model: Any) -> None:
             )
 
 
-def tensors(weights: Iterable[tuple[str, Packed]]) -> dict[str, Tensor]:
+def tensors(weights: Iterable[tuple[str, Packed]]) -> Iterator[tuple[str, Tensor]]:
     """The stacks, from each expert's packed matrix under the key of its parameter."""
-    found = {}
     for key, pairs in groupby(weights, lambda pair: pair[0]):
         experts = [packed for _, packed in pairs]
-        found[f"{key}_blocks"] = torch.stack([x.codes for x in experts]).unflatten(2, (-1, 16))
-        found[f"{key}_scales"] = torch.stack([x.scales for x in experts])
-    return found
+        yield f"{key}_blocks", torch.stack([x.codes for x in experts]).unflatten(2, (-1, 16))
+        yield f"{key}_scales", torch.stack([x.scales for x in experts])
 
 
 def _is_mxfp4(layer: Any) -> bool:

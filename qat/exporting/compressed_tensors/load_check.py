@@ -30,7 +30,7 @@ def read_back(folder: Path) -> dict[str, Tensor]:
     return found
 
 
-def check_loads(contents: Contents, tensors: dict[str, Tensor]) -> None:
+def check_loads(contents: Contents) -> None:
     """Raise ValueError unless each class finds all its weights, and has a place for all ours."""
     quantization = contents.quantization
     if quantization["quant_method"] == "mxfp4":
@@ -41,7 +41,7 @@ def check_loads(contents: Contents, tensors: dict[str, Tensor]) -> None:
         # Under torch.distributed it would share the work with ranks that are not doing this.
         alone = require("compressed_tensors.offload", "recipes").as_single_threaded
     require("accelerate", "recipes")
-    state = {key: x.to("meta") for key, x in tensors.items() if not _LEFT_OUT.search(key)}
+    state = {key: x.to("meta") for key, x in contents.tensors.items() if not _LEFT_OUT.search(key)}
     for cls, config in contents.checkpoint.classes.items():
         config = copy.deepcopy(config)
         config.quantization_config, config.dtype = copy.deepcopy(quantization), contents.dtype

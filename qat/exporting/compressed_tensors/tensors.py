@@ -51,10 +51,7 @@ def split(tensors: dict[str, Tensor], count: int) -> list[dict[str, Tensor]]:
     if count == 1:
         return [tensors]
     parts = [
-        {
-            name: (x.chunk(count)[index] if x.dim() == 2 else x).clone()
-            for name, x in tensors.items()
-        }
+        {name: x.chunk(count)[index] if x.dim() == 2 else x.clone() for name, x in tensors.items()}
         for index in range(count)
     ]
     for part in parts if "weight_shape" in tensors else ():

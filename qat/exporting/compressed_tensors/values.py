@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from qat.exporting.exporter import Keep
 from qat.exporting.state import ModelState, meta_copy
-from qat.exporting.weights import QuantizedWeight
 from qat.layers.base import WeightPart, quantized_layers
 from qat_kernels import Cast, Packed, pack
 
@@ -19,23 +19,24 @@ class Values(NamedTuple):
     Attributes:
         weights: Each cast matrix, with its layer's name and its part of that layer.
         read: Gives the entry of the state dict that has a key.
-        device: Where they all are.
+        keep: Takes each tensor that is ready for the files.
     """
 
     weights: Iterable[tuple[str, WeightPart, Packed]]
     read: Callable[[str], Tensor]
-    device: str
+    keep: Keep
 
     @classmethod
-    def of(cls, state: ModelState, weights: Iterable[QuantizedWeight]) -> Self:
+    def of(cls, state: ModelState, keep: Keep) -> Self:
         """The values themselves, on the CPU."""
-        return cls(((x.name, x.part, x.pack_finite()) for x in weights), state.copy, "cpu")
+        weights = ((x.name, x.part, x.pack_finite()) for x in state.weights())
+        return cls(weights, lambda key: state.values(key).cpu(), keep)
 
     @classmethod
     def on_meta(cls, model: Any) -> Self:
         """Stand-ins on the meta device."""
         state = model.state_dict()
-        return cls(_meta_weights(model), lambda key: meta_copy(state[key]), "meta")
+        return cls(_meta_weights(model), lambda key: meta_copy(state[key]), meta_copy)
 
 
 def _meta_weights(model: Any) -> Iterator[tuple[str, WeightPart, Packed]]:

@@ -1,13 +1,12 @@
 """The GGUF format, which llama.cpp and Ollama load."""
 
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from qat._utils.imports import require
-from qat.exporting.exporter import Draft, Exporter, Request
+from qat.exporting.exporter import Draft, Exporter, Keep, Request
 from qat.exporting.gguf.blocks import NVFP4, BlockType, float_bytes
 from qat.exporting.gguf.families import family_of
 from qat.exporting.gguf.layout import Layout, layout
@@ -16,7 +15,6 @@ from qat.exporting.gguf.tensors import Stored, stored_tensors
 from qat.exporting.gguf.vocabulary import Vocabulary, vocabulary
 from qat.exporting.source import Source, check_not_grown
 from qat.exporting.state import ModelState
-from qat.exporting.weights import QuantizedWeight
 
 FILE = "model.gguf"
 _LLAMA_CPP = f"""\
@@ -71,12 +69,12 @@ def _plan(request: Request) -> _Plan:
     return _Plan(family.architecture, metadata, slots, types, vocabulary(request.tokenizer, model))
 
 
-def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:
+def _draft(request: Request, plan: _Plan, state: ModelState, keep: Keep) -> Draft:
     model: Any = request.model
-    plan, source = _plan(request), Source.of(model)
+    source = Source.of(model)
     released = model.config if source is None else source.config
     dtype = None if source is None else released.dtype
-    tensors = list(stored_tensors(plan.slots, state, weights, dtype))
+    tensors = [x._replace(data=keep(x.data)) for x in stored_tensors(plan.slots, state, dtype)]
     if (divisors := rope_divisors(model.get_decoder())) is not None:
         tensors.append(Stored("rope_freqs.weight", *float_bytes(divisors)))
     name = Path(model.name_or_path).name or model.config.model_type
@@ -105,6 +103,7 @@ def _write(path: Path, name: str, plan: _Plan, tensors: list[Stored]) -> None:
         for tensor in tensors:
             kind = gguf.GGMLQuantizationType[tensor.type]
             writer.add_tensor(tensor.name, tensor.data.numpy(), raw_dtype=kind)
+        tensors.clear()  # the writer lets go of each as it goes, which frees the spool's disk
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -11,7 +11,7 @@ from qat._utils.imports import require
 from qat.exporting.gguf.blocks import NVFP4, BlockType, block_bytes, float_bytes, tensor_multiplier
 from qat.exporting.gguf.layout import Layout, Slot
 from qat.exporting.state import ModelState
-from qat.exporting.weights import QuantizedWeight, whole
+from qat.exporting.weights import QuantizedWeight
 
 # The matrices that llama.cpp takes in fp32, as it does every vector.
 _FP32 = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")
@@ -27,32 +27,18 @@ class Stored(NamedTuple):
 
 
 def stored_tensors(
-    slots: Layout,
-    state: ModelState,
-    weights: Iterable[QuantizedWeight],
-    source_dtype: torch.dtype | None,
+    slots: Layout, state: ModelState, source_dtype: torch.dtype | None
 ) -> Iterator[Stored]:
     """Fill each slot, from one parameter at a time."""
-    # Allocated in between the temporaries of packing, these would fragment the heap to twice
-    # their size.
-    blocks = {
-        slot.name: _room(slot, slot.type, state.tensors[origin.key].shape)
-        for origin, found in slots.items()
-        for slot in found
-        if slot.type is not None
-    }
     cast = {}
     for (key, owner, attribute), found in slots.items():
         if found[0].type is not None:
-            cast[owner, attribute] = found
-            continue
-        values = whole(state.tensors[key])  # not a copy: an embedding may be most of a file
-        if not _is_finite(values):
-            raise ValueError(f"cannot export {key}: it holds NaN or Inf")
-        yield from (_float(slot, values, source_dtype) for slot in found)
-    for parameter, parts in groupby(weights, lambda weight: (weight.layer, weight.part.name)):
+            cast[owner, attribute] = found, state.tensors[key].shape
+        else:
+            yield from _floats(key, found, state.values(key), source_dtype)
+    for parameter, parts in groupby(state.weights(), lambda x: (x.layer, x.part.name)):
         if parameter in cast:
-            yield from _quantized(cast[parameter], parts, blocks)
+            yield from _quantized(*cast[parameter], parts)
 
 
 def _room(slot: Slot, kind: BlockType, shape: torch.Size) -> Tensor:
@@ -63,10 +49,11 @@ def _room(slot: Slot, kind: BlockType, shape: torch.Size) -> Tensor:
 
 
 def _quantized(
-    slots: list[Slot], parts: Iterable[QuantizedWeight], blocks: dict[str, Tensor]
+    slots: list[Slot], shape: torch.Size, parts: Iterable[QuantizedWeight]
 ) -> Iterator[Stored]:
     kind, multipliers = slots[0].type, []
     assert kind is not None
+    blocks = {slot.name: _room(slot, kind, shape) for slot in slots}
     for weight in parts:
         packed = weight.pack()
         # We saturate a code times its scale, where llama.cpp would overflow.
@@ -84,6 +71,14 @@ def _quantized(
         if multipliers:
             name = slot.name.removesuffix("weight") + "scale"
             yield Stored(name, *float_bytes(torch.cat(multipliers)))
+
+
+def _floats(
+    key: str, slots: list[Slot], x: Tensor, source_dtype: torch.dtype | None
+) -> list[Stored]:
+    if not _is_finite(x):
+        raise ValueError(f"cannot export {key}: it holds NaN or Inf")
+    return [_float(slot, x, source_dtype) for slot in slots]
 
 
 def _float(slot: Slot, x: Tensor, source_dtype: torch.dtype | None) -> Stored:

@@ -1,7 +1,6 @@
 """The "onnx" format: any model as a graph, with its weights as codes and its inputs cast."""
 
 import warnings
-from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,11 @@ import torch
 from torch import nn
 
 from qat._utils.imports import after_import, require
-from qat.exporting.exporter import Draft, Exporter, Request
+from qat.exporting.exporter import Draft, Exporter, Keep, Request
 from qat.exporting.onnx.call import Call
 from qat.exporting.onnx.refusals import check_model
 from qat.exporting.onnx.stand_ins import cpu_copy, standing_in
 from qat.exporting.state import ModelState
-from qat.exporting.weights import QuantizedWeight
 from qat.model import families
 from qat.model.modes import evaluating
 
@@ -43,20 +41,20 @@ def _check(request: Request) -> None:
     check_model(request.model)
 
 
-def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeight]) -> Draft:
+def _draft(request: Request, _: None, state: ModelState, keep: Keep) -> Draft:
     from qat.exporting.onnx import graph, verify
 
     model = request.model
     if request.example_inputs is None:
         raise ValueError("format='onnx' needs example_inputs, the arguments of one call")
-    if state.shard_device is not None:
+    if state.ranks is not None or any(x.is_meta for x in model.parameters()):
         raise ValueError(
-            "a sharded model cannot be traced for ONNX; load its checkpoint into a prepared model "
-            "in one process, and export that"
+            "ONNX needs a whole model to trace, not one that is sharded or on the meta device; "
+            "load its checkpoint into a prepared model in one process, and export that"
         )
     for key, x in state.tensors.items():
         if isinstance(x, nn.Parameter) or key.endswith("amax"):
-            state.copy(key)  # which refuses NaN and Inf
+            state.values(key)  # which refuses NaN and Inf
     # The model is tried at sizes that it may not take, and an index error would end a GPU's use.
     if not all(x.is_cpu for x in model.parameters()):
         model = cpu_copy(model)
@@ -64,7 +62,7 @@ def _draft(request: Request, state: ModelState, weights: Iterable[QuantizedWeigh
     with evaluating(model), torch.autocast("cpu", enabled=False):
         # An example that does not fit raises the model's own error, and hooks make their weights.
         call(*(x.clone() for x in call.examples.values()))
-        with standing_in(model, weights) as codes:
+        with standing_in(model, state.weights()) as codes:
             exported = verify.verified_graph(call, codes)
     inputs = exported.graph.inputs
     if all(isinstance(size, int) for x in inputs for size in (x.shape or ())[:1]):

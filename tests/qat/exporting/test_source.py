@@ -214,7 +214,7 @@ def test_an_embedding_is_checked_for_nan_with_no_temporary_of_its_size(tmp_path)
         qat.export(model, tmp_path / "out", runtime="vllm")
     sizes = [x.self_cpu_memory_usage for x in profile.events() if x.name.startswith("aten::")]
     large = sum(size for size in sizes if size >= model.lm_head.weight.numel())
-    assert large == 1.5 * model.lm_head.weight.nbytes  # its copy, and that in bf16
+    assert large == 0.5 * model.lm_head.weight.nbytes  # its copy in bf16
 
     model.lm_head.weight.data[5, 5] = torch.nan
     with pytest.raises(ValueError, match="NaN or Inf"):
