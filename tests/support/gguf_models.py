@@ -3,6 +3,7 @@
 import functools
 import json
 
+import gguf
 import torch
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, processors, trainers
@@ -193,3 +194,35 @@ def sentencepiece(tokenizer_class, *, every_split=True, **options):
 def exported(model, folder, tokenizer=None):
     """The path of the model's file."""
     return qat.export(model, folder, "gguf", tokenizer=tokenizer or byte_level()) / "model.gguf"
+
+
+class File:
+    def __init__(self, model, folder, tokenizer=None):
+        self.path = exported(model, folder, tokenizer)
+        reader = gguf.GGUFReader(self.path)
+        self.keys = {name: field.contents() for name, field in reader.fields.items()}
+        self.tensors = {tensor.name: tensor for tensor in reader.tensors}
+        self.types = {tensor.name: tensor.tensor_type.name for tensor in reader.tensors}
+        self.readme = (folder / "README.md").read_text()
+
+    def __getitem__(self, name):
+        tensor = self.tensors[name]
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if tensor.tensor_type.name != "NVFP4":
+            return values
+        return values * self[name.replace(".weight", ".scale")].view(-1, *[1] * (values.dim() - 1))
+
+    def assert_holds(self, name, expected):
+        # NVFP4's two scales are multiplied in another order.
+        tolerance = 3e-7 if self.types[name] == "NVFP4" else 0
+        torch.testing.assert_close(self[name], expected.detach(), rtol=tolerance, atol=0)
+
+
+def check(model, tokenizer=None):
+    qat.exporting.check_exportable(model, "gguf", tokenizer=tokenizer or byte_level())
+
+
+def on_meta(model_type, *arguments, changes=None, **options):
+    with torch.device("meta"):
+        model = tiny(model_type, **changes or {})
+    return qat.prepare(model, *arguments, **options)
