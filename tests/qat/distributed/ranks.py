@@ -2,6 +2,7 @@
 
 import copy
 import json
+import resource
 import sys
 import traceback
 import warnings
@@ -12,10 +13,11 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -23,6 +25,7 @@ import qat
 from qat import Cast, Spec, fake_quant, wire
 from qat.distributed import all_gather, all_to_all, register_ddp_hook
 from qat_kernels.cast import CAST_PRESETS
+from support.gguf_models import byte_level, tiny
 from support.models import llama, mlp, tokens
 
 GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -325,6 +328,43 @@ def check_tensor_parallel_layers_are_refused(rank, _):
         split(qat.prepare(mlp(), "mxfp4"))(torch.ones(2, 32))
 
 
+def check_sharded_and_offloaded_experts_give_the_files_of_the_whole_model(rank, folder):
+    whole, tokenizer = qat.prepare(tiny("qwen3_moe"), "mxfp4_weights"), byte_level()
+    sharded = shard(copy.deepcopy(whole), offload_policy=CPUOffloadPolicy(pin_memory=False))
+    for format in ("compressed-tensors", "gguf", "packed"):
+        paths = [
+            qat.export(model, folder / name, format, tokenizer=tokenizer)
+            for name, model in (("experts", sharded), (f"experts-{rank}", whole))
+        ]
+        (found,), (expected,) = (list(x.glob("*.gguf")) or x.glob("*.safetensors") for x in paths)
+        if format == "gguf":
+            assert found.read_bytes() == expected.read_bytes()
+        else:
+            assert_close(load_file(found), load_file(expected), rtol=0, atol=0)
+        dist.barrier()
+
+
+def check_a_failure_of_the_first_rank_to_export_reaches_the_other(rank, folder):
+    model = qat.prepare(mlp(), Spec(weight=Cast.preset("mxfp4", rounding="stochastic")))
+    shard(model)
+    out, limits = folder / "failing", resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))  # between two gathers
+    try:
+        with pytest.raises(OSError, match="too large"):
+            qat.export(model, out, "packed")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.raises(ValueError, match="holds a Hugging Face model"):
+        qat.export(model, out)
+    with pytest.raises(ValueError, match="ONNX needs a whole model"):
+        qat.export(
+            shard(qat.prepare(mlp(), "mxfp4")), out, "onnx", example_inputs=torch.ones(2, 32)
+        )
+    assert not out.exists()
+    qat.export(model, out, "packed")
+    assert same_on_both(torch.rand(4))  # though only the first rank drew seeds
+
+
 def check_a_sharded_export_goes_through_the_dtype_that_training_cast(rank, folder):
     whole = qat.calibrate(qat.prepare(llama(), "nvfp4"), [tokens()])
     sharded = shard(copy.deepcopy(whole), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
@@ -335,8 +375,6 @@ def check_a_sharded_export_goes_through_the_dtype_that_training_cast(rank, folde
         ("compressed-tensors", "model.safetensors"),
         ("packed", "packed.safetensors"),
     ):
-        from safetensors.torch import load_file
-
         exports = {
             "sharded": qat.export(sharded, folder / "sharded", format),
             "bf16": qat.export(whole, folder / f"bf16-{rank}", format, dtype=torch.bfloat16),
