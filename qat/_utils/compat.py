@@ -384,7 +384,7 @@ def was_loaded(model: Any) -> bool:
     return getattr(model, "_weight_conversions", None) is not None
 
 
-def load_converted(model: Any, tensors: dict[str, Tensor]) -> list[str]:
+def load_converted(model: Any, tensors: dict[str, Tensor], device: str = "cpu") -> list[str]:
     """Put some of a checkpoint's tensors in a plain model as `from_pretrained` does.
 
     Returns the keys that they came to. ValueError if one cannot be converted, or does not fit.
@@ -393,7 +393,7 @@ def load_converted(model: Any, tensors: dict[str, Tensor]) -> list[str]:
     from transformers.utils import logging
 
     steps = conversion_mapping.get_model_conversion_mapping(model)
-    config = modeling_utils.LoadStateDictConfig(weight_mapping=steps, device_map={"": "cpu"})
+    config = modeling_utils.LoadStateDictConfig(weight_mapping=steps, device_map={"": device})
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:

@@ -14,7 +14,7 @@ from qat.exporting.compressed_tensors.schemes import scheme_of, supports_layer
 from qat.exporting.exporter import Request
 from qat.exporting.folder import others_files, write_folder
 from qat.exporting.loading import load
-from qat.exporting.released import dequantize
+from qat.exporting.released import dequantize, open_quantized
 from qat.exporting.runtimes import SERVED_CASTS
 from qat.exporting.spool import Spool
 from qat.exporting.state import ModelState
@@ -35,6 +35,7 @@ __all__ = [
     "export",
     "format_for",
     "load",
+    "open_quantized",
     "quantized_weights",
     "scheme_of",
     "spec_for_runtime",

@@ -2,7 +2,7 @@
 
 from qat.model.bits import FLOAT_BITS, layer_size
 from qat.model.blocks import repeated_blocks
-from qat.model.checkpoints import checkpoint_tensors, empty_model, safetensors_files
+from qat.model.checkpoints import checkpoint_tensors, empty_model, open_weights, safetensors_files
 from qat.model.defaults import towers
 from qat.model.families import fused_groups, pretrained_models
 from qat.model.modes import evaluating, switched
@@ -15,6 +15,7 @@ __all__ = [
     "evaluating",
     "fused_groups",
     "layer_size",
+    "open_weights",
     "own_weights",
     "pretrained_models",
     "repeated_blocks",

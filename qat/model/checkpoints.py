@@ -1,24 +1,19 @@
 """Reading a Hugging Face checkpoint a few blocks at a time, under the names that its model uses."""
 
-import copy
 import json
 import os
-import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qat._utils import compat
 from qat._utils.imports import require
-from qat.model.swap import float_class
+from qat.model.converting import LazyTensors, readers_for
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-# Transformers walks the whole model for each group, so small blocks are read together.
-_GROUP_BYTES = 2**24
 
 
 def empty_model(name: str | os.PathLike[str], model_class: Any) -> Any:
@@ -49,7 +44,7 @@ def empty_model(name: str | os.PathLike[str], model_class: Any) -> Any:
         raise ValueError(
             f"{name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}"
         )
-    _tie_equal_weights(model)
+    tie_equal_weights(model, lambda: open_weights(model))
     return model
 
 
@@ -72,18 +67,27 @@ def checkpoint_tensors(
     Raises:
         ValueError: The checkpoint has no safetensors, or a tensor does not fit the model.
     """
-    stand_in, name = _stand_in(model), name or model.name_or_path
-    yield from _computed_buffers(stand_in).items()
-    for dtype, groups in _groups(_stored_tensors(name)).items():
-        if dtype.is_floating_point:
-            stand_in.to(dtype)  # or each tensor would be copied to fp32
-        for group in groups:
-            try:
-                keys = compat.load_converted(stand_in, group)
-            except ValueError as error:
-                raise ValueError(f"{name} does not fit a {type(model).__name__}: {error}") from None
-            for key in keys:
-                yield key, _take(stand_in, key)
+    yield from open_weights(model, name).items()
+
+
+def open_weights(model: Any, name: str | os.PathLike[str] | None = None) -> Mapping[str, Tensor]:
+    """The tensors of `checkpoint_tensors`, to be read in any order.
+
+    Args:
+        model: As in `checkpoint_tensors`.
+        name: As in `checkpoint_tensors`.
+
+    Returns:
+        Each tensor by its key. It is read when it is looked up, and at most one block is kept.
+
+    Raises:
+        ValueError: As in `checkpoint_tensors`.
+    """
+    stored = _stored_tensors(name := name or model.name_or_path)
+    try:
+        return LazyTensors(readers_for(model, stored, stored.__getitem__))
+    except ValueError as error:
+        raise ValueError(f"{name} does not fit a {type(model).__name__}: {error}") from None
 
 
 def _stored_tensors(name: str | os.PathLike[str]) -> dict[str, Tensor]:
@@ -120,49 +124,13 @@ def safetensors_files(name: str | os.PathLike[str]) -> list[Path]:
     return single
 
 
-def _stand_in(model: Any) -> Any:
-    """A float model like this one, whose buffers have values and whose parameters have none."""
-    without_parameters = require("accelerate", "recipes").init_empty_weights(include_buffers=False)
-    with torch.device("cpu"), without_parameters, torch.random.fork_rng(devices=[]):
-        return float_class(model)(copy.deepcopy(model.config))
-
-
-def _computed_buffers(model: nn.Module) -> dict[str, Tensor]:
-    stored = model.state_dict().keys()
-    return {key: x for key, x in model.named_buffers(remove_duplicate=False) if key not in stored}
-
-
-def _groups(tensors: dict[str, Tensor]) -> dict[torch.dtype, list[dict[str, Tensor]]]:
-    """Whole blocks, since the parts of one weight lie in one block and have one dtype."""
-    blocks: dict[Any, dict[str, Tensor]] = defaultdict(dict)
-    for key, x in tensors.items():
-        block = re.match(r".*?(^|\.)\d+\.", key)
-        blocks[x.dtype, block and block[0]][key] = x
-    groups: dict[torch.dtype, list[dict[str, Tensor]]] = defaultdict(list)
-    for (dtype, _), parts in blocks.items():
-        if not groups[dtype] or sum(x.nbytes for x in groups[dtype][-1].values()) > _GROUP_BYTES:
-            groups[dtype].append({})
-        groups[dtype][-1] |= parts
-    return groups
-
-
-def _take(model: nn.Module, key: str) -> Tensor:
-    """A tensor of the model, which is left with a meta one in its place."""
-    owner, _, leaf = key.rpartition(".")
-    x = getattr(module := model.get_submodule(owner), leaf)
-    empty = torch.empty_like(x, device="meta")
-    setattr(module, leaf, nn.Parameter(empty, False) if isinstance(x, nn.Parameter) else empty)
-    return x.detach()
-
-
-def _tie_equal_weights(model: Any) -> None:
+def tie_equal_weights(model: Any, opened: Callable[[], Mapping[str, Tensor]]) -> None:
     """If a file has both of two tied weights, transformers compares them, but not on meta."""
     ties, state = compat.tied_weight_keys(model), model.state_dict(keep_vars=True)
     apart = {key: source for key, source in ties.items() if state[key] is not state[source]}
     if not apart:
         return
-    wanted = {*apart, *apart.values()}
-    values = {key: x for key, x in checkpoint_tensors(model) if key in wanted}
+    values = opened()
     for key, source in apart.items():
         if torch.equal(values[key], values[source]):
             owner, _, leaf = key.rpartition(".")

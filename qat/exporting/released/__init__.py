@@ -3,6 +3,9 @@
 import dataclasses
 import os
 import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qat._utils.imports import require
+from qat.distributed.sharding import load_weights
 from qat.exporting import loading, packed
 from qat.exporting.compressed_tensors.checkpoint import Checkpoint
 from qat.exporting.compressed_tensors.load_check import quietly
@@ -19,6 +23,8 @@ from qat.exporting.folder import MANIFEST, read_manifest
 from qat.exporting.released.casts import holds_experts, record_of
 from qat.exporting.source import Source
 from qat.model import saved
+from qat.model.checkpoints import tie_equal_weights
+from qat.model.converting import LazyTensors, Readers, readers_for
 from qat.model.prepare import restore
 from qat.spec import Spec
 
@@ -51,6 +57,33 @@ def dequantize(
         ValueError: The checkpoint is not quantized, or cannot be decoded rightly.
         OSError: It cannot be read.
     """
+    model, tensors = open_quantized(name, model_class, frozen=frozen)
+    try:
+        return load_weights(model, tensors.items()) if weights else model
+    except (ValueError, KeyError) as error:
+        raise _refusal(name, error) from None
+
+
+def open_quantized(
+    name: str | os.PathLike[str], model_class: Any = None, *, frozen: bool = False
+) -> tuple[Any, Mapping[str, Tensor]]:
+    """Open a quantized checkpoint that is too large to `dequantize` whole.
+
+    Shard the model, and then give `qat.distributed.load_weights` the `items()` of the tensors.
+
+    Args:
+        name: As in `dequantize`.
+        model_class: As in `dequantize`.
+        frozen: As in `dequantize`.
+
+    Returns:
+        The model of `dequantize`, on the meta device; and its tensors by key. Each is decoded
+        when it is looked up, and at most one block is kept. Tied ones may come under one key.
+
+    Raises:
+        ValueError: The checkpoint is not quantized, or cannot be decoded rightly.
+        OSError: It cannot be read.
+    """
     transformers = require("transformers", "recipes")
     name = os.path.expanduser(name)
     folder = _fetch(name, "*config.json", MANIFEST, packed.FILE)
@@ -59,32 +92,34 @@ def dequantize(
     record: saved.Record | None
     try:
         if manifest.get("format") == "packed":
-            model, record = _from_packed(folder, *_class_for(config, model_class))
-            model = model if weights else model.to("meta")
+            model, readers, record = _from_packed(folder, *_class_for(config, model_class))
         else:
-            model, record = _decoded(name, folder, config, model_class, manifest, weights)
-    except ValueError as error:
-        raise ValueError(f"cannot dequantize {name}: {error}") from None
-    except KeyError as error:
-        raise ValueError(f"cannot dequantize {name}: its config or files lack {error}") from None
+            model, readers, record = _decoded(name, folder, config, model_class, manifest)
+    except (ValueError, KeyError) as error:
+        raise _refusal(name, error) from None
     model.requires_grad_(not frozen)
     saved.forget(model)
     if record is not None:
         cast = record.precast if frozen else frozenset()
         setattr(model.config, saved.KEY, dataclasses.replace(record, precast=cast).to_dict())
-    return model.eval()
+    return model.eval(), LazyTensors(readers)
 
 
-def _from_packed(folder: Path, cls: Any, config: Any) -> tuple[Any, saved.Record]:
+def _refusal(name: str | os.PathLike[str], error: Exception) -> ValueError:
+    cause = f"its config or files lack {error}" if isinstance(error, KeyError) else error
+    return ValueError(f"cannot dequantize {name}: {cause}")
+
+
+def _from_packed(folder: Path, cls: Any, config: Any) -> tuple[Any, Readers, saved.Record]:
     with quietly():
         model = loading.load(cls(config).float(), folder)
     record = saved.Record.of(model)
-    return restore(model), record
+    return restore(model), {}, record
 
 
 def _decoded(
-    name: str, folder: Path, config: Any, model_class: Any, manifest: dict[str, Any], weights: bool
-) -> tuple[Any, saved.Record | None]:
+    name: str, folder: Path, config: Any, model_class: Any, manifest: dict[str, Any]
+) -> tuple[Any, Readers, saved.Record | None]:
     from transformers import GenerationConfig
 
     source = Source(name, folder, config)
@@ -94,34 +129,35 @@ def _decoded(
     _fetch(name, "model*.safetensors*")
     decoder = source.decoder
     cls, config = _class_for(config, model_class)
-    state = {key: decoder.tensor(key, on_meta=not weights) for key in decoder.keys}
+    state = {key: decoder.tensor(key, on_meta=True) for key in decoder.keys}
     with quietly():
         model, report = cls.from_pretrained(
             None,
             config=config,
-            state_dict=state,
+            state_dict=dict(state),
             dtype=torch.float32,
-            device_map=None if weights else "meta",
+            device_map="meta",
             use_kernels=False,
             output_loading_info=True,
         )
-    del state
     model.name_or_path = model.config.name_or_path = name
     checkpoint = Checkpoint(model, unties_head=False)
-    stacked = _stack_experts(model, checkpoint, decoder, set(report["missing_keys"]), weights)
-    if missing := sorted(set(report["missing_keys"]) - stacked):
+    stacks = _expert_stacks(model, checkpoint, decoder, set(report["missing_keys"]))
+    if missing := sorted(set(report["missing_keys"]) - stacks.keys()):
         raise ValueError(
             f"it lacks {len(missing)} weights of a {cls.__name__}, such as {missing[0]}"
         )
+    readers = readers_for(model, state, decoder.tensor) | stacks
+    tie_equal_weights(model, lambda: LazyTensors(readers))
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
 
     trained = {layer: Spec.from_dict(spec) for layer, spec in manifest.get("specs", {}).items()}
     try:
-        return model, record_of(model, checkpoint, decoder, trained)
+        return model, readers, record_of(model, checkpoint, decoder, trained)
     except ValueError as error:
-        warnings.warn(f"no spec quantizes as {name} does, since {error}", stacklevel=3)
-        return model, None
+        warnings.warn(f"no spec quantizes as {name} does, since {error}", stacklevel=4)
+        return model, readers, None
 
 
 def _class_for(config: Any, model_class: Any) -> tuple[Any, Any]:
@@ -143,25 +179,29 @@ def _class_for(config: Any, model_class: Any) -> tuple[Any, Any]:
     return type(built), built.config
 
 
-@torch.no_grad()
-def _stack_experts(
-    model: Any, checkpoint: Checkpoint, decoder: Decoder, missing: set[str], weights: bool
-) -> set[str]:
-    """Fill the stacks that this family's float checkpoints hold whole, and return their keys."""
-    filled, stored = set(), set(decoder.keys)
+def _expert_stacks(
+    model: Any, checkpoint: Checkpoint, decoder: Decoder, missing: set[str]
+) -> Readers:
+    """The stacks that this family's float checkpoints hold whole, and its quantized ones apart."""
+    readers: Readers = {}
+    stored = set(decoder.keys)
     for name, module in model.named_modules():
         if not (holds_experts(module) and f"{name}.down_proj" in missing):
             continue
-        for (parameter, expert), names in expert_names(name, module, checkpoint).items():
+        stacks = defaultdict(list)
+        for (parameter, _), names in expert_names(name, module, checkpoint).items():
             if not stored.issuperset(keys := [f"{layer}.weight" for layer in names]):
                 raise ValueError(f"it lacks {keys[0]}")
-            if weights:
-                matrix: Tensor = torch.cat([decoder.tensor(key) for key in keys])
-                # Llama 4's class does not say that its weights are transposed.
-                is_transposed = getattr(module, "is_transposed", True)
-                getattr(module, parameter)[expert] = matrix.T if is_transposed else matrix
-            filled.add(f"{name}.{parameter}")
-    return filled
+            stacks[f"{name}.{parameter}"].append(keys)
+        # Llama 4's class does not say that its weights are transposed.
+        is_transposed = getattr(module, "is_transposed", True)
+        readers |= {key: partial(_stack, decoder, x, is_transposed) for key, x in stacks.items()}
+    return readers
+
+
+def _stack(decoder: Decoder, experts: list[list[str]], is_transposed: bool) -> Tensor:
+    stack = torch.stack([torch.cat([decoder.tensor(key) for key in keys]) for keys in experts])
+    return stack.mT if is_transposed else stack
 
 
 def _fetch(name: str, *patterns: str) -> Path:

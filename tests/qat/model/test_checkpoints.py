@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import qat
 from qat.distributed import load_weights
-from qat.model import checkpoint_tensors, checkpoints, empty_model
+from qat.model import checkpoint_tensors, converting, empty_model
 from support import architectures
 from support.models import llama
 
@@ -27,7 +27,7 @@ def assert_loads_as_transformers_does(folder, cls):
 
 @pytest.mark.parametrize("name", architectures.ARCHITECTURES)
 def test_each_family(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_GROUP_BYTES", 0)
+    monkeypatch.setattr(converting, "_GROUP_BYTES", 0)
     architectures.save(architectures.build(name).bfloat16(), tmp_path)
     assert_loads_as_transformers_does(tmp_path, architectures.model_class(name))
 
