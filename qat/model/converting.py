@@ -75,6 +75,11 @@ def readers_for(model: Any, stored: dict[str, Tensor], read: Callable[[str], Ten
     return readers
 
 
+def computed_buffers(model: Any) -> dict[str, Tensor]:
+    """The buffers of one of transformers' models that are in no state dict, made anew."""
+    return _computed_buffers(_stand_in(model))
+
+
 def _place(x: Tensor) -> tuple[Any, ...]:
     return x.untyped_storage(), x.storage_offset(), x.shape, x.stride()
 

@@ -4,7 +4,8 @@ import dataclasses
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,10 @@ from qat.exporting.released.casts import holds_experts, record_of
 from qat.exporting.source import Source
 from qat.model import saved
 from qat.model.checkpoints import tie_equal_weights
+from qat.model.compacting import slots_of
 from qat.model.converting import LazyTensors, Readers, readers_for
 from qat.model.prepare import restore
+from qat.ops.compact import expanded
 from qat.spec import Spec
 
 
@@ -35,6 +38,7 @@ def dequantize(
     *,
     frozen: bool = False,
     weights: bool = True,
+    store: Callable[[Any, Iterable[tuple[str, Tensor]]], Any] | None = None,
 ) -> Any:
     """Load a quantized Hugging Face checkpoint as a plain model, decoded exactly to fp32.
 
@@ -49,6 +53,10 @@ def dequantize(
         frozen: For scoring. The weights take no gradient, and `qat.prepare` does not cast them
             again, which could move those that another tool rounded.
         weights: With False, the model is on the meta device, and no weight is decoded.
+        store: For a model that is too large to hold in fp32. `store(model, tensors)` is given it
+            on the meta device, and each key with its tensor, decoded a block at a time. It returns
+            the model with its weights, as `qat.compact` does. From a "packed" export, the model
+            comes with its weights as codes, and there are no tensors.
 
     Returns:
         The model, in eval mode and with no `quantization_config`.
@@ -57,11 +65,8 @@ def dequantize(
         ValueError: The checkpoint is not quantized, or cannot be decoded rightly.
         OSError: It cannot be read.
     """
-    model, tensors = open_quantized(name, model_class, frozen=frozen)
-    try:
-        return load_weights(model, tensors.items()) if weights else model
-    except (ValueError, KeyError) as error:
-        raise _refusal(name, error) from None
+    model, tensors = _opened(name, model_class, frozen, takes_codes=weights and store is not None)
+    return (store or load_weights)(model, tensors.items()) if weights else model
 
 
 def open_quantized(
@@ -84,37 +89,57 @@ def open_quantized(
         ValueError: The checkpoint is not quantized, or cannot be decoded rightly.
         OSError: It cannot be read.
     """
+    return _opened(name, model_class, frozen, takes_codes=False)
+
+
+def _opened(
+    name: str | os.PathLike[str], model_class: Any, frozen: bool, takes_codes: bool
+) -> tuple[Any, LazyTensors]:
     transformers = require("transformers", "recipes")
     name = os.path.expanduser(name)
     folder = _fetch(name, "*config.json", MANIFEST, packed.FILE)
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     record: saved.Record | None
-    try:
+    with _blaming(name):
         if manifest.get("format") == "packed":
-            model, readers, record = _from_packed(folder, *_class_for(config, model_class))
+            cls, config = _class_for(config, model_class)
+            model, readers, record = _from_packed(folder, cls, config, takes_codes)
         else:
             model, readers, record = _decoded(name, folder, config, model_class, manifest)
-    except (ValueError, KeyError) as error:
-        raise _refusal(name, error) from None
     model.requires_grad_(not frozen)
     saved.forget(model)
     if record is not None:
         cast = record.precast if frozen else frozenset()
         setattr(model.config, saved.KEY, dataclasses.replace(record, precast=cast).to_dict())
-    return model.eval(), LazyTensors(readers)
+    return model.eval(), LazyTensors({key: _blaming(name)(x) for key, x in readers.items()})
 
 
-def _refusal(name: str | os.PathLike[str], error: Exception) -> ValueError:
-    cause = f"its config or files lack {error}" if isinstance(error, KeyError) else error
-    return ValueError(f"cannot dequantize {name}: {cause}")
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot dequantize {name}: {error}") from None
+    except KeyError as error:
+        raise ValueError(f"cannot dequantize {name}: its config or files lack {error}") from None
 
 
-def _from_packed(folder: Path, cls: Any, config: Any) -> tuple[Any, Readers, saved.Record]:
+def _from_packed(
+    folder: Path, cls: Any, config: Any, takes_codes: bool
+) -> tuple[Any, Readers, saved.Record]:
     with quietly():
-        model = loading.load(cls(config).float(), folder)
+        with torch.device("meta"):
+            model = cls(config).float()
+        loading.load_into(model, folder, packed=True, mapped=not takes_codes)
     record = saved.Record.of(model)
-    return restore(model), {}, record
+    slots = slots_of(restore(model))
+    if takes_codes:
+        return model, {}, record
+    readers: Readers = {key: partial(expanded, x.tensor.detach()) for key, x in slots.items()}
+    for slot in dict.fromkeys(slots.values()):
+        slot.put(torch.empty(slot.tensor.shape, dtype=slot.tensor.dtype, device="meta"))
+    return model, readers, record
 
 
 def _decoded(
@@ -200,8 +225,8 @@ def _expert_stacks(
 
 
 def _stack(decoder: Decoder, experts: list[list[str]], is_transposed: bool) -> Tensor:
-    stack = torch.stack([torch.cat([decoder.tensor(key) for key in keys]) for keys in experts])
-    return stack.mT if is_transposed else stack
+    matrices = (torch.cat([decoder.tensor(key) for key in keys]) for keys in experts)
+    return torch.stack([matrix.T if is_transposed else matrix for matrix in matrices])
 
 
 def _fetch(name: str, *patterns: str) -> Path:
