@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat.ops.local import factor_of_shard, local
 from qat.ops.remaking import made_by
 from qat.ops.weight_cache import Sources
 from qat_kernels.functional import is_dtensor
@@ -39,15 +40,24 @@ class LoraLink:
                 sources.parameter(factor, "weight")
 
     def merged(self, weight: Tensor) -> Tensor:
-        """W + BA, for the values `weight` of W."""
+        """W + BA, for the values `weight` of W. For a DTensor, this rank's shard of that."""
         if weight.is_meta or not (names := self.active()):
             return weight
         lora = self.wrapper
-        merged = _merged(lora, names, weight)
         factors = [held[name].weight for held in (lora.lora_A, lora.lora_B) for name in names]
-        if merged.requires_grad and not any(map(is_dtensor, factors)):
-            scaling = {name: lora.scaling[name] for name in names}
-            made_by(merged, partial(_merged_again, lora, scaling), (weight, *factors))
+        make = partial(_merged_again, lora, {name: lora.scaling[name] for name in names})
+        if is_dtensor(weight):
+            # Each A has the columns of the weight, and each B its rows.
+            factors = [
+                factor_of_shard(x, weight, int(i < len(names))) for i, x in enumerate(factors)
+            ]
+            merged = make(weight := local(weight), *factors)
+        elif any(map(is_dtensor, factors)):  # as when read from outside the forward pass
+            return make(weight, *(x.full_tensor() if is_dtensor(x) else x for x in factors))
+        else:
+            merged = _merged(lora, names, weight)
+        if merged.requires_grad:
+            made_by(merged, make, (weight, *factors))
         return merged
 
     def _factors(self) -> list[tuple[float, nn.Module, nn.Module]]:
@@ -60,8 +70,6 @@ def _merged(lora: Any, names: list[str], weight: Tensor) -> Tensor:
     with torch.autocast(weight.device.type, enabled=False):
         deltas = [lora.get_delta_weight(name) for name in names]
     delta = sum(deltas[1:], deltas[0])
-    if is_dtensor(delta):  # read from outside the forward pass, while FSDP2 has it sharded
-        delta = delta.full_tensor()
     return (weight + delta.to(weight.device)).to(weight.dtype)
 
 

@@ -316,18 +316,6 @@ def check_lora_under_fsdp2_has_the_codes_of_the_whole_model(rank, _):
         assert torch.equal(*(weight.pack().to_bytes() for weight in pair))
 
 
-def check_tensor_parallel_layers_are_refused(rank, _):
-    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-
-    def split(model):
-        return parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel()})
-
-    with pytest.raises(ValueError, match="tensor-parallel"):
-        qat.prepare(split(mlp()), "mxfp4")
-    with pytest.raises(TypeError, match="tensor-parallel"):
-        split(qat.prepare(mlp(), "mxfp4"))(torch.ones(2, 32))
-
-
 def check_sharded_and_offloaded_experts_give_the_files_of_the_whole_model(rank, folder):
     whole, tokenizer = qat.prepare(tiny("qwen3_moe"), "mxfp4_weights"), byte_level()
     sharded = shard(copy.deepcopy(whole), offload_policy=CPUOffloadPolicy(pin_memory=False))
