@@ -15,8 +15,8 @@ from qat.exporting.folder import read_manifest
 from qat.exporting.packed import FILE, digest_of, key_of, names_of
 from qat.layers.base import check_model
 from qat.model import families
-from qat.model.checkpoints import computed_buffers
 from qat.model.compacting import Slot, place_of, slots_of
+from qat.model.converting import computed_buffers
 from qat.model.modes import Model
 from qat.model.prepare import convert_exactly
 from qat.model.swap import unwrapped
@@ -56,6 +56,11 @@ def load(model: Model, folder: str | os.PathLike[str], *, packed: bool = False) 
         >>> torch.equal(qat.load(torch.nn.Linear(64, 8), folder)(x), trained(x))
         True
     """
+    return load_into(model, folder, packed, mapped=False)
+
+
+def load_into(model: Model, folder: str | os.PathLike[str], packed: bool, mapped: bool) -> Model:
+    """`load`. With `mapped`, a meta model's tensors stay in the file, which must not change."""
     check_model(model)
     inner, path = unwrapped(model), Path(folder).expanduser() / FILE
     if (format := read_manifest(path.parent)["format"]) != "packed":
@@ -67,7 +72,7 @@ def load(model: Model, folder: str | os.PathLike[str], *, packed: bool = False) 
     try:
         specs = {name: Spec.from_dict(entry["spec"]) for name, entry in index["layers"].items()}
         # A trial on a copy that holds no memory finds every mismatch before the model changes.
-        state = _state(convert_exactly(_without_values(inner), specs), index, tensors)
+        state = _state(convert_exactly(_without_values(inner), specs), index, tensors, mapped)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise ValueError(f"{path} does not fit this {type(inner).__name__}: {error}") from None
     computed = _computed_buffers(inner)
@@ -83,7 +88,7 @@ def load(model: Model, folder: str | os.PathLike[str], *, packed: bool = False) 
     for layer in layers:
         for name in {part.name for part in layer.weight_parts()}:
             _freeze(layer, name, holders)
-    _make_room(inner, state, packed)
+    _make_room(inner, state, packed, mapped)
     inner.load_state_dict(state)
     for layer in layers:
         layer.quantizers.weights_are_precast = True
@@ -107,7 +112,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _state(
-    model: nn.Module, index: dict[str, Any], tensors: dict[str, Tensor]
+    model: nn.Module, index: dict[str, Any], tensors: dict[str, Tensor], mapped: bool
 ) -> dict[str, Tensor]:
     """The state dict that the file stands for, checked against that of a converted `model`.
 
@@ -120,7 +125,7 @@ def _state(
         for number, part in enumerate(layer.weight_parts() if entry["packed"] else ()):
             key, dtype = key_of(name, part.name), _DTYPES[entry["packed"]]
             place, shape = place_of(part, wanted[key])
-            data = state.pop(f"{key}:{number}").clone()  # or it may be mapped from the file
+            data = state.pop(f"{key}:{number}").to(_CPU, copy=not mapped)
             parts[part.name].append(
                 (place, Packed.from_bytes(data, layer.spec.weight, shape, dtype))
             )
@@ -180,7 +185,7 @@ def _computed_buffers(model: nn.Module) -> dict[Slot, Tensor]:
     return found
 
 
-def _make_room(model: nn.Module, state: dict[str, Tensor], packed: bool) -> None:
+def _make_room(model: nn.Module, state: dict[str, Tensor], packed: bool, mapped: bool) -> None:
     """Give memory to what has none. With `packed`, the model takes the codes in `state`."""
     slots = {id(slot.tensor): slot for slot in slots_of(model).values()}
     for key, x in model.state_dict(keep_vars=True).items():
@@ -192,7 +197,7 @@ def _make_room(model: nn.Module, state: dict[str, Tensor], packed: bool) -> None
                 slot.put(state[key].to(device, x.dtype))
             state[key] = slot.tensor
         elif slot.tensor.is_meta:
-            slot.put(torch.empty_like(x, device=device))
+            slot.put(state[key].to(x.dtype) if mapped else torch.empty_like(x, device=device))
 
 
 def _freeze(layer: nn.Module, name: str, holders: Counter[int]) -> None:
