@@ -208,7 +208,7 @@ def _check_ties(module: TaskModule, state: dict[str, Any], checkpoint: Path) -> 
     first: dict[int, str] = {}
     for key, parameter in module.named_parameters(remove_duplicate=False):
         other = first.setdefault(id(parameter), key)
-        if other != key and not torch.equal(state[other], state[key]):
+        if other != key and key in state and not torch.equal(state[other], state[key]):
             raise ValueError(f"{key} and {other} differ in {checkpoint}, but the model ties them")
 
 

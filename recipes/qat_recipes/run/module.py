@@ -87,6 +87,7 @@ class TaskModule(LightningModule):
         self._unread: list[Tensor] = []
         self._step_mean = StepMean()
         self.while_training = ExitStack()
+        self._unsaved = {f"model.{key}" for key in task.rebuilt_keys(model)}
 
     @property
     def curve(self) -> list[float]:
@@ -227,7 +228,16 @@ class TaskModule(LightningModule):
         self.score = Score(losses, weights, metrics, divergences, agreements, windows)
         metrics |= self.task.derived_metrics(self.score.loss)
 
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """What the task has rebuilt may be absent. A run that has stored it goes on doing so."""
+        self._unsaved -= set(state_dict)
+        own = self.state_dict() if self._unsaved else {}
+        rebuilt = {key: own[key] for key in self._unsaved}
+        return super().load_state_dict(rebuilt | state_dict if own else state_dict, strict, assign)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for key in self._unsaved:
+            checkpoint["state_dict"].pop(key, None)
         checkpoint["curve"], checkpoint["history"] = list(self.curve), list(self.history)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -157,7 +157,8 @@ class Runner:
         if keeps_weights and not is_sharded(trained.model):
             adapted: Any = trained.model
             return Reference("float", adapted, adapted.disable_adapter)
-        return Reference("float", self.in_precision(self.start(folder)).model)
+        model = self.in_precision(self.start(folder)).model
+        return Reference("float", qat.compact(model.requires_grad_(False)))
 
     def score_sets(
         self, module: TaskModule, label: str | None = None, reference: Reference | None = None

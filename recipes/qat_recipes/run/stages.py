@@ -217,6 +217,8 @@ def _score_before(runner: Runner, scores: Evaluations, folder: Path, as_served: 
 def _score_after(runner: Runner, scores: Evaluations, folder: Path) -> None:
     has_logits, with_control = bool(scores.done["direct_cast"].against), runner.settings.control
 
+    trained_with.follow(runner.task, folder)
+
     def score_qat(reference_of: Callable[[TaskModule], Reference | None], again: bool) -> None:
         monitor = Monitor(runner.task, {stage: x.sets for stage, x in scores.done.items()})
         module = _trained(runner, True, folder / "checkpoints", "QAT", monitor)

@@ -269,6 +269,10 @@ class Task(ABC):
         """A model on which to check the spec and the rules. It need not hold weights."""
         return self.build_model()
 
+    def rebuilt_keys(self, model: Any) -> set[str]:
+        """The keys of `model` that `build_model` gives again exactly, so checkpoints leave out."""
+        return set()
+
     def model_to_export(self, model: Any) -> nn.Module:
         """What `qat.export` is given, from the trained model."""
         return model

@@ -1,5 +1,7 @@
 """Loading a causal language model from a folder or from the Hugging Face Hub."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,10 @@ import torch
 import transformers
 from torch import nn
 
+import qat
 from qat.exporting import dequantize
+from qat.model import checkpoint_tensors, empty_model, safetensors_files
+from qat.rules import Rules
 from qat.utils import read_values
 
 
@@ -95,11 +100,38 @@ def load_weights(name: str, frozen: bool = False) -> nn.Module:
     return model
 
 
+def load_frozen(
+    name: str, cast: qat.Cast | None = None, rules: Rules | None = None, as_served: bool = False
+) -> nn.Module:
+    """The model of `load_weights`, frozen, and stored as `qat.compact` does. Never whole in fp32.
+
+    Only weights in an older format than safetensors have to be.
+    """
+
+    def store(model: Any, tensors: Any) -> Any:
+        return qat.compact(model.requires_grad_(False), cast, rules, tensors=tensors)
+
+    auto = auto_class(load_architecture(name))
+    if is_quantized(name):
+        return dequantize(name, auto, frozen=as_served, store=store)
+    if not safetensors_files(name):
+        return store(load_weights(name), None)
+    with _blaming(name):
+        model = empty_model(name, auto)
+    return store(model, checkpoint_tensors(model))
+
+
 def _load(auto: Any, name: str, **options: Any) -> Any:
-    try:
+    with _blaming(name):
         return auto.from_pretrained(
             str(Path(name).expanduser()), trust_remote_code=False, **options
         )
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub and each file format raise their own kinds
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise ValueError(

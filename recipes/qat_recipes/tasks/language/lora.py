@@ -1,19 +1,29 @@
 """The task that trains low-rank adapters on Q(W + BA)."""
 
-from dataclasses import dataclass
+import fnmatch
+import glob
+import sys
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
 import qat
 from qat.rules import Rules
-from qat.utils import integer
+from qat.utils import integer, one_of
 from qat_recipes.tasks.base import shipped_defaults
+from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.task import PretrainedSettings, PretrainedTask
 
 # What PEFT puts before the name of each of the model's layers.
 _PREFIX = "base_model.model."
+# Each cast that the base can be stored in, with the preset whose weights have it.
+_BASES = {
+    **{name: name for name in ("nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8", "fp8_row", "fp8_block")},
+    **{name: f"{name}_weights" for name in ("int4", "int8")},
+}
 
 
 @dataclass(frozen=True)
@@ -22,15 +32,20 @@ class LoraSettings(PretrainedSettings):
 
     Attributes:
         lora_rank: The rank of LoRA's adapters.
+        lora_base: Round the frozen weights to this cast, such as nvfp4, mxfp4, int4 or mxfp8, and
+            keep them as codes. The run's float model is then that rounded one.
     """
 
     training_only = (*PretrainedSettings.training_only, "lora_rank")
 
     lora_rank: int = 16
+    lora_base: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         integer("lora_rank", self.lora_rank, 1)
+        if self.lora_base is not None:
+            object.__setattr__(self, "lora_base", one_of("lora_base", self.lora_base, _BASES))
 
     def quantization(self) -> tuple[qat.Spec | None, Rules]:
         """The rules name the model's own layers, and here get the names that PEFT gives those."""
@@ -48,8 +63,36 @@ class Lora(PretrainedTask):
     defaults = shipped_defaults("lora")
     has_adapters = True
 
+    def __init__(self, settings: LoraSettings) -> None:
+        super().__init__(settings)
+        if settings.lora_base:
+            rank_zero_only(print)(
+                f"note: the base is rounded to {settings.lora_base}, and is the float model here; "
+                "qat eval without --lora-base scores the checkpoint itself",
+                file=sys.stderr,
+            )
+
     def build_model(self) -> nn.Module:
         return self.adapted(super().build_model())
+
+    def load_model(self) -> nn.Module:
+        cast, rules = None, None
+        if (base := self.settings.lora_base) is not None:
+            cast = qat.Spec.preset(_BASES[base]).weight
+            rules = self._rules_for_base()
+        if self.weights:
+            return loading.load_frozen(self.weights, cast, rules, self.as_served)
+        return qat.compact(self.random_model().requires_grad_(False), cast, rules)
+
+    def frozen_teacher(self) -> nn.Module:
+        return self.load_model() if self.settings.lora_base else super().frozen_teacher()
+
+    def rebuilt_keys(self, model: Any) -> set[str]:
+        # A subclass may change the base, and no run keeps a copy for it.
+        if type(self) is not Lora or not self.weights:
+            return set()
+        weights = model.named_parameters(remove_duplicate=False)
+        return {key for key, weight in weights if not weight.requires_grad}
 
     def skeleton(self) -> nn.Module:
         with torch.device("meta"):
@@ -61,6 +104,26 @@ class Lora(PretrainedTask):
     def adapted(self, model: Any) -> nn.Module:
         from peft import LoraConfig, get_peft_model
 
+        if self.settings.lora_base and self.shard is not None:
+            raise ValueError(
+                "a packed base cannot be sharded or offloaded; leave out --lora-base, or give each "
+                "device a whole one with --trainer.strategy ddp"
+            )
         rank = self.settings.lora_rank
         config = LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
         return get_peft_model(model, config)
+
+    def _rules_for_base(self) -> Rules:
+        """The run's rules over the model's own names, so that no float layer is rounded."""
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            model: Any = self.random_model()
+        modules, (spec, rules) = dict(model.named_modules()), self.settings.quantization()
+        # These have no adapter to make up for it.
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        own: Rules = {glob.escape(name): None for name, x in modules.items() if x in ends}
+        for pattern, rule in rules.items():
+            inner = pattern.removeprefix(_PREFIX).removesuffix(".base_layer")
+            for spelling in (inner, inner.removeprefix("*.")):
+                if fnmatch.filter(modules, spelling):
+                    own.setdefault(spelling, rule)
+        return own | {"*": own.get("*")} if rules and spec is None else own

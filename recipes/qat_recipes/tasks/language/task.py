@@ -201,14 +201,17 @@ class LanguageTask(Task):
         return batch | {"counted": counted_positions(batch), "is_padded": is_padded}
 
     def build_model(self) -> nn.Module:
+        return self._with_generation_config(self.load_model())
+
+    def load_model(self) -> nn.Module:
+        """The checkpoint's model, or with none, a random one."""
         name = self.weights
-        model: Any = loading.load_weights(name, self.as_served) if name else self.random_model()
-        return self._with_generation_config(model)
+        return loading.load_weights(name, self.as_served) if name else self.random_model()
 
     def build_sharded(self, device: torch.device) -> nn.Module:
         assert self.shard is not None
         # A subclass's own code may need the whole model.
-        is_built_in = self._has_built_in("build_model", "before_qat", "solve")
+        is_built_in = self._has_built_in("build_model", "load_model", "before_qat", "solve")
         if not (is_built_in and self.weights and sharded.can_load(self.weights)):
             return self.build_model()
         return sharded.load(
@@ -310,7 +313,7 @@ class PretrainedTask(LanguageTask):
 
     def generate(self, start: int, count: int, device: torch.device, dtype: torch.dtype) -> list:
         """The records of `count` samples that the teacher writes, from the number `start` on."""
-        settings, writer = self.settings, loading.load_weights(self.teacher_name).to(device, dtype)
+        settings, writer = self.settings, self.frozen_teacher().to(device, dtype)
         options = {"chat_share": settings.chat_share, "seed": settings.seed, "start": start}
         return generate_text(writer, self.tokenizer, count, settings.seq_len, **options)
 
@@ -321,11 +324,15 @@ class PretrainedTask(LanguageTask):
         is_tasks = [not isinstance(row, GeneratedRow) for row in examples]
         return batch | {"task_rows": torch.tensor(is_tasks)}
 
+    def frozen_teacher(self) -> nn.Module:
+        """The checkpoint that teaches, whole, in as little memory as holds it exactly."""
+        return loading.load_frozen(self.teacher_name)
+
     def load_teacher(self, device: torch.device) -> nn.Module:
         """The checkpoint that teaches, frozen, and sharded if the run is."""
         name = self.teacher_name
         if self.shard is None:
-            return loading.load_weights(name).to(device)
+            return self.frozen_teacher().to(device)
         if sharded.can_load(name):
             return sharded.load(name, self.shard, lambda x: x.requires_grad_(False))
         return self.shard(loading.load_weights(name).requires_grad_(False))
