@@ -35,11 +35,11 @@ def step(model, run, context):
     )
 
 
-def assert_same_in_less(build, run):
+def assert_same_in_less(build, run, share=0.5):
     plain, more = step(build(), run, nullcontext)
     again, less = step(model := build(), run, checkpointing)
     assert_close(again, plain, rtol=0, atol=0)
-    assert less < more / 2
+    assert less < share * more
     assert not any("forward" in vars(module) for module in model.modules())
 
 
@@ -61,7 +61,7 @@ def test_a_batch_norm_counts_each_batch_once():
         )
 
     images = torch.randn(4, 3, 64, 64)
-    assert_same_in_less(build, lambda model: model(images))
+    assert_same_in_less(build, lambda model: model(images), 0.75)  # its stem is in no block
 
 
 def test_a_model_with_no_blocks():
