@@ -260,7 +260,7 @@ def test_parallel_hooks_are_set_aside_and_put_back(mesh):
     ):
         seen.clear()
         with torch.no_grad():
-            with compat.without_parallel_hooks(module, also=print):
+            with compat.without_parallel_hooks(module, also=lambda _: False):
                 call()
             call()
         assert seen == [("Tensor", "DTensor"), usual]

@@ -330,16 +330,17 @@ def is_tensor_parallel(module: nn.Module) -> bool:
     return getattr(module, "_distribute_module_applied", False)
 
 
-def without_parallel_hooks(module: nn.Module, also: Callable[..., Any]) -> ExitStack:
-    """Until this is closed, torch.distributed's hooks on `module` do nothing, and nor does `also`.
+def without_parallel_hooks(module: nn.Module, also: Callable[[Any], bool]) -> ExitStack:
+    """Until this is closed, torch.distributed's hooks on `module` do nothing.
 
-    The same goes for what `register_fsdp_forward_method` has put around a method.
+    The same goes for those that `also` picks, and for what `register_fsdp_forward_method` has put
+    around a method.
     """
     undo = ExitStack()
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in hooks.items():
             origin = getattr(hook, "__module__", None) or ""
-            if hook is also or origin.startswith("torch.distributed."):
+            if also(hook) or origin.startswith("torch.distributed."):
                 undo.callback(hooks.__setitem__, key, hook)
                 hooks[key] = lambda *_: None
     for name, method in vars(module).items():

@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from qat._utils import compat
 from qat.distributed.peers import Peers
 from qat.layers.base import QuantLayer, check_model
+from qat.model.batches import mesh_device
 from qat.ops.amax_sync import sync_after_forward
+from qat.ops.local import LocalParameters
 from qat_kernels.functional import is_dtensor
 
 # Changes one module's own parameters in place, for the length of a `with` block.
@@ -81,13 +83,9 @@ class _Sharded:
                 self._put(self.shard)
 
     def write_back(self) -> None:
-        from torch.distributed.tensor import distribute_tensor
-
         (table, name), shard = self.places[0], self.shard
         with torch.inference_mode(False), torch.no_grad():
-            whole = table[name].detach()
-            own = distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
-            shard.to_local().copy_(own.to_local())
+            shard.to_local().copy_(table[name][compat.own_slices(shard)])
 
     def _put(self, parameter: Tensor) -> None:
         for table, name in self.places:
@@ -117,7 +115,7 @@ class Gatherer:
                     each = found.setdefault(id(x), _Sharded(x, dtypes.get(module)))
                     each.places.append((table, name))
                     self._sharded.setdefault(module, []).append(each)
-        self.peers = Peers(each.shard.device_mesh for each in found.values())
+        self.peers = Peers((x.shard.device_mesh for x in found.values()), mesh_device(model))
         self._holders = Counter[nn.Module]()
         self._edits: dict[nn.Module, list[Edit]] = defaultdict(list)
         self._calls: dict[tuple[int, nn.Module], list[ExitStack]] = defaultdict(list)
@@ -128,7 +126,7 @@ class Gatherer:
             raise ValueError("the model must hold its weights; load them first")
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in self._numbers:
-            stack.enter_context(compat.without_parallel_hooks(module, also=sync_after_forward))
+            stack.enter_context(compat.without_parallel_hooks(module, also=_is_parallel_hook))
         # The caller's `forward` may start anywhere, so what is in no block is always whole.
         stack.enter_context(self.holding(self._blocks[self._model]))
         stack.callback(self._leave_all)  # torch calls no hook after Ctrl-C
@@ -217,6 +215,10 @@ def _blocks(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
 
     visit(model, model)
     return blocks
+
+
+def _is_parallel_hook(hook: Any) -> bool:
+    return hook is sync_after_forward or isinstance(getattr(hook, "__self__", 0), LocalParameters)
 
 
 def _with_scale_groups(modules: Iterable[Any]) -> Iterator[nn.Module]:

@@ -22,11 +22,10 @@ class Peers:
         device: Where this rank computes, or None with no mesh.
     """
 
-    def __init__(self, meshes: Iterable[Any]) -> None:
-        meshes = list(dict.fromkeys(meshes))
-        groups = [group for mesh in meshes for group in mesh.get_all_groups()]
+    def __init__(self, meshes: Iterable[Any] = (), device: torch.device | None = None) -> None:
+        groups = [group for mesh in dict.fromkeys(meshes) for group in mesh.get_all_groups()]
         self.groups = list({tuple(dist.get_process_group_ranks(x)): x for x in groups}.values())
-        self.device = torch.empty(0, device=meshes[0].device_type).device if meshes else None
+        self.device = device
         self._parted: Exception | None = None
 
     def agree(self, value: object, otherwise: str = "the ranks ran different blocks") -> None:

@@ -59,7 +59,7 @@ def calibrate(
         return model
     forward = forward or without_logits(model)
     if is_part_of_unit(model):  # `forward` runs the whole, and FSDP2 gathers it
-        fill_amaxes(model, batches, forward, Peers(()))
+        fill_amaxes(model, batches, forward, Peers())
     else:
         with gathering(model, mixed_precision=True) as weights:
             fill_amaxes(model, batches, forward, weights.peers)

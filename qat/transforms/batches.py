@@ -49,7 +49,7 @@ class Batches:
         parameters = list(model.parameters())
         if not parameters or any(x.is_meta for x in parameters):
             raise ValueError("the model must hold its weights, and not offload them yet")
-        self._peers = Peers(()) if weights is None else weights.peers
+        self._peers = Peers() if weights is None else weights.peers
         if weights is None and (
             any(map(compat.is_fsdp_managed, model.modules())) or any(map(is_dtensor, parameters))
         ):

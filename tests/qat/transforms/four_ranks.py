@@ -135,15 +135,25 @@ def check_siblings_that_are_sharded_apart_and_replicated(rank):
 
 def check_tensor_parallelism_alone_and_under_fsdp2(rank):
     def parallel(model):
-        for block in blocks_of(model):
-            parallelize_module(block, mesh(2, 2)["tensor"], PLAN)
-        return model
+        return qat.distributed.parallelize(model, mesh(2, 2)["tensor"])
 
-    for split in (parallel, lambda model: shard(parallel(model), over=mesh(2, 2)["data"])):
-        start, batches, _, _, states = alone("llama", "nvfp4")
-        smooth(model := split(copy.deepcopy(start)), batches)
-        assert_holds(model, states[0])
-        torch.testing.assert_close(model(**batches[0]).logits, start(**batches[0]).logits)
+    def both(model):
+        return qat.distributed.shard(parallel(model), mesh(2, 2)["data"])
+
+    for split in (parallel, both):
+        assert_matches_one_process("llama", "nvfp4", split, tolerance=0.05)
+
+
+def check_torchs_own_styles_on_a_model_that_is_prepared_and_has_run(rank):
+    plain, batches = copy.deepcopy(alone("llama", "nvfp4")[0]), [tokens()]
+    qat.prepare(plain, "nvfp4", kv_cache="fp8")
+    model = copy.deepcopy(plain)
+    for block in blocks_of(model):
+        parallelize_module(block, mesh(2, 2)["tensor"], PLAN)
+    shard(model, over=mesh(2, 2)["data"]).train()(**batches[0]).loss.backward()
+    for transform in (qat.calibrate, smooth, gptq):
+        transform(model, batches), transform(plain, batches)
+        assert_holds(model, plain.state_dict())
 
 
 def check_mixed_precision_holds_for_calibration_alone(rank):
