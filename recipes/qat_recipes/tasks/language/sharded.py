@@ -10,6 +10,7 @@ from torch import distributed as dist
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from qat.distributed import load_weights
+from qat.exporting import open_quantized
 from qat.model import empty_model, safetensors_files
 from qat_recipes.tasks.language import loading
 
@@ -18,12 +19,22 @@ Shard = Callable[..., nn.Module]
 
 def can_load(name: str) -> bool:
     """Whether the checkpoint can be read in parts. Older formats than safetensors cannot."""
-    return not loading.is_quantized(name) and bool(safetensors_files(name))
+    return loading.is_quantized(name) or bool(safetensors_files(name))
 
 
-def load(name: str, shard: Shard, adapt: Callable[[Any], nn.Module]) -> nn.Module:
-    """The checkpoint's model after `adapt`, computing in fp32. What is frozen stays as stored."""
-    model = empty_model(name, loading.auto_class(loading.load_architecture(name)))
+def load(
+    name: str, shard: Shard, adapt: Callable[[Any], nn.Module], frozen: bool = False
+) -> nn.Module:
+    """The checkpoint's model after `adapt`, computing in fp32. What is frozen stays as stored.
+
+    `frozen` is for a quantized checkpoint, as in `dequantize`.
+    """
+    auto, tensors = loading.auto_class(loading.load_architecture(name)), None
+    if loading.is_quantized(name):
+        model, decoded = open_quantized(name, auto, frozen=frozen)
+        tensors = decoded.items()
+    else:
+        model = empty_model(name, auto)
     made: list[tuple[nn.Module, str, Any]] = []
     with register_module_parameter_registration_hook(lambda *new: made.append(new)):
         model = adapt(model)
@@ -31,7 +42,7 @@ def load(name: str, shard: Shard, adapt: Callable[[Any], nn.Module]) -> nn.Modul
     for module, key, parameter in made:
         if not parameter.is_meta:
             setattr(module, key, parameter.requires_grad_(getattr(module, key).requires_grad))
-    return load_weights(shard(model, torch.float32), narrow_frozen=True)
+    return load_weights(shard(model, torch.float32), tensors, narrow_frozen=True)
 
 
 def with_random_weights(build: Callable[[], nn.Module], shard: Shard, device: torch.device) -> Any:

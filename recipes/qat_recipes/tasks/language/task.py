@@ -211,9 +211,11 @@ class LanguageTask(Task):
         is_built_in = self._has_built_in("build_model", "before_qat", "solve")
         if not (is_built_in and self.weights and sharded.can_load(self.weights)):
             return self.build_model()
-        return sharded.load(
-            self.weights, self.shard, lambda x: self.adapted(self._with_generation_config(x))
-        )
+
+        def adapt(model: nn.Module) -> nn.Module:
+            return self.adapted(self._with_generation_config(model))
+
+        return sharded.load(self.weights, self.shard, adapt, self.as_served)
 
     def adapted(self, model: nn.Module) -> nn.Module:
         """The model with any adapters that the task trains."""
