@@ -13,6 +13,7 @@ import qat
 from qat import mixed_precision
 from qat.exporting import FORMATS
 from qat.utils import integer, one_of
+from qat_recipes import ranks
 from qat_recipes.cli import tables
 from qat_recipes.cli.arguments import add_task_flags, given_settings, task_settings
 from qat_recipes.run.config import HARNESS, Parser
@@ -30,6 +31,11 @@ class _Command(NamedTuple):
 
 def run(arguments: list[str]) -> None:
     """Read the arguments, and run the command that the first one names."""
+    with ranks.together():
+        _run(arguments)
+
+
+def _run(arguments: list[str]) -> None:
     # Transformers imports torchao where it is installed, which torch then warns about.
     logging.getLogger("torch.utils").setLevel(logging.ERROR)
     first = arguments[0] if arguments else ""
@@ -47,10 +53,11 @@ def run(arguments: list[str]) -> None:
 
     from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-    from qat_recipes.run.folder import is_main_process
     from qat_recipes.run.stopping import Stopped, on_signal, stop_now
     from qat_recipes.run.trainer import quieten
 
+    if ranks.are_several() and parsed.command not in ("train", "eval"):
+        raise ValueError(f"qat {parsed.command} runs as one process; start it with no launcher")
     quieten()
     flags = parsed.as_dict().get(parsed.command, {})
     _refuse_idle(parsed.command, flags)
@@ -58,7 +65,7 @@ def run(arguments: list[str]) -> None:
     try:
         _COMMANDS[parsed.command].run(flags)
     except Stopped as stop:
-        if is_main_process():
+        if ranks.is_main_process():
             print(f"qat: {stop.message}; the same command resumes", file=sys.stderr, flush=True)
         raise
     except MisconfigurationException as error:
@@ -88,13 +95,13 @@ def _settings_for_model(flags: dict[str, Any]) -> tuple[Settings, bool]:
 
 
 def _train(flags: dict[str, Any], train: bool) -> None:
-    from qat_recipes.run import folder, stages
+    from qat_recipes.run import stages
 
     settings, is_quantized = _settings_for_model(flags)
     names_casts = given_settings(flags).keys() & {"spec", "rules", "attention", "kv_cache"}
     as_served = is_quantized and not (train or names_casts or settings.pretrain_steps)
     result, path = stages.run(settings, train, as_served)
-    if folder.is_main_process():
+    if ranks.is_main_process():
         tables.print_result(result)
         print(f"Result: {path / 'result.json'}")
 

@@ -1,10 +1,50 @@
 """Weighing the batches of an optimizer step, so that its gradient is that of one large batch."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class StepSplit:
+    """How the examples of a step are dealt to the data-parallel ranks.
+
+    Where the batches do not go round, a rank takes a filler: one of them again, with no weight.
+
+    Attributes:
+        batches: Those of one step on all the ranks, less fillers.
+        size: The examples in each.
+    """
+
+    batches: int
+    size: int
+    ranks: int
+
+    @classmethod
+    def of(cls, batches: int, size: int, ranks: int) -> Self:
+        """The same examples in the smallest batches that take no more rounds, to spare fillers."""
+        examples, places = batches * size, cls(batches, size, ranks).accumulation * ranks
+        size = next(n for n in range(-(-examples // places), size + 1) if examples % n == 0)
+        return cls(examples // size, size, ranks)
+
+    @property
+    def accumulation(self) -> int:
+        """The batches of each rank in a step, with fillers."""
+        return -(-self.batches // self.ranks)
+
+    def number(self, rank: int, index: int) -> int:
+        """Which of the run's batches is the rank's batch `index`."""
+        return index // self.accumulation * self.batches + self._place(rank, index) % self.batches
+
+    def is_filler(self, rank: int, index: int) -> bool:
+        """Whether the rank's batch `index` is one."""
+        return self._place(rank, index) >= self.batches
+
+    def _place(self, rank: int, index: int) -> int:
+        return index % self.accumulation * self.ranks + rank
 
 
 class StepMean:

@@ -1,6 +1,7 @@
 """A run's checkpoints."""
 
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,13 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.tensor import DTensor
 
 from qat.utils import remove, replacing
+from qat_recipes import ranks
+from qat_recipes.ranks.files import await_file
+from qat_recipes.run import restoring
 from qat_recipes.run.integrity import check_checkpoint, seal
 from qat_recipes.run.stopping import DivergedError, StopTraining, on_any_rank
 from qat_recipes.tasks import Settings
@@ -21,15 +26,31 @@ class StepCheckpoint(Checkpoint):
 
     def __init__(self, folder: Path, every: int) -> None:
         self.folder, self.every, self.step = folder, every, 0
+        self._optimizer: dict[str, Any] | None = None
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint[restoring.TRAINED] = restoring.trained_names(module, trainer.optimizers[0])
 
     def on_load_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        self._optimizer = checkpoint.get(restoring.OPTIMIZER)
+        loop, step = checkpoint["loops"]["fit_loop"], checkpoint["global_step"]
         # If the run now has more steps, its batches go on and do not start another epoch.
-        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-        progress["is_last_batch"] &= checkpoint["global_step"] >= trainer.max_steps
+        progress = loop["epoch_loop.batch_progress"]
+        progress["is_last_batch"] &= step >= trainer.max_steps
+        # On other devices, each takes another number of batches in a step.
+        taken = step * trainer.accumulate_grad_batches
+        for counts in (progress["total"], progress["current"]):
+            counts |= {name: count + taken - counts["ready"] for name, count in counts.items()}
+        loop["state_dict"]["combined_loader"] = [{"taken": taken}]
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._optimizer is not None:
+            restoring.restore_optimizer(module, trainer.optimizers[0], self._optimizer)
+            self._optimizer = None
         # The stored rate is that of the schedule as it was then, which may have ended at zero.
         for config in trainer.lr_scheduler_configs:
             schedule: Any = config.scheduler
@@ -53,19 +74,47 @@ class StepCheckpoint(Checkpoint):
         step = trainer.global_step
         if any(on_any_rank(trainer, _not_finite(trainer.lightning_module))):
             raise DivergedError(f"training diverged: the weights after step {step} are not finite")
-        trainer.save_checkpoint(path := self.folder / f"step-{step}.ckpt", weights_only=False)
-        if trainer.is_global_zero:
-            if path.is_dir():
-                seal(path)
-            for earlier in set(self.folder.iterdir()) - {path}:
-                if earlier.match("step-*.ckpt") or earlier.match("*partial"):
-                    remove(earlier)
-        trainer.strategy.barrier()
+        path = self.folder / f"step-{step}.ckpt"
+        if isinstance(trainer.strategy, ModelParallelStrategy):
+            _save_shards(trainer, path)
+        else:
+            trainer.save_checkpoint(path, weights_only=False)
+        ranks.on_first(lambda: self._remove_all_but(path))
         return path
+
+    def _remove_all_but(self, path: Path) -> None:
+        for earlier in set(self.folder.iterdir()) - {path}:
+            if earlier.match("step-*.ckpt") or earlier.match("*partial"):
+                remove(earlier)
+
+
+def _save_shards(trainer: Trainer, path: Path) -> None:
+    """All ranks write into a draft, which takes its name only when they have finished."""
+    with ExitStack() as on_first_rank:
+
+        def begin() -> str:
+            draft = on_first_rank.enter_context(replacing(path))
+            return str(draft.relative_to(path.parent.resolve()))
+
+        def publish() -> None:
+            if draft.is_dir():
+                seal(draft)
+            on_first_rank.close()
+
+        draft = path.parent / ranks.on_first(begin)
+        await_file(draft.parent)
+        trainer.save_checkpoint(draft, weights_only=False)  # it ends with a barrier
+        ranks.on_first(publish)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own writer moves a file from the temporary folder, which may be another disk."""
+    """Lightning's own writer builds the file in memory, and its reader takes no sharded one."""
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        checkpoint = restoring.read_checkpoint(Path(path))
+        weights = checkpoint["state_dict"]
+        weights.update({name: restoring.whole(value) for name, value in weights.items()})
+        return checkpoint
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
@@ -95,10 +144,12 @@ def saved_steps(folder: Path) -> dict[int, Path]:
 
 
 def newest_checkpoint(folder: Path) -> Path | None:
-    """The last checkpoint, checked for damage and for code; or None."""
-    if not (saved := saved_steps(folder)):
+    """The last checkpoint that the first rank finds, checked for damage and for code; or None."""
+    names = ranks.on_first(lambda: [path.name for _, path in sorted(saved_steps(folder).items())])
+    if not names:
         return None
-    check_checkpoint(newest := saved[max(saved)])
+    await_file(newest := folder / names[-1])
+    check_checkpoint(newest)
     return newest
 
 

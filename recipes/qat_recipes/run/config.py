@@ -14,7 +14,7 @@ from qat.utils import known_keys
 from qat_recipes.tasks import Settings
 from qat_recipes.tasks.registry import BUILT_IN, built_in_settings, recipe_name, task_class
 
-MAPPINGS = ("spec", "rules", "attention", "trainer")
+MAPPINGS = ("spec", "rules", "attention", "trainer", "optimizer")
 # The flags that take several words.
 _LISTS = {"eval": "+", "eval_prompts": "*", "harness_tasks": "*"}
 HARNESS = ("harness_tasks", "harness_limit", "harness_shots", "harness_chat", "harness_batch_size")

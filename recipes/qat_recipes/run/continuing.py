@@ -2,11 +2,11 @@
 
 import os
 import shutil
-import time
 from pathlib import Path
 from typing import Any
 
 from qat.utils import remove, replacing
+from qat_recipes import ranks
 from qat_recipes.run.checkpoints import newest_checkpoint, saved_steps
 from qat_recipes.run.folder import differences, read_json, write_json
 from qat_recipes.tasks import Settings
@@ -16,7 +16,7 @@ _CONTROL = ("control", "control_cast")
 
 def continued_from(folder: Path) -> list[int]:
     """The lengths at which the run had finished, before it was given more steps."""
-    return (read_json(folder / "run.json") or {}).get("continued_from", [])
+    return ranks.on_first(lambda: (read_json(folder / "run.json") or {}).get("continued_from", []))
 
 
 def extend(folder: Path, settings: Settings, spellings: list[dict[str, Any]]) -> Path | None:
@@ -48,7 +48,8 @@ def extend(folder: Path, settings: Settings, spellings: list[dict[str, Any]]) ->
     _forget(folder, "qat", *_CONTROL)
     if not settings.control:
         remove(folder / "control")
-    stored |= {"identity": spellings[0], "config": settings.to_dict()}
+    began_on = {"trainer": stored["config"].get("trainer")}  # which may give the size of a step
+    stored |= {"identity": spellings[0], "config": settings.to_dict() | began_on}
     write_json(folder / "run.json", stored | {"continued_from": [*continued_from(folder), steps]})
     return kept
 
@@ -71,11 +72,36 @@ def reopen_if_lost(folder: Path, settings: Settings) -> bool:
     return lost
 
 
-def wait_until_reopened(folder: Path, settings: Settings) -> None:
-    """For the other ranks, which torchrun starts at once, so that they read no stale score."""
-    deadline = time.monotonic() + 600
-    while _is_lost(folder, settings) and time.monotonic() < deadline:
-        time.sleep(0.1)
+def keep_step(folder: Path, settings: Settings, batches: int) -> int:
+    """The batches in a step of the run in `folder`, where its devices would now take `batches`.
+
+    It keeps those that it began with, unless it has no training or result to go on from.
+    """
+    stored = read_json(folder / "run.json", "config") or {"config": {}}
+    then = stored.get("batches_in_step") or _batches_of_first_release(stored, settings, batches)
+    if then == batches:
+        return batches
+    is_trained = any(saved_steps(folder / x) for x in ("checkpoints", "control", "pretraining"))
+    if is_trained or (folder / "result.json").exists():
+        return then
+    _forget(folder, "direct_cast")  # which was calibrated on whole steps
+    config = {"config": settings.to_dict(), "batches_in_step": batches}
+    write_json(folder / "run.json", stored | config)
+    return batches
+
+
+def _batches_of_first_release(stored: dict[str, Any], settings: Settings, batches: int) -> int:
+    trainer = stored["config"].get("trainer") or {}
+    devices = trainer.get("devices", 1)
+    count = len(devices) if isinstance(devices, list) else devices
+    if str(count).isdecimal():
+        return int(count) * trainer.get("num_nodes", 1) * trainer.get("accumulate_grad_batches", 1)
+    if devices != settings.trainer.get("devices"):
+        raise ValueError(
+            f"an earlier release began this run with trainer.devices {devices}, and did not store "
+            "how many that was; resume it with the same"
+        )
+    return batches
 
 
 def _is_lost(folder: Path, settings: Settings) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from qat_recipes import ranks
 from qat_recipes.run.config import HARNESS
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.folder import (
@@ -132,7 +133,7 @@ class Evaluations:
 
     def __init__(self, path: Path, runner: Runner, harness: Harness | None) -> None:
         self.path, self.runner, self.harness = path, runner, harness
-        stored = with_nan(read_json(path) or {})
+        stored = with_nan(ranks.on_first(lambda: read_json(path)) or {})
         try:
             self.done = {stage: Evaluation.from_dict(values) for stage, values in stored.items()}
         except TypeError:

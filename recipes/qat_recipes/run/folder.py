@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from qat.utils import write_text
+from qat_recipes.ranks import is_main_process as is_main_process
 
 # Version 1 knew a model's files by their sizes and times, and wrote NaN, which JSON lacks.
 FORMAT_VERSION = 2
@@ -28,14 +28,6 @@ class DamagedFileError(ValueError):
     def __init__(self, path: Path) -> None:
         advice = "use another --out" if path.name == "run.json" else "delete it to make it again"
         super().__init__(f"{path} is damaged, or was not written by qat; {advice}")
-
-
-def is_main_process() -> bool:
-    """False in the other ranks, which Lightning and torchrun start with the same command."""
-    return all(
-        os.environ.get(name, "0") == "0"
-        for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
-    )
 
 
 def say(message: str) -> None:
@@ -132,11 +124,19 @@ def has_outputs(folder: Path) -> bool:
 
 
 def differences(earlier: dict[str, Any], identity: dict[str, Any]) -> list[str]:
-    """What differs from a recorded identity."""
+    """What differs from a recorded identity. A run is the same on any devices."""
     then, now = _valid(earlier), _valid(identity)
     for values in (then, now):
         values["rules"] = repr(values.get("rules"))  # their order matters, and no other does
+        if isinstance(trainer := values.get("trainer", {}), dict):
+            values["trainer"] = {n: x for n, x in trainer.items() if not _only_places(n, x)}
     return [name for name in then | now if then.get(name) != now.get(name)]
+
+
+def _only_places(name: str, value: Any) -> bool:
+    """Whether a setting of the trainer says only where it runs."""
+    is_plain_strategy = name == "strategy" and "precision" not in str(value)
+    return is_plain_strategy or name in ("devices", "num_nodes")
 
 
 def _valid(values: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import qat
+from qat_recipes import ranks
 from qat_recipes.run.config import HARNESS
 from qat_recipes.run.folder import differences, has_outputs, read_json
 from qat_recipes.run.trainer import without_display
@@ -53,6 +54,7 @@ _UNSTATED: dict[str, Any] = {
     "distill_weight": 0.0,
     "hidden_log1p": False,
     "gptq_tokens": 0,
+    "optimizer": "adamw",
 }
 MODEL_FILES = "model files"
 
@@ -67,7 +69,12 @@ def code_of(task: Task) -> str | None:
 
 def fingerprint_of(task: Task) -> dict[str, Any]:
     """Digests of the task's inputs and, for a user's own task, of its code."""
-    digests, *others = (one.input_digests() for one in task.for_each_set())
+    sets = task.for_each_set()
+    return ranks.on_first(lambda: _fingerprint(task, sets))
+
+
+def _fingerprint(task: Task, sets: list[Task]) -> dict[str, Any]:
+    digests, *others = (one.input_digests() for one in sets)
     for number, other in enumerate(others, 2):
         own = [value for name, value in other.items() if value != digests.get(name)]
         digests[f"eval set {number}"] = digest(own)
@@ -97,22 +104,31 @@ def spellings(settings: Any, identity: dict[str, Any]) -> list[dict[str, Any]]:
 def folder_for(settings: Any, identity: dict[str, Any]) -> Path:
     """`--out`, or else a folder under runs/ that the same run finds again."""
     if settings.out:
-        return Path(settings.out).expanduser()
+        return settings.home
+    return settings.home / ranks.on_first(lambda: _folder_name(settings, identity))
+
+
+def _folder_name(settings: Any, identity: dict[str, Any]) -> str:
     name = re.sub(r"[^\w.-]", "_", Path(settings.model or settings.recipe).name)
     prefix, known = f"{name}-{identity['command']}-", spellings(settings, identity)
-    # A run keeps its folder's name when it is migrated or given more steps.
-    for path in sorted(Path("runs").glob(f"{prefix}*/run.json")):
+    own = f"{prefix}{digest(identity)[:8]}"
+    # A run keeps its folder's name when it is migrated, given more steps or moved to other devices.
+    paths = settings.home.glob(f"{prefix}*/run.json")
+    for path in sorted(paths, key=lambda path: (path.parent.name != own, path)):
         with suppress(ValueError, KeyError):
             stored = (read_json(path) or {})["identity"]
             if any(not differences(stored, spelling) for spelling in known):
-                return path.parent
-    return Path("runs") / f"{prefix}{digest(identity)[:8]}"
+                return path.parent.name
+    return own
 
 
 def is_begun(settings: Any, identity: dict[str, Any]) -> bool:
     """Whether the run's folder holds work that was done in the precision that it names, if any."""
     folder = folder_for(settings, identity)
-    if not has_outputs(folder) or (stored := read_json(folder / "run.json", "identity")) is None:
+    stored = ranks.on_first(
+        lambda: read_json(folder / "run.json", "identity") if has_outputs(folder) else None
+    )
+    if stored is None:
         return False
     then, now = (known.get("trainer") for known in (stored["identity"], identity))
     return _precision_in(then) == _precision_in(now)

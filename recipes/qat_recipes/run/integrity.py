@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from qat.utils import write_text
+from qat.utils import require, write_text
+from qat_recipes import ranks
 
 _INDEX, _CHECKSUM = ".metadata", "metadata.sha256"
 # All that torch's index of a sharded checkpoint names, as the file spells it, beside the dtypes.
@@ -39,19 +40,23 @@ def seal(folder: Path) -> None:
 
 
 def check_checkpoint(checkpoint: Path) -> None:
-    """Raise ValueError, naming the file, unless the checkpoint is undamaged and safe to load."""
+    """Raise ValueError, naming the file, unless the checkpoint is undamaged and safe to load.
+
+    The ranks share the work, and none returns before all of it is done.
+    """
     file = checkpoint
     try:
-        if not checkpoint.is_dir():
-            _check_archive(checkpoint)
-            return
-        _check_archive(file := checkpoint / "meta.pt")
-        for part in _parts(file := checkpoint / _INDEX):
-            with (file := checkpoint / part.relative_path).open("rb") as shard:
-                shard.seek(part.offset)
-                # Torch would load the parts that are not tensors with no restriction.
-                _check_archive(io.BytesIO(shard.read(part.length)))
-    except (PermissionError, MemoryError):
+        is_sharded, parts = checkpoint.is_dir(), []
+        for file in ranks.share_of([checkpoint / "meta.pt" if is_sharded else checkpoint]):
+            _check_archive(file)
+        if is_sharded:
+            file = checkpoint / _INDEX
+            parts = list(dict.values(read_index(checkpoint).storage_data))
+        for part in ranks.share_of(parts):
+            file = checkpoint / part.relative_path
+            # Torch would load the parts that are not tensors with no restriction.
+            _check_archive(part_of(checkpoint, part))
+    except (PermissionError, MemoryError, ModuleNotFoundError):
         raise
     except Exception as error:  # damaged bytes raise every kind
         # Torch's own message advises loading it unchecked.
@@ -60,22 +65,47 @@ def check_checkpoint(checkpoint: Path) -> None:
             f"{file} is cut short or damaged ({'it is not plain data' if unsafe else error}); "
             f"delete {checkpoint}, and the run's command trains again"
         ) from None
+    ranks.wait_for_all()
 
 
-def _parts(index: Path) -> list[Any]:
-    """Where each stored value lies."""
+def read_index(folder: Path) -> Any:
+    """Torch's `Metadata` of a sharded checkpoint, which says where each stored value lies."""
     # If it cannot use the index, torch unpickles one of these.
-    if others := [path.name for path in index.parent.glob(f"?*{_INDEX}")]:
+    if others := [path.name for path in folder.glob(f"?*{_INDEX}")]:
         raise ValueError(f"{others[0]} stands beside it")
-    with index.open("rb") as file:
-        parts = list(dict.values(_IndexUnpickler(file).load().storage_data))
-    checksum = index.with_name(_CHECKSUM)  # format version 1 has none
-    if checksum.exists() and checksum.read_text() != _sha256(index):
+    with (folder / _INDEX).open("rb") as file:
+        index = _IndexUnpickler(file).load()
+    checksum = folder / _CHECKSUM  # format version 1 has none
+    if checksum.exists() and checksum.read_text() != _sha256(folder / _INDEX):
         raise ValueError("it does not match its checksum")
-    for part in parts:
+    for part in dict.values(index.storage_data):
         if Path(part.relative_path).name != part.relative_path or part.transform_descriptors:
             raise ValueError("it points to something other than a plain file of its own")
-    return parts
+    return index
+
+
+def part_of(folder: Path, part: Any) -> io.BytesIO:
+    """The archive that an entry of the index's `storage_data` points to."""
+    with (folder / part.relative_path).open("rb") as shard:
+        shard.seek(part.offset)
+        return io.BytesIO(shard.read(part.length))
+
+
+def load_data(source: Path | io.BytesIO) -> Any:
+    """What `torch.save` wrote, if it is plain data. A file's tensors are mapped, and not read."""
+
+    def load() -> Any:
+        if isinstance(source, io.BytesIO):
+            source.seek(0)
+        return torch.load(source, "cpu", weights_only=True, mmap=isinstance(source, Path))
+
+    try:
+        return load()
+    except pickle.UnpicklingError as error:
+        if "torchao.optim." not in str(error):
+            raise
+    require("torchao.optim", "torchao")  # which tells torch that its optimizers' state is data
+    return load()
 
 
 def _check_archive(source: Path | io.BytesIO) -> None:
@@ -83,9 +113,7 @@ def _check_archive(source: Path | io.BytesIO) -> None:
     with zipfile.ZipFile(source) as archive:
         if archive.testzip() is not None:
             raise ValueError("it does not match its checksum")
-    if isinstance(source, io.BytesIO):
-        source.seek(0)
-    torch.load(source, "cpu", weights_only=True, mmap=isinstance(source, Path))
+    load_data(source)
 
 
 def _sha256(path: Path) -> str:

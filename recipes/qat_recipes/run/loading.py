@@ -5,7 +5,7 @@ import pickle
 import random
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
@@ -98,7 +98,7 @@ class _InWorker(Dataset):
 class _Remaining(Sampler[int]):
     """The numbers from the first that training has not `taken`. Workers run ahead of that."""
 
-    def __init__(self, numbers: range) -> None:
+    def __init__(self, numbers: Sequence[int]) -> None:
         self.numbers, self.taken = numbers, 0
 
     def __len__(self) -> int:
@@ -111,7 +111,9 @@ class _Remaining(Sampler[int]):
 class Loader(DataLoader):
     """The batches with these `numbers`. Lightning saves its position in each checkpoint."""
 
-    def __init__(self, batches: Batches, numbers: range, workers: int, pinned: bool) -> None:
+    def __init__(
+        self, batches: Batches, numbers: Sequence[int], workers: int, pinned: bool
+    ) -> None:
         self.batches, self.remaining = batches, _Remaining(numbers)
         super().__init__(
             _InWorker(batches),

@@ -60,6 +60,10 @@ class Runner:
         """A runner that shares this one's data and pretrained weights, for other training."""
         return Runner(self.task.with_settings(settings), self._pretrained)
 
+    def keep_step(self, batches: int) -> None:
+        """Take as many `batches` in a step as the run did on the devices that it began on."""
+        self.batches_in_step = batches
+
     def build(self) -> TaskModule:
         """A new float module, the same at every call with the same settings."""
         if self.device.type != "cpu":

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import qat
+from qat_recipes import ranks
 from qat_recipes.run import continuing, generated, precision, trained_with
 from qat_recipes.run.checkpoints import saved_steps
 from qat_recipes.run.evaluation import Evaluations, harness_for, has_other_prompts
@@ -76,11 +77,8 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
 
     _check_conversion(task, as_served)
     with locked(folder):
-        if is_main_process():
-            _open(folder, runner, identity, train)
-        elif train:
-            continuing.wait_until_reopened(folder, settings)
-        result = read_json(folder / "result.json", "loss", "config")
+        runner.keep_step(ranks.on_first(lambda: _open(folder, runner, identity, train)))
+        result = ranks.on_first(lambda: read_json(folder / "result.json", "loss", "config"))
         if result is not None and _has_all(result, settings, train, harness):
             check_finite(result["loss"], folder)
             say(f"{folder} holds this run, finished; here is its result")
@@ -173,7 +171,8 @@ def _check_release(
         )
 
 
-def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -> None:
+def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -> int:
+    """Make the folder this run's, and return the batches in one of its steps."""
     settings = runner.settings
     known = spellings(settings, identity)
     if train and (kept := continuing.extend(folder, settings, known)):
@@ -182,6 +181,10 @@ def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -
     claim(folder, known, details | {"batches_in_step": runner.batches_in_step})
     if train and continuing.reopen_if_lost(folder, settings):
         say(f"{folder} has lost its last checkpoint; training again")
+    batches = continuing.keep_step(folder, settings, runner.batches_in_step)
+    if batches != runner.batches_in_step:
+        say(f"each step keeps the {batches * settings.batch_size} examples that the run began with")
+    return batches
 
 
 def _check_conversion(task: Task, as_served: bool) -> None:

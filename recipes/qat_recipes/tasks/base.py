@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 from torchmetrics import Metric
 
 from qat.utils import read_values, seeded
+from qat_recipes.tasks import optimizers
 from qat_recipes.tasks.fingerprints import data_digest, file_stamps
 from qat_recipes.tasks.settings import Settings
 
@@ -169,7 +170,7 @@ class Task(ABC):
         return prediction.mean_loss, prediction.terms
 
     def build_optimizer(self, groups: list[dict[str, Any]], fused: bool) -> torch.optim.Optimizer:
-        """The optimizer, at the peak rate. By default, AdamW.
+        """The optimizer, at the peak rate. By default, the one that the settings name.
 
         Args:
             groups: The parameters: the matrices with their `weight_decay`, then the others.
@@ -178,8 +179,8 @@ class Task(ABC):
         Returns:
             The optimizer. The run adds the schedule.
         """
-        rate = self.settings.learning_rate
-        return torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=fused)
+        settings = self.settings
+        return optimizers.build(settings.optimizer, groups, settings.learning_rate, fused)
 
     def before_qat(self, model: Any, device: torch.device, batches: Callable[[], list]) -> None:
         """Change the float model's weights, but not its layers, before QAT, as smoothing does.

@@ -15,6 +15,7 @@ from qat.exporting import RUNTIMES
 from qat.rules import Rules, rules_to_dict
 from qat.spec import SPEC_PRESETS
 from qat.utils import integer, number, one_of, read_values
+from qat_recipes.tasks import optimizers
 from qat_recipes.tasks.runtimes import served_rules, served_spec
 from qat_recipes.tasks.schedules import SCHEDULES
 
@@ -46,6 +47,8 @@ class Settings:
         steps: Optimizer steps.
         batch_size: Examples in each batch. A step takes one on each device, or as many as
             --trainer.accumulate_grad_batches says.
+        optimizer: adamw; adamw8bit, which keeps its state in 8 bits and needs torchao; or a class,
+            as torch.optim.SGD or as a mapping of its class_path and init_args.
         learning_rate: The optimizer's peak rate.
         warmup: The share of the steps over which the rate rises.
         schedule: How the rate goes on from its peak: linear or cosine, to zero; trapezoid, which
@@ -75,6 +78,7 @@ class Settings:
 
     training_only: ClassVar[tuple[str, ...]] = (
         *("steps", "learning_rate", "warmup", "schedule", "weight_decay", "start_step"),
+        "optimizer",
     )
     qat_only: ClassVar[tuple[str, ...]] = ("start_step",)
     paths: ClassVar[tuple[str, ...]] = ("model", "train", "eval")
@@ -109,6 +113,7 @@ class Settings:
     kv_cache: str | None = field(default=None, kw_only=True)
     runtime: str | None = field(default=None, kw_only=True)
     eval_every: int | None = field(default=None, kw_only=True)
+    optimizer: str | dict[str, Any] = field(default="adamw", kw_only=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.eval, list | tuple):
@@ -132,6 +137,7 @@ class Settings:
         for name in ("learning_rate", "pretrain_learning_rate", "weight_decay"):
             number(name, getattr(self, name), 0)
         number("warmup", self.warmup, 0, 1)
+        object.__setattr__(self, "optimizer", optimizers.checked(self.optimizer))
         object.__setattr__(self, "schedule", one_of("schedule", self.schedule, SCHEDULES))
         for name, choices in (
             ("eval_dtype", ["fp32", "bf16", "fp16"]),
@@ -160,6 +166,11 @@ class Settings:
         if not getattr(self, name):
             raise ValueError(f"--{name.replace('_', '-')} is required")
         return str(getattr(self, name))
+
+    @property
+    def home(self) -> Path:
+        """`out`, or else the folder in which the run's own will lie."""
+        return Path(self.out or "runs").expanduser()
 
     @property
     def eval_sets(self) -> dict[str, str]:

@@ -20,7 +20,7 @@ class GeneratedRows(Windows):
     """Each sample in a row of its own and in the file's order, so that more of them move none."""
 
     def __init__(self, path: Path, tokenizer: Any, length: int) -> None:
-        super().__init__(_Samples(path, tokenizer, length), length, whole_only=True)
+        super().__init__(_Samples(path, tokenizer, length), length, True, path.parent)
 
     def __getitem__(self, index: int) -> GeneratedRow:
         return GeneratedRow(super().__getitem__(index))

@@ -178,7 +178,7 @@ class LanguageTask(Task):
         if not self.is_tiny:
             loading.check_context(self.architecture, self.name, self.settings.seq_len)
         tokens = Source(source, self.tokenizer, default_splits(for_training))
-        windows = Windows(tokens, self.settings.seq_len, whole_only=for_training)
+        windows = Windows(tokens, self.settings.seq_len, for_training, self.settings.home)
         size = getattr(self.architecture.get_text_config(), "vocab_size", None)
         if size and windows.largest >= size:
             raise ValueError(

@@ -1,0 +1,112 @@
+"""What the ranks tell each other outside training.
+
+They use a gloo group of their own. It needs no device, so it is there before any setting is read,
+and it has no timeout to speak of, so one rank can work for hours while the others wait.
+"""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed as dist
+
+from qat_recipes.ranks.launchers import launched, name_first_node
+from qat_recipes.ranks.watch import Ring, end_with
+
+T = TypeVar("T")
+
+# The process that has Lightning start the others of its node.
+PARENT = "QAT_PARENT_PID"
+_TO_MEET, _TO_WAIT = timedelta(minutes=15), timedelta(days=365)
+
+_group: Any = None  # None in a single process, and while the first rank works alone
+_store: Any = None  # the first rank serves it for as long as it is held
+_ring: Ring | None = None
+_in_command = False
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """A command's block. If it fails or is killed on one rank, every rank ends with an error."""
+    global _group, _ring, _in_command
+    launch, done, _in_command = launched(), threading.Event(), True
+    if launch and launch.launcher == "torchrun":
+        end_with(os.getppid(), done)
+    elif int(os.environ.get(PARENT, os.getpid())) != os.getpid():
+        end_with(int(os.environ[PARENT]), done)
+    try:
+        if launch:
+            meet(launch.rank, launch.nodes * launch.devices, *name_first_node())
+        yield
+    except BaseException as error:
+        if _ring:
+            _ring.fail(error)
+        raise
+    else:
+        done.set()
+        if _ring:
+            _ring.finish()
+    finally:
+        done.set()
+        _group, _ring, _in_command = None, None, False
+
+
+def meet(rank: int, size: int, address: str, port: int) -> None:
+    """Connect with the other ranks, unless that is done. Torch's own group can share the port."""
+    global _group, _store, _ring
+    if size == 1 or _store is not None:
+        return
+    host = f"[{address}]" if ":" in address else address
+    try:
+        _store, _, _ = next(dist.rendezvous(f"tcp://{host}:{port}", rank, size, timeout=_TO_MEET))
+        # After a restart, torchrun's store may still hold the addresses of the last attempt.
+        keys = dist.PrefixStore(f"qat/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", _store)
+        _group = dist.ProcessGroupGloo(keys, rank, size, _TO_WAIT)
+    except RuntimeError as error:
+        raise ConnectionError(
+            f"rank {rank} of {size} could not meet the others at {address}:{port}; check "
+            f"MASTER_ADDR, MASTER_PORT and GLOO_SOCKET_IFNAME ({str(error).splitlines()[0]})"
+        ) from None
+    _ring = Ring(_group) if _in_command else None
+
+
+def are_several() -> bool:
+    """Whether other ranks run this code too."""
+    return _group is not None
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Have the first rank alone do `work`, and give all its result, which JSON must hold.
+
+    Every rank must call this. Within `work`, this module acts as it does in a single process.
+    """
+    global _group
+    if (group := _group) is None:
+        return work()
+    data = bytearray()
+    if group.rank() == 0:
+        _group = None
+        try:
+            data = bytearray(json.dumps(work()).encode())
+        finally:
+            _group = group
+    group.broadcast(length := torch.tensor([len(data)], device="cpu"), 0).wait()
+    data = data or bytearray(int(length))
+    group.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0).wait()
+    return json.loads(data)
+
+
+def share_of(items: Sequence[T]) -> Sequence[T]:
+    """This rank's, so that each item goes to one rank."""
+    return items if _group is None else items[_group.rank() :: _group.size()]
+
+
+def wait_for_all() -> None:
+    """Return when every rank has called this."""
+    if _group is not None:
+        _group.barrier().wait()
