@@ -14,7 +14,7 @@ from qat.utils import known_keys
 from qat_recipes.tasks import Settings
 from qat_recipes.tasks.registry import BUILT_IN, built_in_settings, recipe_name, task_class
 
-MAPPINGS = ("spec", "rules", "attention", "trainer", "optimizer")
+MAPPINGS = ("spec", "rules", "attention", "trainer")
 # The flags that take several words.
 _LISTS = {"eval": "+", "eval_prompts": "*", "harness_tasks": "*"}
 HARNESS = ("harness_tasks", "harness_limit", "harness_shots", "harness_chat", "harness_batch_size")
@@ -60,7 +60,8 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
                 f"{name} has no effect in the recipe {recipe}, only in {', '.join(others[name])}"
             )
     # jsonargparse would take the dots in a rule's pattern for nesting, and import any class_path.
-    whole = {n: values.pop(n) for n in MAPPINGS if isinstance(values.get(n), Mapping)}
+    nested = [name for name in (*MAPPINGS, "optimizer") if isinstance(values.get(name), Mapping)]
+    whole = {name: values.pop(name) for name in nested}
     parsed = _parser_of(task.settings_class).parse_object(values, defaults=False, env=False)
     checked = {name: _plain(value) for name, value in parsed.as_dict().items() if name in values}
     return task.settings_class(**checked, **whole)

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import qat
 from qat.exporting import RUNTIMES, check_destination, format_for
 from qat_recipes.run import earlier_defaults, precision, trained_with
-from qat_recipes.run.checkpoints import newest_checkpoint
+from qat_recipes.run.checkpoints import newest_checkpoint, saved_steps
 from qat_recipes.run.config import HARNESS, MAPPINGS, idle_without_training, recipe_of, resolve
 from qat_recipes.run.exportable import check_runtime
 from qat_recipes.run.folder import DamagedFileError, differences, read_json
@@ -24,6 +24,7 @@ from qat_recipes.run.runner import Runner
 from qat_recipes.run.stages import check_finite
 from qat_recipes.tasks import Settings
 from qat_recipes.tasks.fingerprints import earlier_stamps, model_digest
+from qat_recipes.tasks.optimizers import OPTIMIZERS
 from qat_recipes.tasks.registry import BUILT_IN, recipe_name, task_for
 
 # The formats that store a graph, and so need example inputs.
@@ -108,6 +109,14 @@ def _stored_settings(path: Path, stored: dict[str, Any], recipe: str | None) -> 
     trainer = _precision(config.get("trainer") or {})
     trainer["accumulate_grad_batches"] = stored.get("batches_in_step", 1)
     config |= {"diagnostics": None, "trainer": trainer}
+    if config.get("optimizer", "adamw") not in list(OPTIMIZERS):
+        del config["optimizer"]
+        steps = stored["identity"]["command"] == "eval" and config.get("pretrain_steps")
+        if steps and steps not in saved_steps(path.with_name("pretraining")):
+            raise ValueError(
+                f"{path.parent} has lost its pretrained weights, and an export imports no "
+                "optimizer to make them again; run qat eval with another --out"
+            )
     if "class_path" in json.dumps([v for name, v in config.items() if name not in MAPPINGS]):
         raise ValueError(f"{path} has a setting with a class_path, and importing that runs code")
     try:
