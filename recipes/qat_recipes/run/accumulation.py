@@ -62,10 +62,12 @@ class StepMean:
 
     def weighted(self, module: LightningModule, loss: Tensor, terms: Any, index: int) -> Tensor:
         """What to differentiate for the batch `index`, whose `loss` is a mean of `terms`."""
-        trainer = module.trainer
+        trainer: Any = module.trainer
         if trainer.accumulate_grad_batches * trainer.world_size == 1:
             return loss
-        if isinstance(terms, Tensor):
+        if trainer.datamodule.is_filler(index):
+            terms = 0.0
+        elif isinstance(terms, Tensor):
             terms = terms.detach().to(module.device, torch.float64).reshape(())
         else:
             terms = float(terms)

@@ -1,6 +1,7 @@
 """Batches that depend only on the seed and the step, so that a run can resume anywhere."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,24 +9,34 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import ConcatDataset
 
+from qat_recipes.run.accumulation import StepSplit
 from qat_recipes.run.loading import Batches, Loader, worker_count
+from qat_recipes.run.strategy import DataRank
 from qat_recipes.tasks import Task
 
 
 class TaskData(LightningDataModule):
     """A task's data. The ranks split among them the batches that one process would take."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, split: StepSplit | None = None) -> None:
         super().__init__()
-        self.task = task
+        self.task, self.split = task, split
 
     def train_dataloader(self) -> Loader:
-        settings, trainer = self.task.settings, self.trainer
-        assert trainer is not None
+        settings, split = self.task.settings, self.split
+        assert self.trainer is not None
+        assert split is not None
         # After pretraining, the data goes on from a new shuffle and does not repeat its start.
         seed = settings.seed + 2**32 * settings.pretrain_steps
-        count = settings.steps * trainer.accumulate_grad_batches
-        return self._loader(_training_batches(self.task, settings.batch_size, seed), count)
+        rank = DataRank.of(self.trainer).number
+        numbers = [split.number(rank, n) for n in range(settings.steps * split.accumulation)]
+        return self._loader(_training_batches(self.task, split.size, seed), numbers)
+
+    def is_filler(self, index: int) -> bool:
+        """Whether this rank's training batch `index` is to have no weight."""
+        assert self.trainer is not None
+        assert self.split is not None
+        return self.split.is_filler(DataRank.of(self.trainer).number, index)
 
     def val_dataloader(self) -> Loader:
         """Every example once, in order.
@@ -37,13 +48,13 @@ class TaskData(LightningDataModule):
         total, trainer = held_out_batches(self.task), self.trainer
         assert trainer is not None
         order = partial(_in_order, len(examples), size, total)
-        return self._loader(Batches(self.task, examples, order), -(-total // trainer.world_size))
+        rank = DataRank.of(trainer)
+        numbers = range(rank.number, -(-total // rank.among) * rank.among, rank.among)
+        return self._loader(Batches(self.task, examples, order), numbers)
 
-    def _loader(self, batches: Batches, count: int) -> Loader:
-        """This rank's `count` batches."""
+    def _loader(self, batches: Batches, numbers: Sequence[int]) -> Loader:
         assert self.trainer is not None
-        ranks, device = self.trainer.world_size, self.trainer.strategy.root_device
-        numbers = range(self.trainer.global_rank, count * ranks, ranks)
+        device = self.trainer.strategy.root_device
         workers = worker_count(self.task.settings, device)
         return Loader(batches, numbers, workers, pinned=device.type == "cuda")
 

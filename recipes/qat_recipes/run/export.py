@@ -108,7 +108,7 @@ def _stored_settings(path: Path, stored: dict[str, Any], recipe: str | None) -> 
     # An export is made on one device, in the run's precision, and calibrated on steps of its size.
     trainer = _precision(config.get("trainer") or {})
     trainer["accumulate_grad_batches"] = stored.get("batches_in_step", 1)
-    config |= {"diagnostics": None, "trainer": trainer}
+    config |= {"diagnostics": None, "trainer": trainer, "tensor_parallel": 1, "cpu_offload": False}
     if config.get("optimizer", "adamw") not in list(OPTIMIZERS):
         del config["optimizer"]
         steps = stored["identity"]["command"] == "eval" and config.get("pretrain_steps")

@@ -64,6 +64,7 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
     if not as_served:
         check_runtime(task)
     harness = harness_for(runner)
+    runner.start_ranks()
     _read_data(task)
     served = {"as_served": True} if as_served else {}
     vars(task).update(served)
@@ -77,7 +78,7 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
 
     _check_conversion(task, as_served)
     with locked(folder):
-        runner.keep_step(ranks.on_first(lambda: _open(folder, runner, identity, train)))
+        runner.batches_in_step = ranks.on_first(lambda: _open(folder, runner, identity, train))
         result = ranks.on_first(lambda: read_json(folder / "result.json", "loss", "config"))
         if result is not None and _has_all(result, settings, train, harness):
             check_finite(result["loss"], folder)

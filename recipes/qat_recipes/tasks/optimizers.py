@@ -36,6 +36,19 @@ def checked(setting: Any) -> str | dict[str, Any]:
     return {"class_path": path, "init_args": dict(sorted(arguments.items()))}
 
 
+def check(task: Any) -> None:
+    """Raise unless the optimizer that the task's settings name can be built, and is used."""
+    if (setting := task.settings.optimizer) == "adamw":
+        return
+
+    def groups() -> list[dict[str, Any]]:
+        return [{"params": [torch.zeros(2, 2, requires_grad=True)], "weight_decay": 0.0}]
+
+    named = build(setting, groups(), task.settings.learning_rate, False)
+    if type(task.build_optimizer(groups(), False)) is not type(named):
+        raise ValueError(f"optimizer has no effect, as {type(task).__name__} builds its own")
+
+
 def build(
     setting: str | dict[str, Any], groups: list[dict[str, Any]], rate: float, fused: bool
 ) -> torch.optim.Optimizer:

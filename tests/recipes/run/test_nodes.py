@@ -14,10 +14,11 @@ from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
 from qat_recipes import ranks
 from qat_recipes.cli import main
-from qat_recipes.run import checkpoints, identity
+from qat_recipes.run import identity, sharded_strategy
 from qat_recipes.run.accumulation import StepSplit
 from qat_recipes.run.checkpoints import saved_steps
 from qat_recipes.run.trainer import make_trainer
+from qat_recipes.tasks import Settings
 from qat_recipes.tasks.language import greedy
 from qat_recipes.tasks.language.tokens import Tokens
 from support import architectures, environment
@@ -56,7 +57,7 @@ def dense(tmp_path):
 
 def loud(rank):
     """Say what this rank does of the work that only one should."""
-    greedy.NEW_TOKENS = 1
+    greedy.NEW_TOKENS, sharded_strategy._FILE_BYTES = 1, 2**16
     for owner, name in ((Tokens, "read"), (identity, "model_digest")):
         setattr(owner, name, partial(_say_and_call, name, getattr(owner, name)))
 
@@ -133,7 +134,7 @@ def dies_in_the_third_save(rank):
     save = torch.save
 
     def saving(value, file, *arguments, **options):
-        if rank == 1 and "step-3" in str(getattr(file, "name", "")) + _open_files():
+        if rank == 1 and "step-3" in _open_files():
             os._exit(9)
         return save(value, file, *arguments, **options)
 
@@ -178,13 +179,17 @@ def test_a_node_that_does_not_see_the_folder_says_so(flags, tmp_path):
 
 def second_is_stuck(rank):
     if rank == 1:
-        checkpoints.ranks.are_several = lambda: time.sleep(3600)
+        ranks.are_several = lambda: time.sleep(3600)
 
 
 def test_a_bad_flag_on_the_first_rank_ends_one_that_is_stuck(tmp_path):
     statuses, logs = srun(["export"], tmp_path, 2, before=second_is_stuck)
     assert statuses == [1, 1]
     assert ("runs as one process" in logs[0], "rank 0 has failed" in logs[1]) == (True, True)
+
+
+def trainer_of(given):
+    return make_trainer(Settings(trainer={"accelerator": "cpu", **given}))
 
 
 @pytest.fixture
@@ -208,11 +213,11 @@ def set_variables(monkeypatch):
 )
 def test_the_launcher_gives_the_devices(set_variables, variables, size, rank):
     set_variables(variables)
-    trainer = make_trainer({"accelerator": "cpu"})
+    trainer = trainer_of({})
     assert (trainer.world_size, trainer.global_rank) == (size, rank)
     assert ranks.is_main_process() == (rank == 0)
     set_variables({})
-    make_trainer({"accelerator": "cpu", "devices": 2})  # Lightning keeps the rank in a global
+    trainer_of({"devices": 2})  # Lightning keeps the rank in a global
 
 
 @pytest.mark.parametrize(
@@ -227,7 +232,7 @@ def test_the_launcher_gives_the_devices(set_variables, variables, size, rank):
 def test_what_contradicts_the_launcher_is_refused(set_variables, variables, given, message):
     set_variables(variables)
     with pytest.raises(ValueError, match=message):
-        make_trainer({"accelerator": "cpu", **given})
+        trainer_of(given)
 
 
 def test_any_ranks_take_each_example_of_a_step_once():
