@@ -19,6 +19,7 @@ from qat.distillation.logits import is_causal
 from qat.distillation.sampling import Request, Sampler, is_degenerate
 from qat.model.modes import evaluating, switched
 from qat_kernels.checks import integer, number
+from qat_kernels.functional import is_dtensor
 
 Record: TypeAlias = dict[str, Any]
 _Writer: TypeAlias = Callable[[Sequence[np.random.Generator]], Sequence[Record | None]]
@@ -46,7 +47,7 @@ def generate_text(
     Each text and each conversation starts from a random token of the vocabulary, and goes on by
     sampling among the 50 likeliest. A chat model writes the user's turns too. A sample that is
     blank or that loops is written again. The model runs in eval mode with its casts off, on its
-    own device and in its own dtype.
+    own device and in its own dtype. If it is sharded, every rank must make the same call.
 
     Args:
         model: A Hugging Face causal language model.
@@ -91,11 +92,12 @@ def generate_text(
     if share:
         writers[True] = Dialogues(sampler, length)
     records: dict[int, Record] = {}
+    is_sharded = any(map(is_dtensor, model.parameters()))
     with evaluating(model), switched(model, enabled=False), _bar(samples, progress) as bar:
         sampler.on_step = partial(bar.update, 0)  # a batch can take minutes
         for is_chat, writer in writers.items():
             own = [n for n in numbers if (int((n + 1) * share) > int(n * share)) == is_chat]
-            for n, record in _written(writer, own, seed, batch_size):
+            for n, record in _written(writer, own, seed, batch_size, is_sharded):
                 records[n] = record
                 bar.update()
     ordered = [records[n] for n in numbers]
@@ -113,7 +115,7 @@ def _bar(samples: int, is_shown: bool) -> Any:
 
 
 def _written(
-    writer: _Writer, numbers: list[int], seed: int, batch_size: int
+    writer: _Writer, numbers: list[int], seed: int, batch_size: int, is_sharded: bool
 ) -> Iterator[tuple[int, Record]]:
     """Each of these samples, from the first attempt at it that is not degenerate."""
     waiting = [(n, 0) for n in numbers]
@@ -121,7 +123,7 @@ def _written(
         try:
             records = writer([np.random.default_rng([seed, *attempt]) for attempt in batch])
         except torch.OutOfMemoryError:
-            if not (batch_size := len(batch) // 2):
+            if is_sharded or not (batch_size := len(batch) // 2):  # other ranks would go on
                 raise
             continue
         outcomes = list(zip(batch, records, strict=True))
