@@ -1,19 +1,20 @@
 """Having the float model write its training text: once, and only as much as is needed."""
 
+import dataclasses
 import math
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
-from qat_recipes.run.folder import is_main_process, say
+from qat_recipes import ranks
+from qat_recipes.ranks.files import await_file
+from qat_recipes.run.folder import say
 from qat_recipes.run.runner import Runner
 from qat_recipes.tasks.fingerprints import digest
 from qat_recipes.tasks.language.generated import GeneratedRows, samples_in, top_up
-
-_PATIENCE = 600
 
 
 def provide(runner: Runner, path: Path, samples: int | None = None) -> None:
@@ -27,16 +28,20 @@ def provide(runner: Runner, path: Path, samples: int | None = None) -> None:
         samples = math.ceil(steps * settings.batch_size * runner.batches_in_step * share)
 
     def write(start: int, count: int) -> list[Any]:
-        return task.generate(start, count, runner.device, _dtype(settings))
+        return _writer(task).generate(start, count, runner.device, _dtype(settings))
 
-    if samples_in(path) < samples:
+    def store(records: Callable[[int, int], list[Any]]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_name(f".{path.name}.lock"))
-        if is_main_process():
-            with lock:  # a study's other workers may need the same text
-                top_up(path, samples, write)
+        with FileLock(path.with_name(f".{path.name}.lock")):  # a study's workers share the text
+            top_up(path, samples, records)
+
+    if (stored := ranks.on_first(lambda: samples_in(path))) < samples:
+        if task.shard is not None and ranks.are_several():  # each holds a part of the writer
+            written = write(stored, samples - stored)
+            ranks.on_first(lambda: store(lambda *_: written))
         else:
-            _wait_for(path, samples, lock)
+            ranks.on_first(lambda: store(write))
+    await_file(path)
     task.generated_data = GeneratedRows(path, task.tokenizer, settings.seq_len)
     say(f"{path}: {task.generated_data.describe()}")
 
@@ -53,16 +58,12 @@ def _dtype(settings: Any) -> torch.dtype:
     return torch.bfloat16 if "bf16" in str(settings.trainer.get("precision")) else torch.float32
 
 
-def _wait_for(path: Path, samples: int, lock: FileLock) -> None:
-    """For the other ranks, which torchrun starts at once. The first holds `lock` as it writes."""
-    deadline = time.monotonic() + _PATIENCE
-    while samples_in(path) < samples:
-        try:
-            with lock.acquire(blocking=False):
-                if time.monotonic() > deadline:
-                    raise ValueError(
-                        f"the first rank has not written {path}; is its folder shared?"
-                    )
-        except Timeout:
-            deadline = time.monotonic() + _PATIENCE
-        time.sleep(1)
+def _writer(task: Any) -> Any:
+    """The task, with any sharding set to keep a model on the devices, in the dtype that writes."""
+    if task.shard is None:
+        return task
+    task.shard.join()
+    writer, settings = task.with_settings(task.settings), task.settings
+    on_devices = dataclasses.replace(settings, cpu_offload=False)
+    writer.shard = dataclasses.replace(task.shard, settings=on_devices, dtype=_dtype(settings))
+    return writer

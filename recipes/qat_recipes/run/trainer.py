@@ -9,9 +9,11 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins import Precision
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from qat_recipes import ranks
 from qat_recipes.run.checkpoints import AtomicCheckpointIO
 from qat_recipes.run.config import Parser
 from qat_recipes.run.progress import StageBar
@@ -69,11 +71,13 @@ def quieten() -> None:
 def make_trainer(
     settings: Settings, *callbacks: Callback, bar: StageBar | None = None, **fixed: Any
 ) -> Trainer:
-    """A trainer on one device, unless the user's settings say otherwise."""
+    """A trainer on one device, unless the launcher or the user's settings say otherwise."""
     arguments: dict[str, Any] = {"devices": 1, "logger": False, "enable_model_summary": False}
     arguments["log_every_n_steps"] = 10
     try:
-        arguments |= _built(settings.trainer)
+        arguments |= (given := _built(settings.trainer))
+        if launch := ranks.launched():
+            arguments |= launch.placement(given)
         arguments["strategy"] = strategy_for(settings, arguments)
         used = [*callbacks, *_as_list(arguments.get("callbacks")), StopScoring()]
         has_bar = any(isinstance(callback, ProgressBar) for callback in used)
@@ -83,6 +87,8 @@ def make_trainer(
         plugins = _as_list(arguments.get("plugins"))
         if saves and not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpointIO())
+        if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+            plugins += _as_list(ranks.cluster_environment())
         arguments |= {
             "callbacks": used,
             "plugins": plugins,
