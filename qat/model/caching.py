@@ -27,7 +27,8 @@ def cached_weights(model: Model) -> Iterator[Model]:
 
     Nothing is kept for a call with gradients, for compiled code, for a stochastic cast, or for a
     weight that is sharded, offloaded or parametrized. Those cast at each call, as usual. The cast
-    of a linear layer's weight that `qat.compact` has shrunk is kept as packed codes.
+    of a linear layer's weight that `qat.compact` holds in 16 bits is kept as packed codes, and
+    that of any other compact weight is not kept.
 
     Args:
         model: Any module.

@@ -10,6 +10,7 @@ from qat._utils import compat
 from qat.ops import writes
 from qat.ops.amax import Phase
 from qat.ops.compact import CompactTensor
+from qat.ops.contents import Floats
 from qat.ops.quantizer import Quantizer, phase_of
 from qat.ops.reuse import stream_of
 
@@ -61,9 +62,9 @@ class Sources:
     def tensor(self, x: Tensor | None) -> None:
         """Add a parameter, or the one that `x` views. Any other tensor is new at each call."""
         if isinstance(x, CompactTensor):
-            # Any write takes its contents away.
+            # Any write takes its contents away. Beside codes, a cast would double the memory.
             contents = self.entry(vars(self.entry(vars(x), "memory")), "contents")
-            self.can_keep &= self.keeps_codes and contents is not None
+            self.can_keep &= self.keeps_codes and isinstance(contents, Floats)
             self.is_compact = True
             return
         if x is not None and type(x) is not nn.Parameter:

@@ -27,6 +27,7 @@ from qat_recipes.run.checkpoints import AtomicCheckpointIO, newest_checkpoint, s
 from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.folder import printable
+from qat_recipes.run.heap import map_large_blocks
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
 from qat_recipes.run.sharding import Sharding, is_sharded
@@ -75,7 +76,9 @@ class Runner:
 
     def build(self) -> TaskModule:
         """A new float module, the same at every call with the same settings."""
-        if self.device.type != "cpu":
+        if self.task.has_adapters:
+            map_large_blocks()
+        if self.device.type != "cpu" or self.task.has_adapters:
             gc.collect()  # an earlier module is still there, in a cycle with its trainer
         module = TaskModule(self.task, self._new_model(self.task))
         # Small updates would be lost on a model that comes in 16 bits.

@@ -150,8 +150,9 @@ def test_it_stays_small_and_right_when_converted_copied_and_saved(cast):
         lambda w: w.numpy().fill(0.1),
     ],
 )
-def test_a_write_is_seen_by_views_and_kept_casts_but_not_by_copies(write):
-    model = qat.prepare(qat.compact(from_16_bits(mlp()), "mxfp8"), "mxfp4")
+@pytest.mark.parametrize("cast", [None, "mxfp8"])
+def test_a_write_is_seen_by_views_and_kept_casts_but_not_by_copies(write, cast):
+    model = qat.prepare(qat.compact(from_16_bits(mlp()), cast), "mxfp4")
     plain, other, x = widened(model), copy.deepcopy(model), torch.randn(4, 32)
     views = [each[0].weight[2:] for each in (model, plain)]
     with qat.cached_weights(model), torch.no_grad():
