@@ -1,7 +1,9 @@
 """A run's checkpoints."""
 
 import zipfile
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from qat_recipes import ranks
 from qat_recipes.ranks.files import await_file
 from qat_recipes.run import restoring
 from qat_recipes.run.integrity import check_checkpoint, seal
+from qat_recipes.run.sharded_strategy import write_shards
 from qat_recipes.run.stopping import DivergedError, StopTraining, on_any_rank
 from qat_recipes.tasks import Settings
 
@@ -76,7 +79,7 @@ class StepCheckpoint(Checkpoint):
             raise DivergedError(f"training diverged: the weights after step {step} are not finite")
         path = self.folder / f"step-{step}.ckpt"
         if isinstance(trainer.strategy, ModelParallelStrategy):
-            _save_shards(trainer, path)
+            _save_shards(partial(trainer.save_checkpoint, weights_only=False), path)
         else:
             trainer.save_checkpoint(path, weights_only=False)
         ranks.on_first(lambda: self._remove_all_but(path))
@@ -88,7 +91,17 @@ class StepCheckpoint(Checkpoint):
                 remove(earlier)
 
 
-def _save_shards(trainer: Trainer, path: Path) -> None:
+def save_weights(module: LightningModule, path: Path, is_sharded: bool) -> None:
+    """The checkpoint of a model that took no steps, and so has no optimizer."""
+    ranks.on_first(lambda: path.parent.mkdir(exist_ok=True))
+    checkpoint = {"state_dict": module.state_dict()}
+    if is_sharded:
+        _save_shards(partial(write_shards, checkpoint), path)
+    else:
+        AtomicCheckpointIO().save_checkpoint(checkpoint, path)
+
+
+def _save_shards(write: Callable[[Path], None], path: Path) -> None:
     """All ranks write into a draft, which takes its name only when they have finished."""
     with ExitStack() as on_first_rank:
 
@@ -103,7 +116,7 @@ def _save_shards(trainer: Trainer, path: Path) -> None:
 
         draft = path.parent / ranks.on_first(begin)
         await_file(draft.parent)
-        trainer.save_checkpoint(draft, weights_only=False)  # it ends with a barrier
+        write(draft)  # the first rank ends last
         ranks.on_first(publish)
 
 

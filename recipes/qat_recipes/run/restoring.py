@@ -87,6 +87,11 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint | {"optimizer_states": [], OPTIMIZER: optimizer}
 
 
+def read_weights(path: Path) -> dict[str, Any]:
+    """The `state_dict` alone, which is all that a model that took no steps has."""
+    return (_read_shards(path) if path.is_dir() else load_data(path))["state_dict"]
+
+
 def whole(value: Any) -> Any:
     """A value of `read_checkpoint`, with a tensor for what lies in shards."""
     return value.whole() if isinstance(value, _Chunks) else value

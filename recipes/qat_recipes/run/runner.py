@@ -21,9 +21,9 @@ from qat.model import evaluating
 from qat.rules import Rules
 from qat.utils import seeded
 from qat_recipes.ranks.files import require_shared
-from qat_recipes.run import precision
+from qat_recipes.run import precision, restoring
 from qat_recipes.run.accumulation import StepSplit
-from qat_recipes.run.checkpoints import AtomicCheckpointIO, newest_checkpoint, safeguards
+from qat_recipes.run.checkpoints import newest_checkpoint, safeguards, save_weights
 from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.folder import printable
@@ -235,7 +235,8 @@ class Runner:
             return
         resumed = None if folder is None else newest_checkpoint(folder)
         if quantized:
-            self._before_qat(module.model)
+            if resumed is None or not is_sharded(module.model):  # it would only be overwritten
+                self._before_qat(module.model)
             if settings.examples_to_solve_on() and resumed is None:
                 self._solve_before_training(module)
             spec, rules = settings.quantization()
@@ -265,16 +266,16 @@ class Runner:
     def _solve(self, module: TaskModule, folder: Path | None) -> None:
         if folder is not None and (solved := newest_checkpoint(folder)):
             self.settings.prepare(self.in_precision(module).model)
-            module.load_state_dict(torch.load(solved, "cpu", weights_only=True)["state_dict"])
+            restoring.restore_weights(module, restoring.read_weights(solved), strict=True)
             return
         self._before_qat(module.model)
         self.cast_directly(module)
         with seeded(self.device, self.settings.seed), self._scoring.forward_context():
             self.task.solve(module.to(self.device).model, self.calibration_batches())
         if folder is not None:
-            folder.mkdir(exist_ok=True)
-            state = {"state_dict": module.state_dict()}
-            AtomicCheckpointIO().save_checkpoint(state, folder / f"step-{self.settings.steps}.ckpt")
+            save_weights(
+                module, folder / f"step-{self.settings.steps}.ckpt", self.layout.is_sharded
+            )
 
     def _solve_before_training(self, module: TaskModule) -> None:
         """On the examples of the first steps, as many on one device as on several."""

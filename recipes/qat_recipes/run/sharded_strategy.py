@@ -43,12 +43,7 @@ class ShardedStrategy(ModelParallelStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        shards = {"state_dict": checkpoint.pop("state_dict")}
-        for number, state in enumerate(checkpoint.pop("optimizer_states", [])):
-            shards[f"optimizer_{number}"] = state
-        dcp.save(shards, storage_writer=_Writer(filepath))
-        if self.is_global_zero:
-            torch.save(checkpoint, Path(filepath) / "meta.pt")
+        write_shards(checkpoint, Path(filepath))
 
     def load_checkpoint(self, checkpoint_path: Any, *_: Any, **__: Any) -> dict[str, Any]:
         return restoring.read_checkpoint(Path(checkpoint_path))
@@ -56,6 +51,16 @@ class ShardedStrategy(ModelParallelStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
         restoring.restore_weights(self.lightning_module, checkpoint["state_dict"], strict)
+
+
+def write_shards(checkpoint: dict[str, Any], folder: Path) -> None:
+    """Write a checkpoint as Lightning lays a sharded one out. Every rank must call this."""
+    shards = {"state_dict": checkpoint.pop("state_dict")}
+    for number, state in enumerate(checkpoint.pop("optimizer_states", [])):
+        shards[f"optimizer_{number}"] = state
+    dcp.save(shards, storage_writer=_Writer(folder))
+    if torch.distributed.get_rank() == 0:
+        torch.save(checkpoint, folder / "meta.pt")
 
 
 class _Writer(dcp.FileSystemWriter):

@@ -59,8 +59,10 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
     if train and settings.share_to_generate() < 1:
         settings.required("train")
     runner = Runner(task := task_for(settings))
-    if train and not settings.trains and runner.processes > 1:
-        raise ValueError(f"the recipe {settings.recipe} runs on one device")
+    if train and not settings.trains and runner.processes > 1 and not runner.layout.is_sharded:
+        raise ValueError(
+            f"the recipe {settings.recipe} runs on one device, or with --trainer.strategy fsdp2"
+        )
     if not as_served:
         check_runtime(task)
     harness = harness_for(runner)
@@ -76,7 +78,7 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
     settings = runner.settings
     folder, config = folder_for(settings, identity), settings.to_dict()
 
-    _check_conversion(task, as_served)
+    _check_conversion(task, as_served, runner.layout.tensor_parallel)
     with locked(folder):
         runner.batches_in_step = ranks.on_first(lambda: _open(folder, runner, identity, train))
         result = ranks.on_first(lambda: read_json(folder / "result.json", "loss", "config"))
@@ -188,9 +190,10 @@ def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -
     return batches
 
 
-def _check_conversion(task: Task, as_served: bool) -> None:
+def _check_conversion(task: Task, as_served: bool, tensor_parallel: int) -> None:
     """Fail on a bad rule or layer before anything is written, and say what will be cast."""
     model = task.settings.prepare(task.skeleton())
+    qat.distributed.check_tensor_parallel(model, tensor_parallel)
     summary = qat.summary(model)
     if all(row.reason for row in summary.rows):
         raise ValueError("the spec and the rules cast nothing, so every layer would stay in float")
