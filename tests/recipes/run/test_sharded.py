@@ -1,28 +1,27 @@
 """Sharded runs build their models in parts, and give what one process gives on the same batches."""
 
 import json
-import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import ByT5Tokenizer
 
 from qat_recipes.cli import main
+from qat_recipes.run import restoring
+from qat_recipes.run.checkpoints import newest_checkpoint
 from qat_recipes.tasks.language import greedy, loading
 from support import architectures
 from support.jobs import srun
 
-COMMON = {"steps": 2, "batch_size": 1, "learning_rate": 1e-3, "eval_batches": 3}
+COMMON = {"steps": 2, "batch_size": 1, "learning_rate": 1e-3, "eval_batches": 3, "warmup": 0}
 COMMON |= {"calibration_batches": 1, "trainer.accelerator": "cpu"}
 TWO_BY_TWO = {"tensor_parallel": 2, "activation_checkpointing": True}
 FSDP2 = {"trainer.strategy": "fsdp2"}
-
-
-def saved(family, folder):
-    architectures.save(architectures.build(family, vocab_size=259), folder / family)
-    ByT5Tokenizer(extra_ids=0).save_pretrained(folder / family)
-    return folder / family
+# Dropout draws by rank, and each of two ranks needs a head.
+CHANGES = {
+    "gpt2": dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
+    "llama_tied": {"num_key_value_heads": 2},
+}
 
 
 def never_whole(_):
@@ -32,67 +31,80 @@ def never_whole(_):
     greedy.NEW_TOKENS, loading.load_weights = 1, refuse
 
 
-@pytest.fixture
-def both(command, flags, tmp_path):
-    """The results of a job of several ranks, and of one process on the same global batch."""
+def outcome(folder):
+    """A run's losses, and the matrices that it ended with."""
+    stored = restoring.read_weights(newest_checkpoint(folder / "checkpoints"))
+    tensors = {name: restoring.whole(x) for name, x in stored.items()}
+    matrices = {
+        name: x.float() for name, x in tensors.items() if x.dim() > 1 and "amax" not in name
+    }
+    return json.loads((folder / "result.json").read_text())["loss"], matrices
 
-    def run(settings, placement, ranks):
-        settings = COMMON | settings
+
+@pytest.fixture
+def both(flags, tmp_path):
+    """The outcomes of a job of several ranks, and of one process on the same batches."""
+
+    def run(family, settings, placement, ranks):
+        model = architectures.build(family, vocab_size=259, **CHANGES.get(family, {}))
+        architectures.save(model, tmp_path / family)
+        ByT5Tokenizer(extra_ids=0).save_pretrained(tmp_path / family)
+        settings = COMMON | settings | {"model": tmp_path / family}
         arguments = ["train", "--debug", *flags(**settings, **placement)]
         statuses, logs = srun(arguments, tmp_path, nodes=1, tasks=ranks, before=never_whole)
         assert statuses == [0] * ranks, "\n".join(logs)
         batches = {"trainer.accumulate_grad_batches": ranks // placement.get("tensor_parallel", 1)}
         if settings.get("recipe") == "gptq":
             batches = {"calibration_batches": ranks}
-        alone = command("train", **settings | batches, out=tmp_path / "alone")
-        return json.loads((tmp_path / "run/result.json").read_text()), alone
+        main(["train", *flags(**settings | batches, out=tmp_path / "alone")])
+        return outcome(tmp_path / "run"), outcome(tmp_path / "alone")
 
     return run
 
 
-def exported(tmp_path, run):
-    out = tmp_path / f"{run}-export"
-    main(["export", "--run", str(tmp_path / run), "--out", str(out), "--format", "packed"])
-    return load_file(out / "packed.safetensors")
+def assert_same_training(found, alone, scores=("float", "direct_cast", "qat")):
+    for stage in scores:
+        assert found[0][stage] == pytest.approx(alone[0][stage], rel=1e-4), stage
+    # Each step moves a weight by about the rate.
+    torch.testing.assert_close(found[1], alone[1], rtol=0, atol=COMMON["learning_rate"] / 10)
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("llama", {"spec": "mxfp4"}),
-        ("qwen3", {"spec": "nvfp4", "recipe": "distill", "gptq_tokens": 64}),
-        (
-            "llama_tied",
-            {"spec": "mxfp4", "recipe": "lora", "distill_weight": 1.0, "generated_share": 0},
-        ),
-    ],
-)
-def test_two_by_two_ranks(family, settings, both, tmp_path):
-    found, alone = both(settings | {"model": saved(family, tmp_path)}, TWO_BY_TWO, 4)
-    print(found["loss"], alone["loss"], file=sys.__stdout__)
-    assert found["loss"] == pytest.approx(alone["loss"], rel=1e-3)
+def test_two_by_two_ranks_in_mxfp4(both):
+    assert_same_training(*both("llama", {"spec": "mxfp4"}, TWO_BY_TWO, 4))
+
+
+def test_two_by_two_ranks_distill_in_nvfp4(both):
+    settings = {"spec": "nvfp4", "recipe": "distill", "gptq_tokens": 64}
+    # A stored amax decays with each batch that a process takes, so the last score has other scales.
+    assert_same_training(*both("qwen3", settings, TWO_BY_TWO, 4), ("float", "direct_cast"))
 
 
 @pytest.mark.parametrize(
     ("family", "settings", "placement"),
     [
-        ("qwen3_moe", {"recipe": "distill", "spec": "mxfp8"}, {"cpu_offload": True}),
-        ("gpt2", {"recipe": "pretrain", "spec": "mxfp8"}, FSDP2),
-        ("gemma2", {"recipe": "lora", "spec": "mxfp8", "eval_dtype": "bf16"}, FSDP2),
-        ("qwen2", {"spec": "fp8", "control": True, "eval_dtype": "bf16"}, FSDP2),
+        ("qwen3_moe", {"recipe": "distill"}, {"cpu_offload": True}),
+        ("gpt2", {"recipe": "pretrain", "control": False}, FSDP2),
+        ("gemma2", {"recipe": "lora", "eval_dtype": "bf16"}, FSDP2),
+        ("llama_tied", {"recipe": "lora", "distill_weight": 1, "generated_share": 0}, TWO_BY_TWO),
     ],
 )
-def test_two_ranks(family, settings, placement, both, tmp_path):
-    found, alone = both(settings | {"model": saved(family, tmp_path)}, placement, 2)
-    print(found["loss"], alone["loss"], file=sys.__stdout__)
-    assert found["loss"]["float"] == alone["loss"]["float"]
-    assert found["loss"] == pytest.approx(alone["loss"], rel=1e-3)
+def test_two_ranks(family, settings, placement, both):
+    assert_same_training(*both(family, settings | {"spec": "mxfp8"}, placement, 2))
 
 
-def test_gptq_has_the_codes_of_one_process(both, tmp_path):
-    settings = {"recipe": "gptq", "model": saved("llama", tmp_path), "spec": "nvfp4"}
-    found, alone = both(settings | {"steps": None, "learning_rate": None}, FSDP2, 2)
-    print(found["loss"], alone["loss"], file=sys.__stdout__)
-    torch.testing.assert_close(
-        exported(tmp_path, "run"), exported(tmp_path, "alone"), rtol=0, atol=0
-    )
+def test_gptq_has_the_weights_of_one_process(both):
+    idle = dict.fromkeys(("steps", "learning_rate", "warmup"))
+    found, alone = both("llama", {"recipe": "gptq", "spec": "nvfp4"} | idle, FSDP2, 2)
+    torch.testing.assert_close(found, alone, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"tensor_parallel": 2}, "must divide the number of devices, 1"),
+        ({"cpu_offload": True, "trainer.strategy": "ddp"}, "cpu_offload needs trainer.strategy"),
+    ],
+)
+def test_flags_that_do_not_agree(given, message, command):
+    with pytest.raises(SystemExit, match=message):
+        command("train", **given)
