@@ -136,6 +136,22 @@ def test_operators():
         kernel_compat.assert_on_device(torch.tensor(False), "told you")
 
 
+def test_a_wrapper_tensor_sees_each_operator_and_what_it_writes():
+    seen = []
+
+    class Empty(compat.WrapperTensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            seen.append((func, compat.written(func, args, kwargs or {})))
+            return torch.ones(2)
+
+    x, out = Empty.without_memory((2,), (3,), 1, torch.float32, "cpu"), torch.ones(2)
+    assert (x.shape, x.stride(), x.storage_offset()) == ((2,), (3,), 1)
+    assert type(x.double()) is torch.Tensor
+    torch.neg(x, out=out)
+    assert seen == [(compat.CONVERT, []), (torch.ops.aten.neg.out, [out])]
+
+
 def test_what_watches_the_dispatcher():
     class Mode(compat.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -96,9 +96,9 @@ class CompactTensor(compat.WrapperTensor):
             return result
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], cls):
             raise RuntimeError(f"a compact tensor cannot take {func}; assign to its data instead")
-        # A collective writes its arguments later, and its schema does not say so.
-        written = (args, kwargs) if func.namespace == "c10d" else compat.written(func, args, kwargs)
-        compat.tree_map_only(cls, _widened, written)
+        if func.namespace == "c10d":
+            return _collective(func, args, kwargs)
+        compat.tree_map_only(cls, _widened, compat.written(func, args, kwargs))
         plain, named = compat.tree_map_only(cls, _values, (args, kwargs))
         result = func(*plain, **named)
         return args[0] if plain and result is plain[0] else result
@@ -136,6 +136,23 @@ def _widened(x: CompactTensor) -> Tensor:
             x.memory.wide = contents.read(Place((contents.count,), (1,), 0), x.dtype).clone()
         x.memory.contents = None
     return _values(x)
+
+
+def _collective(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """It may write any argument, later. So it runs on copies, and is waited for."""
+    copies: list[tuple[Tensor, Tensor]] = []
+
+    def copy_of(x: CompactTensor) -> Tensor:
+        copies.append((x, _values(x).clone()))
+        return copies[-1][1]
+
+    plain, named = compat.tree_map_only(CompactTensor, copy_of, (args, kwargs))
+    result = func(*plain, **named)
+    if (work := result[-1] if isinstance(result, tuple) else result) is not None:
+        work.wait()
+    for x, values in copies:
+        x.copy_(values)
+    return result
 
 
 def _view(func: Any, x: CompactTensor, *args: Any, **kwargs: Any) -> Any:

@@ -24,6 +24,7 @@ from torch.testing import assert_close
 import qat
 from qat import Cast, Spec, fake_quant, wire
 from qat.distributed import all_gather, all_to_all, register_ddp_hook
+from qat.ops.compact import contents_of
 from qat_kernels.cast import CAST_PRESETS
 from support.gguf_models import byte_level, tiny
 from support.models import llama, mlp, tokens
@@ -382,6 +383,19 @@ def check_a_sharded_export_goes_through_the_dtype_that_training_cast(rank, folde
     dist.barrier()
     with pytest.raises((ValueError, OSError), match="not an earlier export"):
         qat.export(sharded, folder)
+
+
+def check_compact_weights_stay_small_under_ddp(rank, _):
+    model = nn.Sequential(qat.compact(mlp().requires_grad_(False), "nvfp4"), nn.Linear(32, 4))
+    DistributedDataParallel(model)(of_rank(rank, 4, 32)).sum().backward()
+    assert same_on_both(model[1].weight.grad)
+    first, second = model[0][0].weight, model[0][2].weight
+    dist.broadcast(first.view(-1), 0)  # as DDP does with a weight that fills a bucket
+    assert contents_of(first)
+    assert contents_of(second)
+    other = qat.compact(nn.Embedding.from_pretrained(of_rank(rank, 8, 32)), "mxfp4").weight
+    dist.broadcast(other, 0)
+    assert torch.equal(other, fake_quant(of_rank(0, 8, 32), "mxfp4"))
 
 
 CHECKS = {

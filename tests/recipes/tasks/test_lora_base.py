@@ -13,6 +13,7 @@ from qat.ops.contents import Codes, Floats
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
 from qat_recipes.run.runner import Runner
+from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.lora import Lora
 from qat_recipes.tasks.registry import task_for
 from support.models import llama
@@ -135,11 +136,27 @@ def test_a_quantized_checkpoint_is_its_own_packed_base(format, model, tmp_path):
     assert_same(base(ids).logits, cast(ids).logits)
 
 
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+def test_16_bits_change_no_result(precision, model, command, tmp_path, monkeypatch):
+    settings = QUICK | {"model": model, "trainer.precision": precision}
+    small = command("train", **settings)
+    monkeypatch.setattr(loading, "load_frozen", lambda name, *_: loading.load_weights(name))
+    plain = command("train", out=tmp_path / "plain", **settings)
+    for key in ("loss", "fidelity", "generations"):
+        assert small[key] == plain[key]
+
+
 def test_the_teacher_is_held_in_16_bits(model):
     teacher = task_for(resolve({"recipe": "distill", "model": str(model)})).load_teacher("cpu")
     assert all(contents_of(x) for x in teacher.parameters() if x.dim() > 1)
     plain, ids = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), torch.arange(20)
     assert_same(teacher(ids[None]).logits, plain(ids[None]).logits)
+
+
+def test_a_packed_base_checkpoints_activations_unless_told():
+    given = [{}, {"lora_base": "int4"}, {"lora_base": "int4", "activation_checkpointing": False}]
+    found = [resolve({"recipe": "lora"}, x).activation_checkpointing for x in given]
+    assert found == [False, True, False]
 
 
 def test_bad_bases(flags, tmp_path):

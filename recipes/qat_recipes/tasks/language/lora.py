@@ -34,18 +34,23 @@ class LoraSettings(PretrainedSettings):
         lora_rank: The rank of LoRA's adapters.
         lora_base: Round the frozen weights to this cast, such as nvfp4, mxfp4, int4 or mxfp8, and
             keep them as codes. The run's float model is then that rounded one.
+        activation_checkpointing: Keep only each block's input, and run the block again in the
+            backward pass. It changes no result. By default, only with --lora-base.
     """
 
     training_only = (*PretrainedSettings.training_only, "lora_rank")
 
     lora_rank: int = 16
     lora_base: str | None = field(default=None, kw_only=True)
+    activation_checkpointing: bool | None = field(default=None, kw_only=True)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         integer("lora_rank", self.lora_rank, 1)
         if self.lora_base is not None:
             object.__setattr__(self, "lora_base", one_of("lora_base", self.lora_base, _BASES))
+        if self.activation_checkpointing is None:  # beside codes, activations take the most
+            object.__setattr__(self, "activation_checkpointing", self.lora_base is not None)
 
     def quantization(self) -> tuple[qat.Spec | None, Rules]:
         """The rules name the model's own layers, and here get the names that PEFT gives those."""
