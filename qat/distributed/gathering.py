@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
+from qat._utils.heap import trim_heap
 from qat.distributed.peers import Peers
 from qat.layers.base import QuantLayer, check_model
 from qat.model.batches import mesh_device
@@ -149,6 +150,8 @@ class Gatherer:
             for edit in (edit for module in new for edit in self._edits[module]):
                 stack.enter_context(edit())
             yield
+        if not all(self._holders[x] for x in sharded):
+            self._trim()
 
     @contextmanager
     def changing(self, modules: list[nn.Module]) -> Iterator[None]:
@@ -164,6 +167,7 @@ class Gatherer:
                     self.peers.take_first(x.detach())
                 for each in self._sharded.get(module, ()):
                     each.write_back()
+        self._trim()
 
     @contextmanager
     def edited(self, edits: Iterable[tuple[nn.Module, Edit]]) -> Iterator[None]:
@@ -176,6 +180,11 @@ class Gatherer:
                     self._edits[module].append(edit)
                     stack.callback(self._edits[module].pop)
             yield
+
+    def _trim(self) -> None:
+        # Or else the blocks that have come and gone add up to most of the model.
+        if self.peers.device == torch.device("cpu"):
+            trim_heap()
 
     def _enter(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
         self._calls[threading.get_ident(), block].append(call := ExitStack())
