@@ -58,14 +58,26 @@ def moments_of(pairs: Pairs, damping: float) -> Moments | None:
     # With few tokens for its width, as a rare expert has, a layer stays closer to its weights.
     diagonal += torch.where(mean > 0, mean, 1) * max(damping, 0.1 * diagonal.shape[1] / tokens)
     order = diagonal.argsort(dim=1, descending=True, stable=True)
-    hessian = hessian.take_along_dim(order[:, None], 2).take_along_dim(order[..., None], 1)
+    # Each matrix is dropped as soon as it can be, as one takes 3 GB in a model of 70B parameters.
+    del diagonal, wanted, cast, pair
     # Factoring in reverse order gives the inverse's factor without forming the inverse.
-    upper = torch.linalg.cholesky(hessian.double().flip(1, 2)).flip(1, 2).float()
+    hessian = _columns(_columns(hessian, order.flip(1)).mT, order.flip(1)).mT.double()
+    lower = torch.linalg.cholesky(hessian)
+    del hessian
+    upper = lower.float().flip(1, 2)
+    del lower
     identity = torch.eye(upper.shape[1], dtype=upper.dtype, device=upper.device)
     factor = torch.linalg.solve_triangular(upper, identity, upper=True)
-    unsorted = factor.take_along_dim(order.argsort()[:, None], 2)
-    correction = cross @ unsorted.mT @ unsorted
-    return Moments(correction, order, factor / factor.diagonal(dim1=1, dim2=2)[..., None])
+    del upper, identity
+    unsorted = _columns(factor, order.argsort())
+    cross = cross @ unsorted.mT
+    factor /= factor.diagonal(dim1=1, dim2=2)[..., None].clone()
+    return Moments(cross @ unsorted, order, factor)
+
+
+def _columns(matrices: Tensor, order: Tensor) -> Tensor:
+    """Each matrix with its columns in its own order. `take_along_dim` would copy out the index."""
+    return matrices.gather(2, order[:, None].expand_as(matrices))
 
 
 def wanted_and_cast(
