@@ -387,7 +387,8 @@ def check_a_sharded_export_goes_through_the_dtype_that_training_cast(rank, folde
 
 def check_compact_weights_stay_small_under_ddp(rank, _):
     model = nn.Sequential(qat.compact(mlp().requires_grad_(False), "nvfp4"), nn.Linear(32, 4))
-    DistributedDataParallel(model)(of_rank(rank, 4, 32)).sum().backward()
+    wrapped = DistributedDataParallel(model)
+    wrapped(of_rank(rank, 4, 32)).sum().backward()
     assert same_on_both(model[1].weight.grad)
     first, second = model[0][0].weight, model[0][2].weight
     dist.broadcast(first.view(-1), 0)  # as DDP does with a weight that fills a bucket
