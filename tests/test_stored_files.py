@@ -17,10 +17,10 @@ from qat_recipes.cli import main
 from qat_recipes.run import identity
 from qat_recipes.run.checkpoints import newest_checkpoint
 from qat_recipes.run.config import resolve
-from qat_recipes.run.export import _read_state
 from qat_recipes.run.identity import identity_of
 from qat_recipes.run.runner import Runner
 from qat_recipes.tasks.fingerprints import digest, file_stamps
+from support.jobs import stored_state
 from support.models import llama
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -109,7 +109,7 @@ def test_a_run_exports_though_its_data_is_now_read_differently_but_not_once_that
 
 
 def test_a_sharded_checkpoint():
-    state = _read_state(newest_checkpoint(SAMPLES / "sharded-v1"))
+    state = stored_state(newest_checkpoint(SAMPLES / "sharded-v1"))
     assert state["model.lm_head.weight"].shape == (259, 32)
 
 

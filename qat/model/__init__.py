@@ -3,6 +3,7 @@
 from qat.model.bits import FLOAT_BITS, layer_size
 from qat.model.blocks import repeated_blocks
 from qat.model.checkpoints import checkpoint_tensors, empty_model, open_weights, safetensors_files
+from qat.model.compacting import rounded_weights
 from qat.model.defaults import towers
 from qat.model.families import fused_groups, pretrained_models
 from qat.model.modes import evaluating, switched
@@ -19,6 +20,7 @@ __all__ = [
     "own_weights",
     "pretrained_models",
     "repeated_blocks",
+    "rounded_weights",
     "safetensors_files",
     "switched",
     "towers",

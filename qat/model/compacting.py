@@ -1,7 +1,8 @@
 """`compact`: keeping frozen weights in 16 bits, or as packed codes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from qat._utils import compat
 from qat.layers.base import QuantLayer, WeightPart, check_model, quantized_layers
+from qat.model.converting import LazyTensors
 from qat.model.modes import Model
 from qat.model.prepare import prepare
 from qat.model.registry import replacement_for
@@ -104,6 +106,43 @@ def _checked(cast: CastLike) -> Cast:
     if cast.is_random or cast.hadamard is not None:
         raise ValueError(f"the cast of stored weights cannot be stochastic or rotated; got {cast}")
     return cast
+
+
+def rounded_weights(
+    model: nn.Module, tensors: Mapping[str, Tensor], cast: CastLike, rules: RulesLike = None
+) -> Mapping[str, Tensor]:
+    """The values that `qat.compact` would give a model, worked out only as each is looked up.
+
+    Args:
+        model: As in `qat.compact`. It is not changed, and may be on the meta device.
+        tensors: Its values by key, as from `open_weights`.
+        cast: As in `qat.compact`.
+        rules: As in `qat.compact`.
+
+    Returns:
+        `tensors`, with the weights that would be packed rounded to the cast.
+
+    Raises:
+        ValueError: As in `qat.compact`.
+    """
+    slots, checked = slots_of(model), _checked(cast)
+    groups = _packings(model, slots, checked, rules)
+    stored = {slots[key]: (key, slots[key].tensor.dtype) for key in tensors if key in slots}
+
+    @lru_cache(maxsize=1)
+    def packed(first: Slot) -> dict[Slot, Tensor]:
+        copies = {}
+        for slot, parts in groups[first]:
+            key, dtype = stored[slot]
+            copies[slot] = _Packing(Slot(tensors[key].to(dtype)), parts)
+        _pack(list(copies.values()), checked)
+        return {slot: packing.slot.tensor for slot, packing in copies.items()}
+
+    def read(key: str) -> Tensor:
+        group = groups.get(slots[key]) if key in slots else None
+        return expanded(packed(group[0].slot)[slots[key]]) if group else tensors[key]
+
+    return LazyTensors({key: partial(read, key) for key in tensors})
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:

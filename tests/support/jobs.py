@@ -8,6 +8,7 @@ from unittest import mock
 
 from lightning.pytorch import Callback
 
+from qat_recipes.run import restoring
 from support import environment
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -25,6 +26,11 @@ class Fault(Callback):
             if kind == "kill":
                 signal.raise_signal(signal.SIGKILL)
             raise MemoryError
+
+
+def stored_state(checkpoint):
+    """The state dict in a checkpoint, sharded or not."""
+    return {key: restoring.whole(x) for key, x in restoring.read_weights(checkpoint).items()}
 
 
 def free_port():

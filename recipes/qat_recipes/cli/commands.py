@@ -56,10 +56,11 @@ def _run(arguments: list[str]) -> None:
     from qat_recipes.run.stopping import Stopped, on_signal, stop_now
     from qat_recipes.run.trainer import quieten
 
-    if ranks.are_several() and parsed.command not in ("train", "eval"):
+    flags = parsed.as_dict().get(parsed.command, {})
+    casts_directly = parsed.command == "export" and flags and not flags.get("run")
+    if ranks.are_several() and parsed.command not in ("train", "eval") and not casts_directly:
         raise ValueError(f"qat {parsed.command} runs as one process; start it with no launcher")
     quieten()
-    flags = parsed.as_dict().get(parsed.command, {})
     _refuse_idle(parsed.command, flags)
     earlier = on_signal(signal.SIGTERM, stop_now)
     try:
@@ -128,7 +129,8 @@ def _export(flags: dict[str, Any]) -> None:
         )
     else:
         export.export_direct_cast(settings, given_settings(flags), out, format)
-    print(f"Exported to {out}" if run else f"Exported the direct cast, with no QAT, to {out}")
+    if ranks.is_main_process():
+        print(f"Exported to {out}" if run else f"Exported the direct cast, with no QAT, to {out}")
 
 
 def _ablate_flags(parser: Parser, _: list[str]) -> None:

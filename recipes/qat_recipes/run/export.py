@@ -4,16 +4,19 @@ import json
 import math
 import re
 import sys
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import qat
 from qat.exporting import RUNTIMES, check_destination, format_for
-from qat_recipes.run import earlier_defaults, precision, trained_with
+from qat.utils import remove
+from qat_recipes import ranks
+from qat_recipes.run import earlier_defaults, precision, restoring, trained_with
 from qat_recipes.run.checkpoints import newest_checkpoint, saved_steps
 from qat_recipes.run.config import HARNESS, MAPPINGS, idle_without_training, recipe_of, resolve
 from qat_recipes.run.exportable import check_runtime
@@ -22,6 +25,7 @@ from qat_recipes.run.identity import MODEL_FILES, code_of, fingerprint_of
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.runner import Runner
 from qat_recipes.run.stages import check_finite
+from qat_recipes.run.streaming import Streamed
 from qat_recipes.tasks import Settings
 from qat_recipes.tasks.fingerprints import earlier_stamps, model_digest
 from qat_recipes.tasks.optimizers import OPTIMIZERS
@@ -54,11 +58,13 @@ def export_run(
     if runtime is None and settings.runtime is not None:
         is_loaded = format is None or format_for(format, None) == RUNTIMES[settings.runtime]
         runtime = settings.runtime if is_loaded else None
+    format = format_for(format, runtime)
     if identity["command"] == "eval":
-        runner, module = _evaluated(run, settings, identity, "default_rules" in result)
+        runner = _evaluated(run, settings, identity, "default_rules" in result)
+        model = _streamed_cast(runner, format) or _direct_cast(runner, run)
     else:
-        runner, module = _trained(run, settings, identity, result["loss"])
-    _export(runner, module, out, format_for(format, runtime), runtime)
+        runner, model = _trained(run, settings, identity, result["loss"], format)
+    _export(runner, model, out, format, runtime)
 
 
 def export_direct_cast(
@@ -76,18 +82,41 @@ def export_direct_cast(
     scoring = [name for name in given if name in ("eval_batches", "eval_prompts", *HARNESS)]
     refuse(idle_without_training(settings, given) + scoring)
     check_destination(out, format := format_for(format, settings.runtime))
-    runner = Runner(task_for(settings))
-    check_runtime(runner.task, format)
-    if settings.pretrain_steps:  # in the precision in which `qat eval` would take them
-        runner = runner.with_settings(precision.settled(settings, runner.device, lambda _: False))
-    module = _direct_cast(runner, None)
-    # Otherwise only calibration, or building the model, reads data.
-    if not settings.pretrain_steps and format not in _TRACED:
-        data = {"train": "training_data", "eval": "held_out_data"}
-        refuse(
-            [n for n, loaded in data.items() if given.get(n) and loaded not in vars(module.task)]
-        )
-    _export(runner, module, out, format, settings.runtime)
+    with _with_ranks(settings, out) as runner:
+        model: TaskModule | Streamed | None = _streamed_cast(runner, format)
+        if model is None:
+            check_runtime(runner.task, format)
+            if settings.pretrain_steps:  # in the precision in which `qat eval` would take them
+                settled = precision.settled(settings, runner.device, lambda _: False)
+                runner = runner.with_settings(settled)
+            model = _direct_cast(runner, None)
+        # Otherwise only calibration, or building the model, reads data.
+        if not settings.pretrain_steps and format not in _TRACED:
+            data, loaded = {"train": "training_data", "eval": "held_out_data"}, vars(runner.task)
+            refuse([n for n, held in data.items() if given.get(n) and held not in loaded])
+        _export(runner, model, out, format, settings.runtime)
+
+
+@contextmanager
+def _with_ranks(settings: Settings, out: Path) -> Iterator[Runner]:
+    """A runner, with any other ranks started. Only a sharded model has a use for them."""
+    # Ranks share their tokens in the run's folder, and `out` must hold nothing but an export.
+    shared = out.resolve().with_name(f".{out.resolve().name}.shared")
+    runner = Runner(task_for(replace(settings, out=str(shared))))
+    if not runner.layout.is_sharded:
+        if ranks.are_several():
+            raise ValueError(
+                "qat export runs as one process unless the model is sharded; start it with no "
+                "launcher, or add --trainer.strategy fsdp2"
+            )
+        yield runner
+        return
+    try:
+        runner.start_ranks()
+        yield runner
+    finally:
+        if ranks.is_main_process():
+            remove(shared)
 
 
 def _stored_settings(path: Path, stored: dict[str, Any], recipe: str | None) -> Settings:
@@ -140,7 +169,7 @@ def _precision(trainer: dict[str, Any]) -> dict[str, Any]:
 
 def _evaluated(
     run: Path, settings: Settings, identity: dict[str, Any], has_todays_defaults: bool
-) -> tuple[Runner, TaskModule]:
+) -> Runner:
     runner = Runner(task_for(settings))
     now = fingerprint_of(runner.task)
     if identity.get(MODEL_FILES) in earlier_stamps(*settings.model_paths()):
@@ -155,7 +184,7 @@ def _evaluated(
         )
     if not has_todays_defaults:
         runner = runner.with_settings(earlier_defaults.settings_of(runner.task))
-    return runner, _direct_cast(runner, run)
+    return runner
 
 
 def _is_only_read_differently(what: str, settings: Settings, result: Path) -> bool:
@@ -173,8 +202,8 @@ def _is_version_1(path: Path) -> bool:
 
 
 def _trained(
-    run: Path, settings: Settings, identity: dict[str, Any], losses: dict[str, float]
-) -> tuple[Runner, TaskModule]:
+    run: Path, settings: Settings, identity: dict[str, Any], losses: dict[str, float], format: str
+) -> tuple[Runner, TaskModule | Streamed]:
     checkpoint = newest_checkpoint(run / "checkpoints")
     if checkpoint is None or checkpoint.stem != f"step-{settings.steps}":
         raise ValueError(
@@ -187,17 +216,28 @@ def _trained(
     is_local = "model" in settings.locations()
     use_kept = (run / trained_with.FOLDER).is_dir() and not (same_files and is_local)
     task = trained_with.kept_task(settings, run, same_files) if use_kept else task_for(settings)
-    runner = Runner(task)
-    module, state = runner.in_precision(runner.build()), _read_state(checkpoint)
+    runner, changed = Runner(task), None
+    if identity.get("task code") != code_of(task):
+        changed = "the task's code"
+    elif not (same_files or use_kept):
+        changed = f"the model {settings.model}"
+    streamed = None if changed or format in _TRACED else Streamed.of(runner)
+    module = streamed.module if streamed else runner.in_precision(runner.build())
+    state = restoring.read_weights(checkpoint)
     if (earlier := earlier_defaults.callback_in(checkpoint)) is None:
         settings.prepare(module.model)
     else:
         earlier.convert(module)
         # It also converted some layers whose weight their parent reads, so that no cast ran.
         known = module.state_dict().keys()
-        state = {k: x for k, x in state.items() if k in known or not k.endswith("_amax") or x.any()}
+        extra = [key for key in state if key not in known and key.endswith("_amax")]
+        for key in (key for key in extra if not restoring.whole(state[key]).any()):
+            del state[key]
     try:
-        module.load_state_dict(state)
+        if streamed:
+            streamed.load(state)
+        else:
+            module.load_state_dict({key: restoring.whole(x) for key, x in state.items()})
     except RuntimeError as error:
         raise ValueError(
             f"{checkpoint} does not fit the model that is built now: {error}"
@@ -205,11 +245,9 @@ def _trained(
     _check_ties(module, state, checkpoint)
     for part in runner.task.idle_parts(module.model) if earlier else ():
         qat.restore(part)  # that release converted them, though no cast of theirs ever ran
-    if identity.get("task code") != code_of(runner.task):
-        _check_score(runner, module, losses["qat"], "the task's code", run)
-    elif not (same_files or use_kept):
-        _check_score(runner, module, losses["qat"], f"the model {settings.model}", run)
-    return runner, module
+    if changed:
+        _check_score(runner, module, losses["qat"], changed, run)
+    return runner, streamed or module
 
 
 def _check_ties(module: TaskModule, state: dict[str, Any], checkpoint: Path) -> None:
@@ -217,7 +255,9 @@ def _check_ties(module: TaskModule, state: dict[str, Any], checkpoint: Path) -> 
     first: dict[int, str] = {}
     for key, parameter in module.named_parameters(remove_duplicate=False):
         other = first.setdefault(id(parameter), key)
-        if other != key and key in state and not torch.equal(state[other], state[key]):
+        if other == key or key not in state:
+            continue
+        if not torch.equal(restoring.whole(state[other]), restoring.whole(state[key])):
             raise ValueError(f"{key} and {other} differ in {checkpoint}, but the model ties them")
 
 
@@ -231,6 +271,16 @@ def _check_score(runner: Runner, module: TaskModule, then: float, what: str, run
         )
 
 
+def _streamed_cast(runner: Runner, format: str) -> Streamed | None:
+    """The direct cast, unless the model has to run: to be pretrained, calibrated or traced."""
+    if runner.settings.pretrain_steps or format in _TRACED or runner.layout.is_sharded:
+        return None
+    if (streamed := Streamed.of(runner)) is None or not streamed.has_weights:
+        return None
+    layers = qat.quantized_layers(runner.settings.prepare(streamed.module.model))
+    return None if any(layer.amax_buffers for layer in layers.values()) else streamed
+
+
 def _direct_cast(runner: Runner, run: Path | None) -> TaskModule:
     module = runner.in_precision(runner.start(run))
     runner.cast_directly(module)
@@ -238,16 +288,13 @@ def _direct_cast(runner: Runner, run: Path | None) -> TaskModule:
 
 
 def _export(
-    runner: Runner, module: TaskModule, out: Path, format: str, runtime: str | None
+    runner: Runner, held: TaskModule | Streamed, out: Path, format: str, runtime: str | None
 ) -> None:
-    model, tokenizer = runner.task.model_to_export(module.model), runner.task.tokenizer
-    inputs = runner.example_inputs(model) if format in _TRACED else None
-    qat.export(model, out, format, runtime=runtime, example_inputs=inputs, tokenizer=tokenizer)
-
-
-def _read_state(checkpoint: Path) -> dict[str, Any]:
-    if not checkpoint.is_dir():
-        return torch.load(checkpoint, "cpu", weights_only=True, mmap=True)["state_dict"]
-    with tempfile.TemporaryDirectory() as folder:
-        dcp_to_torch_save(checkpoint, Path(folder) / "whole.ckpt")
-        return torch.load(Path(folder) / "whole.ckpt", "cpu", weights_only=True)["state_dict"]
+    options: dict[str, Any] = {"runtime": runtime, "tokenizer": runner.task.tokenizer}
+    if isinstance(held, Streamed):
+        model, options["read"] = held.to_export()
+    else:
+        model = runner.task.model_to_export(held.model)
+    is_traced = format in _TRACED and not runner.layout.is_sharded  # or it is refused
+    inputs = runner.example_inputs(model) if is_traced else None
+    qat.export(model, out, format, example_inputs=inputs, **options)

@@ -87,9 +87,23 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint | {"optimizer_states": [], OPTIMIZER: optimizer}
 
 
+def read_weights(path: Path) -> dict[str, Any]:
+    """Only the `state_dict` of `read_checkpoint`, which is all that some checkpoints have."""
+    return (_read_shards(path) if path.is_dir() else load_data(path))["state_dict"]
+
+
 def whole(value: Any) -> Any:
     """A value of `read_checkpoint`, with a tensor for what lies in shards."""
+    if isinstance(value, defaultdict):  # a module's extra state, which torch had flattened
+        parts = {key: whole(part) for key, part in value.items()}
+        return [parts[i] for i in sorted(parts)] if all(type(i) is int for i in parts) else parts
     return value.whole() if isinstance(value, _Chunks) else value
+
+
+def on_meta(value: Tensor | _Chunks) -> Tensor:
+    """The shape and dtype of a tensor of `read_checkpoint`, of which nothing is read."""
+    layout = _Chunks.of(value).layout
+    return torch.empty(layout.size, dtype=layout.properties.dtype, device="meta")
 
 
 def restore_weights(module: nn.Module, stored: dict[str, Any], strict: bool) -> None:

@@ -16,9 +16,9 @@ from torch.testing import assert_close
 import qat
 from qat_recipes.cli import main
 from qat_recipes.run.config import resolve
-from qat_recipes.run.export import _read_state
 from qat_recipes.run.stages import loaded_runner
 from support import environment, run_python
+from support.jobs import stored_state
 from support.models import llama
 
 
@@ -182,7 +182,7 @@ def test_two_ranks_store_the_amax_of_both(command, flags, tmp_path, strategy):
     command("train", **settings, batch_size=1, out=tmp_path / "first")  # the first rank's batch
     found = {}
     for name in ("run", "first"):
-        state = _read_state(tmp_path / name / "checkpoints/step-1.ckpt")
+        state = stored_state(tmp_path / name / "checkpoints/step-1.ckpt")
         found[name] = torch.stack([state[key] for key in sorted(state) if key.endswith("amax")])
     assert (found["run"] >= found["first"]).all()
     assert (found["run"] > 1.1 * found["first"]).any()

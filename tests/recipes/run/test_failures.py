@@ -17,11 +17,11 @@ from safetensors.torch import load_file
 
 from qat_recipes.cli import main
 from qat_recipes.run.checkpoints import newest_checkpoint, saved_steps
-from qat_recipes.run.export import _read_state
 from qat_recipes.run.identity import identity_of
 from qat_recipes.run.module import TaskModule
 from qat_recipes.tasks import Settings
 from support import ROOT, environment
+from support.jobs import stored_state
 
 SHARDED = ROOT / "tests/samples/sharded-v1"
 OVERFLOWING = "{input: {preset: fp8, amax: 0.001, overflow: nonfinite}}"
@@ -68,7 +68,7 @@ def test_nan_stops_the_run_and_keeps_the_last_finite_checkpoint(
         command("train", checkpoint_every=2)
     (checkpoint,) = (tmp_path / "run/checkpoints").iterdir()
     assert (taken, checkpoint.name) == ([3], "step-2.ckpt")
-    assert all(x.isfinite().all() for x in _read_state(checkpoint).values())
+    assert all(x.isfinite().all() for x in stored_state(checkpoint).values())
     with pytest.raises(SystemExit, match="does not hold a finished run"):
         export(tmp_path / "run", tmp_path / "out")
 
@@ -223,7 +223,7 @@ def test_a_damaged_checkpoint_is_named_and_deleting_it_trains_again(command, tmp
     first = command("train")
     exported = export(tmp_path / "run", tmp_path / "out")
     checkpoint = tmp_path / "run/checkpoints/step-6.ckpt"
-    flip_a_bit(checkpoint, _read_state(checkpoint)["model.lm_head.weight"].clone())
+    flip_a_bit(checkpoint, stored_state(checkpoint)["model.lm_head.weight"].clone())
     with pytest.raises(SystemExit, match=r"step-6\.ckpt is cut short or damaged.*delete"):
         export(tmp_path / "run", tmp_path / "out")
     checkpoint.unlink()
@@ -239,7 +239,7 @@ def test_a_damaged_checkpoint_is_named_and_deleting_it_trains_again(command, tmp
 
 def test_a_damaged_shard_is_named(tmp_path):
     checkpoint = newest_checkpoint(shutil.copytree(SHARDED, tmp_path / "checkpoints"))
-    flip_a_bit(checkpoint / "__1_0.distcp", _read_state(checkpoint)["model.lm_head.weight"][-1])
+    flip_a_bit(checkpoint / "__1_0.distcp", stored_state(checkpoint)["model.lm_head.weight"][-1])
     with pytest.raises(ValueError, match=r"__1_0\.distcp is cut short or damaged"):
         newest_checkpoint(checkpoint.parent)
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from qat_recipes.run.export import _read_state
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.monitor import Monitor
 from qat_recipes.tasks.language.task import LanguageTask
+from support.jobs import stored_state
 
 SPEC = "{input: {preset: fp8, amax: delayed}, weight: {preset: mxfp4, rounding: stochastic}}"
 SETTINGS = {"spec": SPEC, "steps": 4, "eval_batches": 2, "smoothing": 0}
@@ -38,7 +38,7 @@ def test_it_changes_nothing_and_a_resumed_run_keeps_its_history(command, tmp_pat
     plain, looked = (
         command("train", **settings, eval_every=n, out=tmp_path / f"{n}") for n in (0, 1)
     )
-    states = (_read_state(tmp_path / f"{n}/checkpoints/step-4.ckpt") for n in (0, 1))
+    states = (stored_state(tmp_path / f"{n}/checkpoints/step-4.ckpt") for n in (0, 1))
     assert_close(*states, rtol=0, atol=0)
     assert drawn[:8] == drawn[8:]
     assert "history" not in plain

@@ -1,17 +1,17 @@
 """Loading a causal language model from a folder or from the Hugging Face Hub."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 import qat
-from qat.exporting import dequantize
-from qat.model import checkpoint_tensors, empty_model, safetensors_files
+from qat.exporting import dequantize, open_quantized
+from qat.model import checkpoint_tensors, empty_model, open_weights, safetensors_files
 from qat.rules import Rules
 from qat.utils import read_values
 
@@ -119,6 +119,21 @@ def load_frozen(
     with _blaming(name):
         model = empty_model(name, auto)
     return store(model, checkpoint_tensors(model))
+
+
+def open_model(name: str, frozen: bool = False) -> tuple[Any, Mapping[str, Tensor]] | None:
+    """The model of `load_weights` on the meta device, and its tensors, which are read as needed.
+
+    None if they are in an older format than safetensors.
+    """
+    auto = auto_class(load_architecture(name))
+    if is_quantized(name):
+        return open_quantized(name, auto, frozen=frozen)
+    if not safetensors_files(name):
+        return None
+    with _blaming(name):
+        model = empty_model(name, auto)
+    return model, open_weights(model)
 
 
 def _load(auto: Any, name: str, **options: Any) -> Any:

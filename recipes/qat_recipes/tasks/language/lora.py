@@ -3,14 +3,16 @@
 import fnmatch
 import glob
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_only
-from torch import nn
+from torch import Tensor, nn
 
 import qat
+from qat.model import rounded_weights
 from qat.rules import Rules
 from qat.utils import integer, one_of
 from qat_recipes.tasks.base import shipped_defaults
@@ -76,13 +78,17 @@ class Lora(PretrainedTask):
         return self.adapted(super().build_model())
 
     def load_model(self) -> nn.Module:
-        cast, rules = None, None
-        if (base := self.settings.lora_base) is not None:
-            cast = qat.Spec.preset(_BASES[base]).weight
-            rules = self._rules_for_base()
+        cast, rules = self._rounding_of_base()
         if self.weights:
             return loading.load_frozen(self.weights, cast, rules, self.as_served)
         return qat.compact(self.random_model().requires_grad_(False), cast, rules)
+
+    def open_model(self) -> tuple[nn.Module, Mapping[str, Tensor]] | None:
+        opened, (cast, rules) = super().open_model(), self._rounding_of_base()
+        if opened is None or cast is None or not self.weights:
+            return opened
+        model = opened[0].requires_grad_(False)
+        return model, rounded_weights(model, opened[1], cast, rules)
 
     def frozen_teacher(self) -> nn.Module:
         return self.load_model() if self.settings.lora_base else super().frozen_teacher()
@@ -112,6 +118,11 @@ class Lora(PretrainedTask):
         rank = self.settings.lora_rank
         config = LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
         return get_peft_model(model, config)
+
+    def _rounding_of_base(self) -> tuple[qat.Cast | None, Rules | None]:
+        if (base := self.settings.lora_base) is None:
+            return None, None
+        return qat.Spec.preset(_BASES[base]).weight, self._rules_for_base()
 
     def _rules_for_base(self) -> Rules:
         """The run's rules over the model's own names, so that no float layer is rounded."""

@@ -1,7 +1,7 @@
 """The tasks that train a causal language model on its next-token loss."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -221,6 +221,16 @@ class LanguageTask(Task):
 
         return sharded.load(self.weights, self.shard, adapt, self.as_served)
 
+    def open_model(self) -> tuple[nn.Module, Mapping[str, Tensor]] | None:
+        """The model before `adapted`, on the meta device, and any tensors that it would load.
+
+        None if those can only be loaded whole.
+        """
+        if not self.weights:
+            return self._with_generation_config(LanguageTask.skeleton(self)), {}
+        opened = loading.open_model(self.weights, self.as_served)
+        return opened and (self._with_generation_config(opened[0]), opened[1])
+
     def adapted(self, model: nn.Module) -> nn.Module:
         """The model with any adapters that the task trains."""
         return model
@@ -393,6 +403,9 @@ class Pretrain(LanguageTask):
         if not self._has_built_in("build_model", "random_model", "before_qat", "solve"):
             return self.build_model()
         return sharded.with_random_weights(self.random_model, self.shard, device)
+
+    def open_model(self) -> tuple[nn.Module, Mapping[str, Tensor]]:
+        return self.skeleton(), {}
 
 
 def run_step(model: Any, batch: dict[str, Tensor], **options: Any) -> Any:
