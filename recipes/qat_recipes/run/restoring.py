@@ -88,7 +88,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def read_weights(path: Path) -> dict[str, Any]:
-    """Only the `state_dict` of `read_checkpoint`, which is all that some checkpoints have."""
+    """The `state_dict` alone, which is all that a model that took no steps has."""
     return (_read_shards(path) if path.is_dir() else load_data(path))["state_dict"]
 
 
