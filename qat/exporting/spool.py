@@ -12,10 +12,13 @@ from typing import IO, Self
 import torch
 from torch import Tensor
 
+from qat._utils.heap import trim_heap
+
 _ALIGNMENT = 64
 # Each file holds a descriptor open, so they grow with the export. Its disk is free again when its
 # last tensor is dropped, so each is a small share.
 _LEAST_BYTES, _SHARE = 2**26, 8
+_TRIM_BYTES = 2**21
 
 
 class Spool:
@@ -46,6 +49,9 @@ class Spool:
         while written < len(data):
             written += os.pwrite(self._file.fileno(), data[written:].numpy().data, start + written)
         self._used += -(-written // _ALIGNMENT) * _ALIGNMENT
+        # The tensor objects that pile up would pin what was freed between them, for every layer.
+        if (self._total + written) // _TRIM_BYTES > self._total // _TRIM_BYTES:
+            trim_heap()
         self._total += written
         kept = torch.frombuffer(self._map, dtype=torch.uint8, count=written, offset=start)
         return kept.view(x.dtype).view(x.shape)
