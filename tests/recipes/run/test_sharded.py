@@ -6,6 +6,8 @@ import pytest
 import torch
 from transformers import ByT5Tokenizer
 
+import qat
+from qat.exporting import dequantize
 from qat_recipes.cli import main
 from qat_recipes.run import restoring
 from qat_recipes.run.checkpoints import newest_checkpoint
@@ -69,8 +71,13 @@ def assert_same_training(found, alone, scores=("float", "direct_cast", "qat")):
     torch.testing.assert_close(found[1], alone[1], rtol=0, atol=COMMON["learning_rate"] / 10)
 
 
-def test_two_by_two_ranks_in_mxfp4(both):
-    assert_same_training(*both("llama", {"spec": "mxfp4"}, TWO_BY_TWO, 4))
+def test_two_by_two_ranks_in_mxfp4(both, tmp_path):
+    found, alone = both("llama", {"spec": "mxfp4"}, TWO_BY_TWO, 4)
+    assert_same_training(found, alone)
+    main(["export", "--run", str(tmp_path / "run"), "--out", str(tmp_path / "out")])
+    served = dequantize(tmp_path / "out").model.layers.state_dict(prefix="model.model.layers.")
+    for name in (name for name in found[1] if ".layers." in name):
+        assert torch.equal(served[name], qat.fake_quant(found[1][name], "mxfp4"))
 
 
 def test_two_by_two_ranks_distill_in_nvfp4(both):
