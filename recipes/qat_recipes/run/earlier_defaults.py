@@ -5,10 +5,9 @@ import glob
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import qat
 from qat.lightning import QATCallback
+from qat_recipes.run.integrity import load_data
 from qat_recipes.run.module import TaskModule
 from qat_recipes.tasks import Settings, Task
 
@@ -16,7 +15,7 @@ from qat_recipes.tasks import Settings, Task
 def callback_in(checkpoint: Path) -> QATCallback | None:
     """The callback that saved a checkpoint, if it followed the earlier defaults."""
     path = checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint
-    states = torch.load(path, "cpu", weights_only=True, mmap=True).get("callbacks", {})
+    states = load_data(path).get("callbacks", {})
     state = next((x for key, x in states.items() if key.startswith("QATCallback")), None)
     return None if state is None or "defaults" in state else QATCallback.from_state(state)
 

@@ -1,7 +1,10 @@
 """Checking that a checkpoint is whole and holds only data, before torch or Lightning reads it."""
 
+import errno
 import hashlib
 import io
+import mmap
+import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -95,9 +98,10 @@ def load_data(source: Path | io.BytesIO) -> Any:
     """What `torch.save` wrote, if it is plain data. A file's tensors are mapped, and not read."""
 
     def load() -> Any:
-        if isinstance(source, io.BytesIO):
-            source.seek(0)
-        return torch.load(source, "cpu", weights_only=True, mmap=isinstance(source, Path))
+        if isinstance(source, Path):
+            return _mapped(source)
+        source.seek(0)
+        return torch.load(source, "cpu", weights_only=True)
 
     try:
         return load()
@@ -106,6 +110,25 @@ def load_data(source: Path | io.BytesIO) -> Any:
             raise
     require("torchao.optim", "torchao")  # which tells torch that its optimizers' state is data
     return load()
+
+
+def _mapped(file: Path) -> Any:
+    try:
+        return torch.load(file, "cpu", weights_only=True, mmap=True)
+    except RuntimeError as error:
+        if os.strerror(errno.ENOMEM) not in str(error):
+            raise
+    # Linux refuses a private map that is larger than its memory. A shared one takes none, but the
+    # file must be writable, and nothing may write to these tensors.
+    try:
+        with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+            return torch.load(file, "cpu", weights_only=True, mmap=True)
+    except RuntimeError as error:
+        if "unable to" not in str(error):
+            raise
+        raise PermissionError(
+            f"{file} is larger than memory, so it can be mapped only if it is writable ({error})"
+        ) from None
 
 
 def _check_archive(source: Path | io.BytesIO) -> None:

@@ -1,6 +1,9 @@
 """`qat export` builds no whole language model, and writes the files that one would give."""
 
+import re
+import resource
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -101,6 +104,20 @@ def test_a_sharded_checkpoint_gives_its_extra_state_and_leaves_its_optimizer(tmp
     monkeypatch.setattr(restoring, "load_data", lambda x: calls.update(["read"]) or load(x))
     torch.testing.assert_close(stored_state(tmp_path), state)
     assert calls["read"] == 3
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="the limit is Linux's")
+def test_a_checkpoint_that_is_larger_than_memory_is_mapped(tmp_path):
+    torch.save({"state_dict": {"weight": torch.ones(2**24)}}, path := tmp_path / "step-1.ckpt")
+    used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (used + 2**24, limits[1]))
+    try:
+        with pytest.raises(RuntimeError, match="unable to mmap"):
+            torch.load(path, weights_only=True, mmap=True)
+        assert restoring.read_weights(path)["weight"][-1] == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 def test_a_direct_cast_is_calibrated_on_sharded_ranks(inputs, tmp_path):

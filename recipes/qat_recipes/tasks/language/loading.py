@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import qat
 from qat.exporting import dequantize, open_quantized
-from qat.model import checkpoint_tensors, empty_model, open_weights, safetensors_files
+from qat.model import empty_model, open_weights, safetensors_files
 from qat.rules import Rules
 from qat.utils import read_values
 
@@ -111,14 +111,11 @@ def load_frozen(
     def store(model: Any, tensors: Any) -> Any:
         return qat.compact(model.requires_grad_(False), cast, rules, tensors=tensors)
 
-    auto = auto_class(load_architecture(name))
     if is_quantized(name):
-        return dequantize(name, auto, frozen=as_served, store=store)
-    if not safetensors_files(name):
+        return dequantize(name, auto_class(load_architecture(name)), frozen=as_served, store=store)
+    if (opened := open_model(name)) is None:
         return store(load_weights(name), None)
-    with _blaming(name):
-        model = empty_model(name, auto)
-    return store(model, checkpoint_tensors(model))
+    return store(opened[0], opened[1].items())
 
 
 def open_model(name: str, frozen: bool = False) -> tuple[Any, Mapping[str, Tensor]] | None:

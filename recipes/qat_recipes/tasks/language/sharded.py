@@ -10,8 +10,7 @@ from torch import distributed as dist
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from qat.distributed import load_weights
-from qat.exporting import open_quantized
-from qat.model import empty_model, safetensors_files
+from qat.model import safetensors_files
 from qat_recipes.tasks.language import loading
 
 Shard = Callable[..., nn.Module]
@@ -29,12 +28,9 @@ def load(
 
     `frozen` is for a quantized checkpoint, as in `dequantize`.
     """
-    auto, tensors = loading.auto_class(loading.load_architecture(name)), None
-    if loading.is_quantized(name):
-        model, decoded = open_quantized(name, auto, frozen=frozen)
-        tensors = decoded.items()
-    else:
-        model = empty_model(name, auto)
+    opened = loading.open_model(name, frozen)
+    assert opened is not None  # as `can_load` says
+    model, tensors = opened
     made: list[tuple[nn.Module, str, Any]] = []
     with register_module_parameter_registration_hook(lambda *new: made.append(new)):
         model = adapt(model)
@@ -42,7 +38,7 @@ def load(
     for module, key, parameter in made:
         if not parameter.is_meta:
             setattr(module, key, parameter.requires_grad_(getattr(module, key).requires_grad))
-    return load_weights(shard(model, torch.float32), tensors, narrow_frozen=True)
+    return load_weights(shard(model, torch.float32), tensors.items(), narrow_frozen=True)
 
 
 def with_random_weights(build: Callable[[], nn.Module], shard: Shard, device: torch.device) -> Any:
