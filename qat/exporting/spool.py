@@ -7,7 +7,7 @@ import mmap
 import os
 import tempfile
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import torch
 from torch import Tensor
@@ -25,8 +25,9 @@ class Spool:
     """Files with no name in `folder`, which even a kill does not leave behind."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._total = folder, 0
+        self._folder, self._total, self._used = folder, 0, 0
         self._file: IO[bytes] | None = None
+        self._map: Any = None
 
     def __enter__(self) -> Self:
         return self
@@ -57,8 +58,7 @@ class Spool:
         return kept.view(x.dtype).view(x.shape)
 
     def _close(self) -> None:
-        file, self._file = self._file, None
+        file, self._file, self._map = self._file, None, None
         if file is not None:
             with file:
-                vars(self).pop("_map", None)
                 os.fsync(file.fileno())  # NFS reports a full disk no sooner

@@ -20,7 +20,7 @@ def with_floats(
     model: Any, checkpoint: Checkpoint, coded: dict[str, Tensor], values: Values
 ) -> tuple[dict[str, Tensor], set[str]]:
     """`coded` with the model's other tensors and the source's, and the keys of the source's."""
-    state, floats = model.state_dict(keep_vars=True), {}
+    state, floats = model.state_dict(keep_vars=True), dict[str, Tensor]()
     keys = _float_keys(model, checkpoint, state)
     for together in _converted_together(keys, checkpoint):
         floats |= _kept(model, checkpoint, together, values)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ class Streamed:
     """
 
     def __init__(self, runner: Runner, model: nn.Module, source: Mapping[str, Tensor]) -> None:
-        self._task: Any = runner.task
+        self._task = cast(LanguageTask, runner.task)
         plain = model.state_dict(keep_vars=True)
         names = {id(x): key for key, x in plain.items() if key in source}
         self.has_weights = all(id(x) in names for x in plain.values())
