@@ -7,23 +7,27 @@ import mmap
 import os
 import tempfile
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import torch
 from torch import Tensor
+
+from qat._utils.heap import trim_heap
 
 _ALIGNMENT = 64
 # Each file holds a descriptor open, so they grow with the export. Its disk is free again when its
 # last tensor is dropped, so each is a small share.
 _LEAST_BYTES, _SHARE = 2**26, 8
+_TRIM_BYTES = 2**21
 
 
 class Spool:
     """Files with no name in `folder`, which even a kill does not leave behind."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._total = folder, 0
+        self._folder, self._total, self._used = folder, 0, 0
         self._file: IO[bytes] | None = None
+        self._map: Any = None
 
     def __enter__(self) -> Self:
         return self
@@ -46,13 +50,15 @@ class Spool:
         while written < len(data):
             written += os.pwrite(self._file.fileno(), data[written:].numpy().data, start + written)
         self._used += -(-written // _ALIGNMENT) * _ALIGNMENT
+        # The tensor objects that pile up would pin what was freed between them, for every layer.
+        if (self._total + written) // _TRIM_BYTES > self._total // _TRIM_BYTES:
+            trim_heap()
         self._total += written
         kept = torch.frombuffer(self._map, dtype=torch.uint8, count=written, offset=start)
         return kept.view(x.dtype).view(x.shape)
 
     def _close(self) -> None:
-        file, self._file = self._file, None
+        file, self._file, self._map = self._file, None, None
         if file is not None:
             with file:
-                vars(self).pop("_map", None)
                 os.fsync(file.fileno())  # NFS reports a full disk no sooner

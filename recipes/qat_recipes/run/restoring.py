@@ -94,7 +94,16 @@ def read_weights(path: Path) -> dict[str, Any]:
 
 def whole(value: Any) -> Any:
     """A value of `read_checkpoint`, with a tensor for what lies in shards."""
+    if isinstance(value, defaultdict):  # a module's extra state, which torch had flattened
+        parts = {key: whole(part) for key, part in value.items()}
+        return [parts[i] for i in sorted(parts)] if all(type(i) is int for i in parts) else parts
     return value.whole() if isinstance(value, _Chunks) else value
+
+
+def on_meta(value: Tensor | _Chunks) -> Tensor:
+    """The shape and dtype of a tensor of `read_checkpoint`, of which nothing is read."""
+    layout = _Chunks.of(value).layout
+    return torch.empty(layout.size, dtype=layout.properties.dtype, device="meta")
 
 
 def restore_weights(module: nn.Module, stored: dict[str, Any], strict: bool) -> None:
