@@ -170,7 +170,9 @@ class Runner:
             adapted: Any = trained.model
             return Reference("float", adapted, adapted.disable_adapter)
         model = self.in_precision(self.start(folder)).model
-        return Reference("float", qat.compact(model.requires_grad_(False)))
+        if self.task.shard is None:
+            qat.compact(model.requires_grad_(False))
+        return Reference("float", model)
 
     def score_sets(
         self, module: TaskModule, label: str | None = None, reference: Reference | None = None

@@ -399,6 +399,12 @@ def check_compact_weights_stay_small_under_ddp(rank, _):
     assert torch.equal(other, fake_quant(of_rank(0, 8, 32), "mxfp4"))
 
 
+def check_compact_weights_can_be_sharded(rank, _):
+    model, x = qat.compact(mlp().requires_grad_(False), "nvfp4"), of_rank(rank, 4, 32)
+    wanted = model(x)
+    assert torch.equal(fully_shard(model, mesh=init_device_mesh("cpu", (2,)))(x), wanted)
+
+
 CHECKS = {
     name.removeprefix("check_"): check
     for name, check in dict(globals()).items()

@@ -72,12 +72,19 @@ class Lora(PretrainedTask):
 
     def __init__(self, settings: LoraSettings) -> None:
         super().__init__(settings)
-        if settings.lora_base:
-            rank_zero_only(print)(
-                f"note: the base is rounded to {settings.lora_base}, and is the float model here; "
-                "qat eval without --lora-base scores the checkpoint itself",
-                file=sys.stderr,
+        if (base := settings.lora_base) is None:
+            return
+        note = (
+            f"note: the base is rounded to {base}, and is the float model here; qat eval without "
+            "--lora-base scores the checkpoint itself"
+        )
+        spec, _ = settings.quantization()
+        if spec and spec.weight and spec.weight.format == _cast_of(base).format:
+            note += (
+                ". The weights are cast to the same format, which rounds a small update away, so "
+                "a short run may learn nothing; use a base with more bits than the spec's weights"
             )
+        rank_zero_only(print)(note, file=sys.stderr)
 
     def build_model(self) -> nn.Module:
         return self.adapted(super().build_model())
@@ -127,7 +134,7 @@ class Lora(PretrainedTask):
     def _rounding_of_base(self) -> tuple[qat.Cast | None, Rules | None]:
         if (base := self.settings.lora_base) is None:
             return None, None
-        return qat.Spec.preset(_BASES[base]).weight, self._rules_for_base()
+        return _cast_of(base), self._rules_for_base()
 
     def _rules_for_base(self) -> Rules:
         """The run's rules over the model's own names, so that no float layer is rounded."""
@@ -143,3 +150,9 @@ class Lora(PretrainedTask):
                 if fnmatch.filter(modules, spelling):
                     own.setdefault(spelling, rule)
         return own | {"*": own.get("*")} if rules and spec is None else own
+
+
+def _cast_of(base: str) -> qat.Cast:
+    cast = qat.Spec.preset(_BASES[base]).weight
+    assert cast is not None
+    return cast
