@@ -1,6 +1,7 @@
 """Other libraries' private names: that they still mean what we need, and stay in `compat`."""
 
 import ast
+import inspect
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import qat
 from qat._utils import compat
 from qat.model import families
 from qat.model.swap import own_class
@@ -238,6 +240,29 @@ def test_sharding(mesh):
     assert compat.is_tensor_parallel(parallelize_module(mlp(), mesh, {"0": ColwiseParallel()})[0])
 
 
+def test_the_tensor_that_a_dtensor_holds(mesh):
+    from torch.distributed.tensor import distribute_tensor
+
+    x = distribute_tensor(torch.ones(2), mesh)
+    with torch.no_grad():
+        assert compat.local_tensor(x) is x.to_local()
+
+
+def test_the_split_of_transformers(mesh):
+    from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+
+    model = llama()
+    layer = model.model.layers[0].mlp.up_proj
+    assert not compat.is_split_by_transformers(layer)
+    model.tp_plan = plan = {"model.layers.0.mlp.up_proj": "colwise"}
+    # Later releases are given the plan, and earlier ones read the model's.
+    takes_plan = "tp_plan" in inspect.signature(apply_tensor_parallelism).parameters
+    apply_tensor_parallelism(model, mesh, *[plan] * takes_plan)
+    assert compat.is_split_by_transformers(layer)
+    with pytest.raises(ValueError, match="transformers' own tensor parallelism"):
+        qat.prepare(model, "mxfp4")
+
+
 def test_parallel_hooks_are_set_aside_and_put_back(mesh):
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -260,7 +285,7 @@ def test_parallel_hooks_are_set_aside_and_put_back(mesh):
     ):
         seen.clear()
         with torch.no_grad():
-            with compat.without_parallel_hooks(module, also=print):
+            with compat.without_parallel_hooks(module, also=(print,)):
                 call()
             call()
         assert seen == [("Tensor", "DTensor"), usual]

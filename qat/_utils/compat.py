@@ -325,13 +325,18 @@ def own_slices(x: Any) -> tuple[slice, ...]:
     return tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
+def local_tensor(x: Tensor) -> Tensor:
+    """The tensor that a DTensor holds, of which `to_local` may give a view; or else `x`."""
+    return getattr(x, "_local_tensor", x)
+
+
 def is_tensor_parallel(module: nn.Module) -> bool:
     """Whether `parallelize_module` has split this module."""
     return getattr(module, "_distribute_module_applied", False)
 
 
-def without_parallel_hooks(module: nn.Module, also: Callable[..., Any]) -> ExitStack:
-    """Until this is closed, torch.distributed's hooks on `module` do nothing, and nor does `also`.
+def without_parallel_hooks(module: nn.Module, also: tuple[object, ...]) -> ExitStack:
+    """Until this is closed, torch.distributed's hooks on `module` do nothing, nor do any in `also`.
 
     The same goes for what `register_fsdp_forward_method` has put around a method.
     """
@@ -339,7 +344,7 @@ def without_parallel_hooks(module: nn.Module, also: Callable[..., Any]) -> ExitS
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in hooks.items():
             origin = getattr(hook, "__module__", None) or ""
-            if hook is also or origin.startswith("torch.distributed."):
+            if hook in also or origin.startswith("torch.distributed."):
                 undo.callback(hooks.__setitem__, key, hook)
                 hooks[key] = lambda *_: None
     for name, method in vars(module).items():

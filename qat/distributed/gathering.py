@@ -16,12 +16,14 @@ from torch import Tensor, nn
 
 from qat._utils import compat
 from qat.distributed.peers import Peers
+from qat.distributed.split_hooks import start_alike
 from qat.layers.base import QuantLayer, check_model
 from qat.ops.amax_sync import sync_after_forward
 from qat_kernels.functional import is_dtensor
 
 # Changes one module's own parameters in place, for the length of a `with` block.
 Edit = Callable[[], AbstractContextManager[object]]
+_OUR_COLLECTIVES = sync_after_forward, start_alike
 
 
 @contextmanager
@@ -128,7 +130,7 @@ class Gatherer:
             raise ValueError("the model must hold its weights; load them first")
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in self._numbers:
-            stack.enter_context(compat.without_parallel_hooks(module, also=sync_after_forward))
+            stack.enter_context(compat.without_parallel_hooks(module, also=_OUR_COLLECTIVES))
         # The caller's `forward` may start anywhere, so what is in no block is always whole.
         stack.enter_context(self.holding(self._blocks[self._model]))
         stack.callback(self._leave_all)  # torch calls no hook after Ctrl-C

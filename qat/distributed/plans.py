@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from qat.model import families
+
 
 class Style(NamedTuple):
     """How a linear layer is split.
@@ -39,12 +41,14 @@ class Plan:
     Attributes:
         layers: The linear layers that are split. Each may be a LoRA layer.
         attention: The attention layers whose heads are split.
+        siblings: Each module's paired layers whose outputs are split, if it has several.
         of_local_heads: Modules that are whole, and that see only this rank's heads.
         shared_keys: Each layer whose last outputs every head reads, with its latent attention.
     """
 
     layers: dict[Any, Style] = field(default_factory=dict)
     attention: list[Any] = field(default_factory=list)
+    siblings: dict[nn.Module, list[Any]] = field(default_factory=dict)
     of_local_heads: set[nn.Module] = field(default_factory=set)
     shared_keys: dict[nn.Module, nn.Module] = field(default_factory=dict)
 
@@ -52,14 +56,12 @@ class Plan:
 def plan_for(model: nn.Module) -> Plan:
     """The part of the model's own plan that is known to be right. ValueError if there is none."""
     by_parent: dict[nn.Module, dict[str, str]] = defaultdict(dict)
-    for module in model.modules():
-        if hasattr(type(module), "base_model_prefix"):
-            entries = getattr(module.config, "base_model_tp_plan", None) or {}
-            for pattern, style in entries.items():
-                *path, name = pattern.split(".")
-                for parent in _modules_at(module, path):
-                    if getattr(parent, name, None) is not None:
-                        by_parent[parent][name] = style
+    for module in families.pretrained_models(model):
+        for pattern, style in (getattr(module.config, "base_model_tp_plan", None) or {}).items():
+            *path, name = pattern.split(".")
+            for parent in _modules_at(module, path):
+                if getattr(parent, name, None) is not None:
+                    by_parent[parent][name] = style
     plan = Plan()
     for parent, styles in by_parent.items():
         _add_children(plan, parent, styles)
@@ -94,6 +96,8 @@ def _add_children(plan: Plan, parent: Any, styles: dict[str, str]) -> None:
     if has_others or {style.dim for style in paired.values()} != {0, 1}:
         return
     plan.layers |= paired
+    if len(siblings := [layer for layer, style in paired.items() if style.dim == 0]) > 1:
+        plan.siblings[parent] = siblings
     if hasattr(parent, "head_dim") or "attention" in type(parent).__name__.lower():
         plan.attention.append(parent)
     for name, style in styles.items():

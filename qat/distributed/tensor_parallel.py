@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
 from qat.distributed.plans import Plan, Style, linear_in, plan_for
+from qat.distributed.split_hooks import MESH, OneEntry, own_output, share_key, start_alike
 from qat.layers.split_rules import (
     HEADS,
     check_not_split_by_transformers,
     refusal,
-    split_mesh,
     why_heads_inexact,
     why_inexact,
 )
-from qat.ops.local import LocalParameters, with_summed_gradient
+from qat.model import families
+from qat.ops.local import LocalParameters
 from qat.spec import Spec
 from qat_kernels.checks import integer
 from qat_kernels.functional import is_dtensor
@@ -58,8 +58,9 @@ def parallelize(model: Model, mesh: Any) -> Model:
 
     It follows the `base_model_tp_plan` of the config. Embeddings, the head, norms and stacked
     experts stay whole. Every parameter becomes a DTensor on `mesh`, with the first rank's values,
-    so that clipping and fused optimizers work. Inputs and outputs stay plain, whole tensors, and
-    the ranks of `mesh` must be given the same batches.
+    so that clipping and fused optimizers work. Inputs and outputs stay plain, whole tensors.
+    Each pass checks that the ranks of `mesh` have the same tokens, and gives them all the state of
+    the first one's random generator.
 
     Call it on every rank, after adding any adapters, and before `fully_shard` and making an
     optimizer. `qat.prepare` may come before or after it.
@@ -94,7 +95,12 @@ def parallelize(model: Model, mesh: Any) -> Model:
     for module in plan.attention:
         vars(module)[HEADS] = True
     for module, attention in plan.shared_keys.items():
-        module.register_forward_hook(partial(_share_key, attention))
+        module.register_forward_hook(partial(share_key, attention))
+    for parent, layers in plan.siblings.items():
+        OneEntry().attach(parent, list(map(linear_in, layers)))
+    for pretrained in families.outermost_pretrained(model):
+        vars(pretrained.base_model)[MESH] = mesh
+        pretrained.base_model.register_forward_pre_hook(start_alike, with_kwargs=True)
     return model
 
 
@@ -152,6 +158,7 @@ def _split(layer: nn.Module, style: Style, mesh: Any) -> None:
         parallel.parallelize_module(layer, mesh, parallel.ColwiseParallel(output_layouts=outside))
     else:
         parallel.parallelize_module(layer, mesh, parallel.RowwiseParallel(input_layouts=outside))
+        layer.register_forward_hook(own_output)
     # A stored amax stays a plain tensor, as in the layers that are not split.
     for name in filter(lambda name: buffers[name] is not None, buffers):
         setattr(layer, name, getattr(layer, name).to_local())
@@ -179,12 +186,3 @@ def _replicate(model: nn.Module, split: set[nn.Module], plan: Plan, mesh: Any) -
                 read += [(path, name) for name in names.get(child, ())]
         if read:
             LocalParameters(mesh, read, module in plan.of_local_heads).attach(module)
-
-
-def _share_key(attention: Any, _: nn.Module, __: object, output: Tensor) -> Tensor:
-    """Each rank's heads give a part of the gradient of the rotary key, which they all read."""
-    if (mesh := split_mesh(attention)) is None:
-        return output
-    width = attention.config.qk_rope_head_dim
-    latent, key = output.split([output.shape[-1] - width, width], -1)
-    return torch.cat([latent, with_summed_gradient(key, mesh)], -1)

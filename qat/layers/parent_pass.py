@@ -65,8 +65,8 @@ class ParentPass:
 
 
 def has_foreign_hooks(layer: nn.Module) -> bool:
-    """Whether calling `layer` runs any hook but ours."""
+    """Whether calling `layer` runs any hook but ours and those of tensor-parallel styles."""
     for hook in compat.hooks_of(layer):
-        if not getattr(hook, "__module__", "").startswith("qat."):
+        if not getattr(hook, "__module__", "").startswith(("qat.", "torch.distributed.tensor.")):
             return True
     return False

@@ -15,7 +15,6 @@ from qat.layers.base import QuantLayer, quantized_layers
 from qat.model.modes import evaluating
 from qat.model.registry import FLOAT_REASON
 from qat.model.summary import float_reason, own_weights
-from qat.ops.local import local
 from qat.ops.reuse import SeesEveryCast
 
 _PRODUCTS = compat.PRODUCT_OPERATORS | {"grouped_matmul"}
@@ -148,8 +147,7 @@ class _Watcher(SeesEveryCast):
             is_matrix = weight.dim() > 1 and not self.weight_names.get(weight, "").endswith("bias")
             if is_matrix and not isinstance(module, nn.utils.parametrize.ParametrizationList):
                 self.origins[weight] = _Weight(self.weight_names.get(weight, "weight"), module)
-                with torch.no_grad():  # then it is the tensor itself on which a rank computes
-                    self.origins[local(weight)] = self.origins[weight]
+                self.origins[compat.local_tensor(weight)] = self.origins[weight]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.is_inference_mode_enabled():

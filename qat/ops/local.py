@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from qat._utils import compat
 from qat_kernels.functional import is_dtensor
@@ -45,6 +46,10 @@ def factor_of_shard(factor: Any, weight: Any, dim: int) -> Tensor:
     return factor.redistribute(placements=[placement]).to_local()
 
 
+def _local_output(_: nn.Module, __: object, output: Tensor) -> Tensor:
+    return local(output)
+
+
 class LocalParameters:
     """The hooks by which a module, while it runs, reads plain tensors for some parameters.
 
@@ -66,6 +71,9 @@ class LocalParameters:
         for path, name in self.names:
             owner = module.get_submodule(path)
             x = compat.parameter_table(owner).get(name)
+            if x is None and is_parametrized(owner, name):  # as PEFT's experts are for each pass
+                weight = owner.parametrizations[name]  # type: ignore[index]
+                compat.set_final_hook(weight, __name__, _local_output)
             # A child that FSDP2 shards by itself gets its parameters only when it is called.
             if is_dtensor(x) and x.device_mesh.ndim == 1:
                 summed = self.sums_gradients

@@ -233,7 +233,7 @@ def check_attention_and_cache_casts_have_the_bits_of_one_device(rank, _):
 
 FAMILIES = (
     *("qwen3", "gemma3_text", "phi", "phi3", "olmo2", "gpt_neox"),
-    *("qwen2_moe", "deepseek_v3", "qwen3_next"),
+    *("qwen2_moe", "deepseek_v3", "qwen3_next", "llama4_text"),
 )
 
 
@@ -257,21 +257,58 @@ def check_families_match_one_process(rank, _):
         assert_same_gradients(split, model, name)
 
 
+def check_the_ranks_of_a_group_start_each_pass_alike(rank, _):
+    model, batch = architectures.build("mixtral", **WIDE).float().train(), tokens()
+    parallelize(qat.prepare(model, Spec(weight=Cast.preset("nvfp4", **STOCHASTIC))), pair())
+    torch.manual_seed(rank)
+    logits = model(**batch).logits.detach()  # the experts are whole, and draw their own seeds
+    torch.manual_seed(rank)
+    text = model.generate(batch["input_ids"], max_new_tokens=3, do_sample=True)
+    for x in (logits, text):
+        dist.all_gather(found := [torch.empty_like(x) for _ in range(2)], x)
+        assert torch.equal(*found)
+    with pytest.raises(ValueError, match="different tokens"):
+        model(batch["input_ids"].roll(rank))
+
+
+def check_block_scales_add_no_collective(rank, _):
+    counts = {}
+    for spec in (None, "mxfp4", "nvfp4"):
+        model = llama(**WIDE, num_hidden_layers=1)
+        parallelize(model if spec is None else qat.prepare(model, spec), pair())
+        x, block = torch.randn(1, 4, 64, requires_grad=True), model.model.layers[0]
+        rotary = model.model.rotary_emb(x, torch.arange(4)[None])
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+            block(x, position_embeddings=rotary).sum().backward()
+        counts[spec] = sum(event.name.startswith("c10d::") for event in profiler.events())
+    # Two sums each way. Tensor scales add one for each of four weights, and for two inputs.
+    assert counts == {None: 4, "mxfp4": 4, "nvfp4": 10}, counts
+
+
 def is_split(x):
     return x.placements[0].is_shard()
 
 
-def with_lora(model):
+def with_lora(model, **targets):
     import peft
 
-    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    targets = targets or {"target_modules": "all-linear"}
+    config = peft.LoraConfig(r=4, init_lora_weights=False, **targets)
     return peft.get_peft_model(model, config)
 
 
 def check_lora_matches_one_process(rank, _):
-    mesh, batch = pair(), tokens()
-    model = qat.prepare(with_lora(llama(**WIDE)), "nvfp4")
-    split = parallelize(copy.deepcopy(model), mesh)
+    compare_lora(with_lora(llama(**WIDE)))
+
+
+def check_lora_on_experts_matches_one_process(rank, _):
+    targets = {"target_modules": ["o_proj"], "target_parameters": ["down_proj", "gate_up_proj"]}
+    compare_lora(with_lora(architectures.build("mixtral", **WIDE).float(), **targets))
+
+
+def compare_lora(model):
+    batch = tokens()
+    split = parallelize(copy.deepcopy(qat.prepare(model, "nvfp4").train()), pair())
     for each in (split, model):
         each(**batch).loss.backward()
         with qat.disabled(each):
@@ -292,7 +329,7 @@ def check_calibrating_generating_and_exporting(rank, folder):
         qat.calibrate(qat.prepare(each, "nvfp4", kv_cache="fp8"), [batch]).eval()
     assert_same_amax(split, model)
     assert str(qat.summary(split)) == str(qat.summary(model))
-    assert str(qat.verify(split, **batch)) == str(qat.verify(model, **batch))
+    assert qat.verify(split, **batch) == qat.verify(model, **batch)
     rows = torch.randn(5, 64)
     assert_same_bits(split.lm_head(rows), model.lm_head(rows))
     with qat.cached_weights(split):
@@ -375,10 +412,14 @@ CHECKS = {
 }
 
 
+# The fused kernels take longer to compile than a check takes to run, so only these use them.
+FUSED = ("sequence_parallel_inputs", "lora_matches_one_process")
+
+
 def run(name, rank, size, folder):
-    # The fused kernels take longer to compile than these take to run. `test_shards` has them.
-    functional.CPU_BACKEND = "reference"
-    dist.init_process_group("gloo", f"file://{folder}/{name}", timedelta(seconds=120), size, rank)
+    if name not in FUSED:
+        functional.CPU_BACKEND = "reference"
+    dist.init_process_group("gloo", f"file://{folder}/{name}", timedelta(seconds=60), size, rank)
     torch.manual_seed(0)
     try:
         CHECKS[name](rank, folder)
