@@ -335,16 +335,17 @@ def is_tensor_parallel(module: nn.Module) -> bool:
     return getattr(module, "_distribute_module_applied", False)
 
 
-def without_parallel_hooks(module: nn.Module, also: tuple[object, ...]) -> ExitStack:
-    """Until this is closed, torch.distributed's hooks on `module` do nothing, nor do any in `also`.
+def without_parallel_hooks(module: nn.Module, also: Callable[[Any], bool]) -> ExitStack:
+    """Until this is closed, torch.distributed's hooks on `module` do nothing.
 
-    The same goes for what `register_fsdp_forward_method` has put around a method.
+    The same goes for those that `also` picks, and for what `register_fsdp_forward_method` has put
+    around a method.
     """
     undo = ExitStack()
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in hooks.items():
             origin = getattr(hook, "__module__", None) or ""
-            if hook in also or origin.startswith("torch.distributed."):
+            if also(hook) or origin.startswith("torch.distributed."):
                 undo.callback(hooks.__setitem__, key, hook)
                 hooks[key] = lambda *_: None
     for name, method in vars(module).items():
@@ -440,7 +441,7 @@ def was_loaded(model: Any) -> bool:
     return getattr(model, "_weight_conversions", None) is not None
 
 
-def load_converted(model: Any, tensors: dict[str, Tensor]) -> list[str]:
+def load_converted(model: Any, tensors: dict[str, Tensor], device: str = "cpu") -> list[str]:
     """Put some of a checkpoint's tensors in a plain model as `from_pretrained` does.
 
     Returns the keys that they came to. ValueError if one cannot be converted, or does not fit.
@@ -449,7 +450,7 @@ def load_converted(model: Any, tensors: dict[str, Tensor]) -> list[str]:
     from transformers.utils import logging
 
     steps = conversion_mapping.get_model_conversion_mapping(model)
-    config = modeling_utils.LoadStateDictConfig(weight_mapping=steps, device_map={"": "cpu"})
+    config = modeling_utils.LoadStateDictConfig(weight_mapping=steps, device_map={"": device})
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:

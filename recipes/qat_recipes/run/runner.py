@@ -20,17 +20,19 @@ import qat
 from qat.model import evaluating
 from qat.rules import Rules
 from qat.utils import seeded
-from qat_recipes.run import precision
-from qat_recipes.run.checkpoints import AtomicCheckpointIO, newest_checkpoint, safeguards
+from qat_recipes.ranks.files import require_shared
+from qat_recipes.run import precision, restoring
+from qat_recipes.run.accumulation import StepSplit
+from qat_recipes.run.checkpoints import newest_checkpoint, safeguards, save_weights
 from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.folder import printable
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
 from qat_recipes.run.sharding import Sharding, is_sharded
-from qat_recipes.run.strategy import Layout
+from qat_recipes.run.strategy import Layout, start_ranks
 from qat_recipes.run.trainer import make_trainer
-from qat_recipes.tasks import Settings, Task
+from qat_recipes.tasks import Settings, Task, optimizers
 
 
 class Runner:
@@ -40,7 +42,8 @@ class Runner:
         device: Where this process computes.
         layout: How the ranks divide the work.
         processes: How many the settings ask for.
-        batches_in_step: Those of one optimizer step, on all of them.
+        batches_in_step: Those of one optimizer step, on all of them. A run that began on other
+            devices sets it to what it had there.
     """
 
     def __init__(self, task: Task, pretrained: dict[str, dict[str, Tensor]] | None = None) -> None:
@@ -53,8 +56,8 @@ class Runner:
         self.layout = Layout.of(self.settings, trainer)
         self.processes = self.layout.processes
         task.shard = Sharding(self.settings, self.layout) if self.layout.is_sharded else None
-        self._accumulation = trainer.accumulate_grad_batches
-        self.batches_in_step = self.layout.data_parallel * self._accumulation
+        self.batches_in_step = self.layout.data_parallel * trainer.accumulate_grad_batches
+        optimizers.check(task)
         if self.processes > 1 and self.settings.pretrain_steps:
             raise ValueError(
                 "pretrain_steps needs one device; on several, use start_step and --pretrain-steps 0"
@@ -63,6 +66,12 @@ class Runner:
     def with_settings(self, settings: Settings) -> "Runner":
         """A runner that shares this one's data and pretrained weights, for other training."""
         return Runner(self.task.with_settings(settings), self._pretrained)
+
+    def start_ranks(self) -> None:
+        """Start or meet any other ranks, and check that all see where the run will be."""
+        if self.processes > 1:
+            start_ranks(make_trainer(self.settings, logger=False))
+            require_shared(self.settings.home)
 
     def build(self) -> TaskModule:
         """A new float module, the same at every call with the same settings."""
@@ -226,7 +235,8 @@ class Runner:
             return
         resumed = None if folder is None else newest_checkpoint(folder)
         if quantized:
-            self._before_qat(module.model)
+            if resumed is None or not is_sharded(module.model):  # it would only be overwritten
+                self._before_qat(module.model)
             if settings.examples_to_solve_on() and resumed is None:
                 self._solve_before_training(module)
             spec, rules = settings.quantization()
@@ -242,30 +252,30 @@ class Runner:
         # After the stored amax is synchronized, and before a checkpoint is written.
         callbacks += [monitor] if monitor else []
         callbacks += safeguards(settings, folder)
-        bar = StageBar(label, settings.steps * self._accumulation) if label else None
-        trainer = make_trainer(
-            settings, *callbacks, bar=bar, max_steps=settings.steps, limit_val_batches=0
-        )
+        split = StepSplit.of(self.batches_in_step, settings.batch_size, self.layout.data_parallel)
+        bar = StageBar(label, settings.steps * split.accumulation) if label else None
+        length = {"max_steps": settings.steps, "accumulate_grad_batches": split.accumulation}
+        trainer = make_trainer(settings, *callbacks, bar=bar, limit_val_batches=0, **length)
         trainer.strategy.precision_plugin = precision.for_training(
             trainer.precision_plugin, self.device
         )
         # The callback seeds each batch's stochastic casts from the seed that torch has now.
         with seeded(torch.device("cpu"), settings.seed), module.while_training:
-            trainer.fit(module, TaskData(self.task), ckpt_path=resumed, weights_only=True)
+            trainer.fit(module, TaskData(self.task, split), ckpt_path=resumed, weights_only=True)
 
     def _solve(self, module: TaskModule, folder: Path | None) -> None:
         if folder is not None and (solved := newest_checkpoint(folder)):
             self.settings.prepare(self.in_precision(module).model)
-            module.load_state_dict(torch.load(solved, "cpu", weights_only=True)["state_dict"])
+            restoring.restore_weights(module, restoring.read_weights(solved), strict=True)
             return
         self._before_qat(module.model)
         self.cast_directly(module)
         with seeded(self.device, self.settings.seed), self._scoring.forward_context():
             self.task.solve(module.to(self.device).model, self.calibration_batches())
         if folder is not None:
-            folder.mkdir(exist_ok=True)
-            state = {"state_dict": module.state_dict()}
-            AtomicCheckpointIO().save_checkpoint(state, folder / f"step-{self.settings.steps}.ckpt")
+            save_weights(
+                module, folder / f"step-{self.settings.steps}.ckpt", self.layout.is_sharded
+            )
 
     def _solve_before_training(self, module: TaskModule) -> None:
         """On the examples of the first steps, as many on one device as on several."""
@@ -309,8 +319,10 @@ class Runner:
     def _calibrate_shares(self, module: TaskModule) -> None:
         """Each rank on its own batches. The library takes each amax's maximum over them."""
         mesh = Sharding(self.settings, self.layout).join()["data_parallel"]
-        batches = self._calibration_data()[mesh.get_local_rank() :: mesh.size()]
-        self._calibrate(module, batches)
+        batches = self._calibration_data()
+        split = StepSplit(len(batches), self.settings.batch_size, mesh.size())  # as many on each
+        own = (split.number(mesh.get_local_rank(), n) for n in range(split.accumulation))
+        self._calibrate(module, [batches[number] for number in own])
 
     def _before_qat(self, model: nn.Module) -> None:
         layout = [(name, type(layer)) for name, layer in model.named_modules()]

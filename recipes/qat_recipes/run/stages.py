@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import qat
+from qat_recipes import ranks
 from qat_recipes.run import continuing, generated, precision, trained_with
 from qat_recipes.run.checkpoints import saved_steps
 from qat_recipes.run.evaluation import Evaluations, harness_for, has_other_prompts
@@ -58,11 +59,14 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
     if train and settings.share_to_generate() < 1:
         settings.required("train")
     runner = Runner(task := task_for(settings))
-    if train and not settings.trains and runner.processes > 1:
-        raise ValueError(f"the recipe {settings.recipe} runs on one device")
+    if train and not settings.trains and runner.processes > 1 and not runner.layout.is_sharded:
+        raise ValueError(
+            f"the recipe {settings.recipe} runs on one device, or with --trainer.strategy fsdp2"
+        )
     if not as_served:
         check_runtime(task)
     harness = harness_for(runner)
+    runner.start_ranks()
     _read_data(task)
     served = {"as_served": True} if as_served else {}
     vars(task).update(served)
@@ -74,13 +78,10 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
     settings = runner.settings
     folder, config = folder_for(settings, identity), settings.to_dict()
 
-    _check_conversion(task, as_served)
+    _check_conversion(task, as_served, runner.layout.tensor_parallel)
     with locked(folder):
-        if is_main_process():
-            _open(folder, runner, identity, train)
-        elif train:
-            continuing.wait_until_reopened(folder, settings)
-        result = read_json(folder / "result.json", "loss", "config")
+        runner.batches_in_step = ranks.on_first(lambda: _open(folder, runner, identity, train))
+        result = ranks.on_first(lambda: read_json(folder / "result.json", "loss", "config"))
         if result is not None and _has_all(result, settings, train, harness):
             check_finite(result["loss"], folder)
             say(f"{folder} holds this run, finished; here is its result")
@@ -173,7 +174,8 @@ def _check_release(
         )
 
 
-def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -> None:
+def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -> int:
+    """Make the folder this run's, and return the batches in one of its steps."""
     settings = runner.settings
     known = spellings(settings, identity)
     if train and (kept := continuing.extend(folder, settings, known)):
@@ -182,11 +184,16 @@ def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -
     claim(folder, known, details | {"batches_in_step": runner.batches_in_step})
     if train and continuing.reopen_if_lost(folder, settings):
         say(f"{folder} has lost its last checkpoint; training again")
+    batches = continuing.keep_step(folder, settings, runner.batches_in_step)
+    if batches != runner.batches_in_step:
+        say(f"each step keeps the {batches * settings.batch_size} examples that the run began with")
+    return batches
 
 
-def _check_conversion(task: Task, as_served: bool) -> None:
+def _check_conversion(task: Task, as_served: bool, tensor_parallel: int) -> None:
     """Fail on a bad rule or layer before anything is written, and say what will be cast."""
     model = task.settings.prepare(task.skeleton())
+    qat.distributed.check_tensor_parallel(model, tensor_parallel)
     summary = qat.summary(model)
     if all(row.reason for row in summary.rows):
         raise ValueError("the spec and the rules cast nothing, so every layer would stay in float")

@@ -1,13 +1,17 @@
 """How a run's ranks divide its model and its batches, and joining them in one group."""
 
 import functools
+import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 
+from qat_recipes import ranks
+from qat_recipes.run.sharded_strategy import ShardedStrategy
 from qat_recipes.tasks import Settings
 
 _MODEL_PARALLEL = ModelParallelStrategy.__name__
@@ -79,7 +83,8 @@ def strategy_for(settings: Settings, arguments: dict[str, Any]) -> Any:
         return given
     # Only a trainer knows how many devices "auto" stands for.
     placement = {n: arguments[n] for n in ("accelerator", "devices", "num_nodes") if n in arguments}
-    trainer, size = Trainer(**placement, logger=False), settings.tensor_parallel
+    trainer = Trainer(**placement, plugins=LightningEnvironment(), logger=False)
+    size = settings.tensor_parallel
     if (processes := trainer.num_devices * trainer.num_nodes) % size:
         raise ValueError(
             f"tensor_parallel must divide the number of devices, {processes}; got {size}"
@@ -87,7 +92,7 @@ def strategy_for(settings: Settings, arguments: dict[str, Any]) -> Any:
     # The norm of offloaded gradients is summed on the CPU, which NCCL cannot do.
     is_mixed = settings.cpu_offload and trainer.strategy.root_device.type == "cuda"
     backend = "cpu:gloo,cuda:nccl" if is_mixed else None
-    return ModelParallelStrategy(processes // size, size, process_group_backend=backend)
+    return ShardedStrategy(processes // size, size, process_group_backend=backend)
 
 
 def _tensor_parallel_size(settings: Settings, devices: int) -> int:
@@ -96,6 +101,18 @@ def _tensor_parallel_size(settings: Settings, devices: int) -> int:
         return settings.tensor_parallel
     size = (given.get("init_args") or {}).get("tensor_parallel_size", "auto")
     return devices if size == "auto" else int(size)
+
+
+def start_ranks(trainer: Trainer) -> None:
+    """Have Lightning start the other ranks, unless a launcher has, and meet them."""
+    if trainer.world_size == 1:
+        return
+    strategy: Any = trainer.strategy
+    cluster = strategy.cluster_environment
+    if not cluster.creates_processes_externally:
+        os.environ[ranks.PARENT] = str(os.getpid())
+        strategy.launcher.launch(lambda: None, trainer=trainer)
+    ranks.meet(trainer.global_rank, trainer.world_size, cluster.main_address, cluster.main_port)
 
 
 def join(trainer: Trainer, layout: Layout) -> Any:

@@ -10,7 +10,10 @@ from torch.testing import assert_close
 
 import qat
 from qat import Cast, Spec
-from qat.exporting import dequantize
+from qat.exporting import decoding, dequantize
+from qat.ops.compact import contents_of
+from qat.ops.contents import Codes
+from qat_kernels import Packed
 from support.architectures import batch, build, model_class, save
 from support.models import llama, tokens
 
@@ -20,6 +23,10 @@ MIXED = {"*.down_proj": "mxfp8", "*.o_proj": "int4_weights", "*.1.self_attn": "f
 
 def specs(model):
     return {name: layer.spec for name, layer in qat.quantized_layers(model).items()}
+
+
+def compacted(model, tensors):
+    return qat.compact(model, tensors=tensors)
 
 
 def edit(path, change):
@@ -57,6 +64,28 @@ def test_an_export_comes_back_as_the_model_that_was_trained(name, spec, more, tm
     assert_close(served(**inputs).logits, trained(**inputs).logits, rtol=1e-4, atol=1e-4)
     assert specs(qat.prepare(dequantize(folder, weights=False))) == specs(model)
     assert specs(model).keys() == specs(trained).keys()
+    stored = qat.prepare(dequantize(folder, frozen=True, store=compacted))
+    assert torch.equal(stored(**inputs).logits, served(**inputs).logits)
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "packed"])
+def test_an_opened_checkpoint_decodes_only_what_is_asked_for(format, tmp_path, monkeypatch):
+    trained = qat.prepare(build("mixtral", tie_word_embeddings=True).float(), "fp8_weights")
+    folder = qat.export(trained, tmp_path, format)
+    whole, decoded = dequantize(folder, hf.MixtralForCausalLM), []
+    for owner, name in ((decoding, "_values"), (Packed, "unpack")):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *x, f=original: decoded.append(x) or f(*x))
+    model, tensors = qat.exporting.open_quantized(folder, hf.MixtralForCausalLM)
+    assert all(x.is_meta for x in model.parameters())
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert not decoded
+    key = "model.layers.1.self_attn.k_proj.weight"
+    assert torch.equal(tensors[key], whole.get_parameter(key))
+    assert len(decoded) == 1
+    for key, x in reversed(list(whole.named_parameters())):
+        assert torch.equal(tensors[key], x)
+    assert specs(qat.prepare(model)) == specs(qat.prepare(whole))
 
 
 def test_the_manifest_says_what_the_config_cannot(tmp_path):
@@ -73,6 +102,9 @@ def test_a_packed_export_comes_back_too(tmp_path):
     folder = qat.export(qat.calibrate(trained, [inputs]), tmp_path / "out", "packed")
     served = qat.prepare(dequantize(folder, hf.AutoModelForCausalLM, frozen=True))
     assert torch.equal(served(**inputs).logits, trained(**inputs).logits)
+    stored = qat.prepare(dequantize(folder, hf.LlamaForCausalLM, frozen=True, store=compacted))
+    assert torch.equal(stored(**inputs).logits, trained(**inputs).logits)
+    assert isinstance(contents_of(stored.lm_head.weight), Codes)
     qat.prepare(model := dequantize(folder, hf.LlamaForCausalLM))
     assert len(list(qat.quantized_weights(model))) == len(specs(trained))
 

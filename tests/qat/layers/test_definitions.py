@@ -240,6 +240,12 @@ def test_hugging_faces_conv1d_is_cut_along_its_inputs():
     assert_close(results(qat.prepare(copy.deepcopy(original), "mxfp4"), x), results(definition, x))
 
 
+def test_an_fp64_table_takes_its_scale_from_rows_that_are_not_looked_up():
+    layer, ids = qat.prepare(nn.Embedding(8, 16).double(), Spec(weight="fp8")), torch.arange(4)
+    layer.weight.data[7] *= 10
+    assert torch.equal(layer(ids), fake_quant(layer.weight, "fp8")[ids])
+
+
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
 def test_sparse_tables_and_max_norm(kind):
     original, ids = kind(1000, 32, max_norm=2.0, sparse=True), torch.randint(1000, (4, 3))

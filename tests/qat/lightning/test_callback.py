@@ -61,6 +61,18 @@ def trainer(*callbacks, **options):
     )
 
 
+def test_a_batch_is_seeded_by_its_data_parallel_rank(monkeypatch):
+    def weights(global_rank, data_rank):
+        sampler = {"num_replicas": 2, "rank": data_rank}
+        monkeypatch.setattr(Trainer, "global_rank", global_rank)
+        monkeypatch.setattr(Trainer, "distributed_sampler_kwargs", sampler)
+        trainer(QATCallback(SPEC, target="net"), max_steps=1).fit(module := Regression(), DATA)
+        return module.net[0].weight
+
+    assert torch.equal(weights(0, 0), weights(1, 0))
+    assert not torch.equal(weights(0, 0), weights(0, 1))
+
+
 def every_epoch(folder, **options):
     return ModelCheckpoint(folder, "{step}", save_top_k=-1, **options)
 

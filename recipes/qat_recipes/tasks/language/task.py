@@ -17,6 +17,7 @@ from qat.distillation import Distiller, generate_text, next_token_losses
 from qat.model import towers
 from qat.transforms import smooth
 from qat.utils import integer, number
+from qat_recipes import ranks
 from qat_recipes.tasks.base import ClassPrediction, Prediction, Task, shipped_defaults
 from qat_recipes.tasks.fingerprints import file_stamps
 from qat_recipes.tasks.folders import default_splits
@@ -179,7 +180,7 @@ class LanguageTask(Task):
         if not self.is_tiny:
             loading.check_context(self.architecture, self.name, self.settings.seq_len)
         tokens = Source(source, self.tokenizer, default_splits(for_training))
-        windows = Windows(tokens, self.settings.seq_len, whole_only=for_training)
+        windows = Windows(tokens, self.settings.seq_len, for_training, self.settings.home)
         size = getattr(self.architecture.get_text_config(), "vocab_size", None)
         if size and windows.largest >= size:
             raise ValueError(
@@ -211,9 +212,11 @@ class LanguageTask(Task):
         is_built_in = self._has_built_in("build_model", "before_qat", "solve")
         if not (is_built_in and self.weights and sharded.can_load(self.weights)):
             return self.build_model()
-        return sharded.load(
-            self.weights, self.shard, lambda x: self.adapted(self._with_generation_config(x))
-        )
+
+        def adapt(model: nn.Module) -> nn.Module:
+            return self.adapted(self._with_generation_config(model))
+
+        return sharded.load(self.weights, self.shard, adapt, self.as_served)
 
     def adapted(self, model: nn.Module) -> nn.Module:
         """The model with any adapters that the task trains."""
@@ -310,8 +313,10 @@ class PretrainedTask(LanguageTask):
 
     def generate(self, start: int, count: int, device: torch.device, dtype: torch.dtype) -> list:
         """The records of `count` samples that the teacher writes, from the number `start` on."""
-        settings, writer = self.settings, loading.load_weights(self.teacher_name).to(device, dtype)
+        settings, writer = self.settings, self.load_teacher(device)
+        writer = writer.to(dtype) if self.shard is None else writer
         options = {"chat_share": settings.chat_share, "seed": settings.seed, "start": start}
+        options["progress"] = ranks.is_main_process()
         return generate_text(writer, self.tokenizer, count, settings.seq_len, **options)
 
     def collate(self, examples: list[dict[str, Tensor]]) -> dict[str, Any]:
