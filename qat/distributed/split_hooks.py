@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from qat._utils import compat
 from qat.distributed.peers import Peers
 from qat.layers.split_rules import split_mesh
+from qat.model.batches import mesh_device
 from qat.ops.local import with_summed_gradient
 from qat_kernels.functional import is_dtensor
 
@@ -20,13 +21,13 @@ def start_alike(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
     Otherwise dropout, sampling and the stochastic casts of whole layers would part the ranks.
     """
-    torch.compiler.disable(_start_alike)(vars(model)[MESH], kwargs.get("input_ids", args[:1]))
+    torch.compiler.disable(_start_alike)(model, kwargs.get("input_ids", args[:1]))
 
 
-def _start_alike(mesh: Any, tokens: object) -> None:
-    peers = Peers([mesh])
+def _start_alike(model: nn.Module, tokens: object) -> None:
+    device: Any = mesh_device(model)
+    peers = Peers([vars(model)[MESH]], device)
     peers.agree(tokens, "the ranks of a tensor-parallel group were given different tokens")
-    device: Any = peers.device
     generator = torch if device.type == "cpu" else torch.get_device_module(device)
     peers.take_first(state := generator.get_rng_state().to(device))
     generator.set_rng_state(state.cpu())
