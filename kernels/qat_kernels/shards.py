@@ -178,7 +178,7 @@ def shard_of(x: Any) -> Shard:
     """This rank's shard of the DTensor `x`. ValueError unless each placement is a plain one."""
     from torch.distributed import tensor
 
-    splits = []
+    splits: list[Split] = []
     for axis, placement in enumerate(x.placements):
         dim = placement.dim % x.dim() if type(placement) is tensor.Shard else None
         if not placement.is_replicate() and dim in (None, *(split.dim for split in splits)):

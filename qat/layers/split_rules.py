@@ -91,7 +91,8 @@ def check_existing_splits(
 ) -> None:
     """Raise ValueError if layers that are split already cannot take these specs."""
     for name, module in model.named_modules():
-        if module in specs and compat.is_tensor_parallel(module):
+        is_distributed = module in specs and any(map(is_dtensor, module.parameters(False)))
+        if is_distributed and compat.is_tensor_parallel(module):
             if not isinstance(module, nn.Linear | nn.Embedding):
                 raise ValueError(f"cannot convert {name}: it is split, and no linear layer")
             check_split(name or "the model", module, specs[module])

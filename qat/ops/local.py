@@ -69,11 +69,10 @@ class LocalParameters:
 
     def _show(self, module: nn.Module, _: object) -> None:
         for path, name in self.names:
-            owner = module.get_submodule(path)
-            x = compat.parameter_table(owner).get(name)
+            owner: Any = module.get_submodule(path)
+            x: Any = compat.parameter_table(owner).get(name)
             if x is None and is_parametrized(owner, name):  # as PEFT's experts are for each pass
-                weight = owner.parametrizations[name]  # type: ignore[index]
-                compat.set_final_hook(weight, __name__, _local_output)
+                compat.set_final_hook(owner.parametrizations[name], __name__, _local_output)
             # A child that FSDP2 shards by itself gets its parameters only when it is called.
             if is_dtensor(x) and x.device_mesh.ndim == 1:
                 summed = self.sums_gradients

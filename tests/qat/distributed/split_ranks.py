@@ -106,6 +106,7 @@ SPECS = [
     every_role(Cast("e2m1", "tensor", "e4m3fn")),
     Spec("mxfp8", "mxfp8", output=Cast.preset("nvfp4", amax="running", **STOCHASTIC)),
     Spec(weight="mxfp4", output="fp8_row"),
+    Spec(weight="mxfp4", output=qat.wire.PaddedFP8Rowwise()),
 ]
 
 
