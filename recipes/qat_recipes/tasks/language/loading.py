@@ -1,13 +1,18 @@
 """Loading a causal language model from a folder or from the Hugging Face Hub."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
-from qat.exporting import dequantize
+import qat
+from qat.exporting import dequantize, open_quantized
+from qat.model import empty_model, open_weights, safetensors_files
+from qat.rules import Rules
 from qat.utils import read_values
 
 
@@ -95,11 +100,50 @@ def load_weights(name: str, frozen: bool = False) -> nn.Module:
     return model
 
 
+def load_frozen(
+    name: str, cast: qat.Cast | None = None, rules: Rules | None = None, as_served: bool = False
+) -> nn.Module:
+    """The model of `load_weights`, frozen, and stored as `qat.compact` does. Never whole in fp32.
+
+    Only weights in an older format than safetensors have to be.
+    """
+
+    def store(model: Any, tensors: Any) -> Any:
+        return qat.compact(model.requires_grad_(False), cast, rules, tensors=tensors)
+
+    if is_quantized(name):
+        return dequantize(name, auto_class(load_architecture(name)), frozen=as_served, store=store)
+    if (opened := open_model(name)) is None:
+        return store(load_weights(name), None)
+    return store(opened[0], opened[1].items())
+
+
+def open_model(name: str, frozen: bool = False) -> tuple[Any, Mapping[str, Tensor]] | None:
+    """The model of `load_weights` on the meta device, and its tensors, which are read as needed.
+
+    None if they are in an older format than safetensors.
+    """
+    auto = auto_class(load_architecture(name))
+    if is_quantized(name):
+        return open_quantized(name, auto, frozen=frozen)
+    if not safetensors_files(name):
+        return None
+    with _blaming(name):
+        model = empty_model(name, auto)
+    return model, open_weights(model)
+
+
 def _load(auto: Any, name: str, **options: Any) -> Any:
-    try:
+    with _blaming(name):
         return auto.from_pretrained(
             str(Path(name).expanduser()), trust_remote_code=False, **options
         )
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub and each file format raise their own kinds
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise ValueError(

@@ -1,7 +1,7 @@
 """The tasks that train a causal language model on its next-token loss."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -202,14 +202,17 @@ class LanguageTask(Task):
         return batch | {"counted": counted_positions(batch), "is_padded": is_padded}
 
     def build_model(self) -> nn.Module:
+        return self._with_generation_config(self.load_model())
+
+    def load_model(self) -> nn.Module:
+        """The checkpoint's model, or with none, a random one."""
         name = self.weights
-        model: Any = loading.load_weights(name, self.as_served) if name else self.random_model()
-        return self._with_generation_config(model)
+        return loading.load_weights(name, self.as_served) if name else self.random_model()
 
     def build_sharded(self, device: torch.device) -> nn.Module:
         assert self.shard is not None
         # A subclass's own code may need the whole model.
-        is_built_in = self._has_built_in("build_model", "before_qat", "solve")
+        is_built_in = self._has_built_in("build_model", "load_model", "before_qat", "solve")
         if not (is_built_in and self.weights and sharded.can_load(self.weights)):
             return self.build_model()
 
@@ -217,6 +220,16 @@ class LanguageTask(Task):
             return self.adapted(self._with_generation_config(model))
 
         return sharded.load(self.weights, self.shard, adapt, self.as_served)
+
+    def open_model(self) -> tuple[nn.Module, Mapping[str, Tensor]] | None:
+        """The model before `adapted`, on the meta device, and any tensors that it would load.
+
+        None if those can only be loaded whole.
+        """
+        if not self.weights:
+            return self._with_generation_config(LanguageTask.skeleton(self)), {}
+        opened = loading.open_model(self.weights, self.as_served)
+        return opened and (self._with_generation_config(opened[0]), opened[1])
 
     def adapted(self, model: nn.Module) -> nn.Module:
         """The model with any adapters that the task trains."""
@@ -326,11 +339,15 @@ class PretrainedTask(LanguageTask):
         is_tasks = [not isinstance(row, GeneratedRow) for row in examples]
         return batch | {"task_rows": torch.tensor(is_tasks)}
 
+    def frozen_teacher(self) -> nn.Module:
+        """The checkpoint that teaches, whole, in as little memory as holds it exactly."""
+        return loading.load_frozen(self.teacher_name)
+
     def load_teacher(self, device: torch.device) -> nn.Module:
         """The checkpoint that teaches, frozen, and sharded if the run is."""
         name = self.teacher_name
         if self.shard is None:
-            return loading.load_weights(name).to(device)
+            return self.frozen_teacher().to(device)
         if sharded.can_load(name):
             return sharded.load(name, self.shard, lambda x: x.requires_grad_(False))
         return self.shard(loading.load_weights(name).requires_grad_(False))
@@ -386,6 +403,9 @@ class Pretrain(LanguageTask):
         if not self._has_built_in("build_model", "random_model", "before_qat", "solve"):
             return self.build_model()
         return sharded.with_random_weights(self.random_model, self.shard, device)
+
+    def open_model(self) -> tuple[nn.Module, Mapping[str, Tensor]]:
+        return self.skeleton(), {}
 
 
 def run_step(model: Any, batch: dict[str, Tensor], **options: Any) -> Any:
