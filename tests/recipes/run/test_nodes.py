@@ -10,7 +10,10 @@ from itertools import product
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, ByT5Tokenizer
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from qat_recipes import ranks
 from qat_recipes.cli import main
@@ -43,7 +46,10 @@ WORKER |= {"RANK": 0, "GROUP_RANK": 0, "LOCAL_RANK": 0}
 
 def saved(model, folder):
     model.save_pretrained(folder)
-    ByT5Tokenizer(extra_ids=0).save_pretrained(folder)
+    alphabet = sorted(ByteLevel.alphabet())
+    tokenizer = Tokenizer(BPE({token: number for number, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return folder
 
 
@@ -51,7 +57,7 @@ def saved(model, folder):
 def dense(tmp_path):
     """With no dropout, whose draws depend on the rank."""
     torch.manual_seed(0)
-    model = llama(vocab_size=259, tie_word_embeddings=True)
+    model = llama(vocab_size=259, hidden_size=96, intermediate_size=128, tie_word_embeddings=True)
     return COMMON | {"model": saved(model, tmp_path / "dense")}
 
 
@@ -89,7 +95,7 @@ def test_two_torchrun_nodes_of_experts_are_killed_resume_on_three_and_export(
             node.terminate()
     assert list(saved_steps(tmp_path / "run/checkpoints")) == [2]
 
-    statuses, logs = srun(arguments, tmp_path, nodes=3, before=loud)
+    statuses, logs = srun(arguments, tmp_path, nodes=3, before=loud, FAULT="0 0 raise")
     assert statuses == [0] * 3, logs
     assert "<read>" not in "".join(logs)  # the first job's tokens are still there
     settings |= {"trainer.accumulate_grad_batches": 2, "out": tmp_path / "unbroken"}
@@ -125,6 +131,7 @@ def test_a_run_goes_from_one_device_to_shards_and_back(
     statuses, logs = srun(["train", *flags(**settings)], tmp_path, 1, 2, FAULT="0 5 kill")
     assert statuses == [-9, 1], logs
     assert saved_steps(tmp_path / "run/checkpoints")[5].is_file()
+    monkeypatch.setenv("FAULT", "0 4 raise")  # no step is taken again
     resumed = command("train", **settings)
     assert resumed["loss"] == pytest.approx(unbroken["loss"], rel=1e-5)
     assert resumed["loss"]["qat"] < 0.95 * resumed["loss"]["direct_cast"]
@@ -162,6 +169,16 @@ def test_8_bit_state_is_resharded_and_a_broken_save_leaves_the_last(
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-6.ckpt"]
     settings |= {"trainer.accumulate_grad_batches": 2, "out": tmp_path / "unbroken"}
     assert resumed["loss"] == pytest.approx(command("train", **settings)["loss"], rel=1e-3)
+
+
+def test_a_sharded_teacher_writes_what_a_whole_one_does(command, flags, dense, tmp_path):
+    settings = dense | {"recipe": "distill", "train": None, "steps": 1, "calibration_batches": 1}
+    settings |= {"gptq_tokens": 0, "seq_len": 16}
+    statuses, logs = srun(["train", *flags(**settings, **FSDP2)], tmp_path, 2, before=loud)
+    assert (statuses, "<read>" in logs[1]) == ([0, 0], False), logs
+    command("train", **settings, batch_size=8, out=tmp_path / "whole")
+    sharded, whole = ((tmp_path / x / "generated.jsonl").read_text() for x in ("run", "whole"))
+    assert (sharded, whole.count("\n")) == (whole, 8)
 
 
 def on_its_own_disk(folder, rank):

@@ -1,6 +1,5 @@
 """`--optimizer`: what it builds, and that its state resumes."""
 
-import json
 import sys
 
 import pytest
@@ -28,6 +27,7 @@ def test_its_state_resumes_exactly(command, tmp_path, monkeypatch, optimizer, ke
         pytest.importorskip("torchao")
         monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling its step would take a minute
     settings = FAULT | {"optimizer": optimizer, "steps": 4, "eval_batches": 1, "smoothing": 0}
+    settings["model"] = "tiny"  # torchao leaves the state of small tensors in fp32
     unbroken = command("train", **settings, out=tmp_path / "unbroken")
     monkeypatch.setenv("FAULT", "0 2 raise")
     with pytest.raises(MemoryError):
@@ -46,7 +46,7 @@ def test_an_export_does_not_import_it(command, tmp_path, monkeypatch):
     del sys.modules["own_optimizer"]
     main(["export", "--run", str(tmp_path / "run"), "--out", str(tmp_path / "out")])
     assert "own_optimizer" not in sys.modules
-    assert "own_optimizer" in json.dumps(json.loads((tmp_path / "run/run.json").read_text()))
+    assert "own_optimizer" in (tmp_path / "run/run.json").read_text()
 
 
 @pytest.mark.parametrize(
