@@ -9,6 +9,7 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
@@ -83,7 +84,32 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+class WrapperTensor(Tensor):
+    """A tensor whose operators all go to its `__torch_dispatch__`, and give plain tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def without_memory(
+        cls, size: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        """One that has all that describes a tensor, and no values."""
+        return Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)
+
+
 # ---- torch: operators
+
+# What `Tensor.to` runs, unless it has nothing to do.
+CONVERT = torch.ops.aten._to_copy.default
+
+
+def written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of a call that the operator changes in place."""
+    if not operator._schema.is_mutable:
+        return []
+    declared = operator._schema.arguments
+    given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
+    return [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
 
 
 def dispatch_modes() -> list[TorchDispatchMode]:
@@ -304,6 +330,27 @@ def is_tensor_parallel(module: nn.Module) -> bool:
     return getattr(module, "_distribute_module_applied", False)
 
 
+def without_parallel_hooks(module: nn.Module, also: Callable[[Any], bool]) -> ExitStack:
+    """Until this is closed, torch.distributed's hooks on `module` do nothing.
+
+    The same goes for those that `also` picks, and for what `register_fsdp_forward_method` has put
+    around a method.
+    """
+    undo = ExitStack()
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in hooks.items():
+            origin = getattr(hook, "__module__", None) or ""
+            if also(hook) or origin.startswith("torch.distributed."):
+                undo.callback(hooks.__setitem__, key, hook)
+                hooks[key] = lambda *_: None
+    for name, method in vars(module).items():
+        code = getattr(method, "__code__", None) if inspect.ismethod(method) else None
+        if code is not None and code.co_qualname.startswith("register_fsdp_forward_method."):
+            undo.callback(vars(module).__setitem__, name, method)
+            vars(module)[name] = method.__wrapped__
+    return undo
+
+
 # ---- Accelerate
 
 # It puts its own `forward` on the instance, and keeps the bound original under this name.
@@ -319,6 +366,11 @@ def execution_device(module: nn.Module) -> torch.device | None:
 
 # The method of a model that makes a new head for a resized vocabulary.
 RESIZED_HEAD = "_get_resized_lm_head"
+
+
+def is_split_by_transformers(module: nn.Module) -> bool:
+    """Whether transformers' own tensor parallelism, as from `tp_plan="auto"`, runs this module."""
+    return "_is_hooked" in module.__dict__
 
 
 def has_experts_interface(module: nn.Module) -> bool:
@@ -384,7 +436,7 @@ def was_loaded(model: Any) -> bool:
     return getattr(model, "_weight_conversions", None) is not None
 
 
-def load_converted(model: Any, tensors: dict[str, Tensor]) -> list[str]:
+def load_converted(model: Any, tensors: dict[str, Tensor], device: str = "cpu") -> list[str]:
     """Put some of a checkpoint's tensors in a plain model as `from_pretrained` does.
 
     Returns the keys that they came to. ValueError if one cannot be converted, or does not fit.
@@ -393,7 +445,7 @@ def load_converted(model: Any, tensors: dict[str, Tensor]) -> list[str]:
     from transformers.utils import logging
 
     steps = conversion_mapping.get_model_conversion_mapping(model)
-    config = modeling_utils.LoadStateDictConfig(weight_mapping=steps, device_map={"": "cpu"})
+    config = modeling_utils.LoadStateDictConfig(weight_mapping=steps, device_map={"": device})
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
