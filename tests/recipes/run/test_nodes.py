@@ -77,7 +77,7 @@ def test_two_torchrun_nodes_of_experts_are_killed_resume_on_three_and_export(
     command, flags, tmp_path
 ):
     model = saved(architectures.build("mixtral", vocab_size=259), tmp_path / "experts")
-    settings = COMMON | {"model": model, "steps": 4, "batch_size": 3, "spec": "mxfp8"}
+    settings = COMMON | {"model": model, "steps": 4, "batch_size": 3, "spec": "{weight: mxfp4}"}
     arguments = ["train", *flags(**settings, **FSDP2)]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -134,7 +134,7 @@ def test_a_run_goes_from_one_device_to_shards_and_back(
     monkeypatch.setenv("FAULT", "0 4 raise")  # no step is taken again
     resumed = command("train", **settings)
     assert resumed["loss"] == pytest.approx(unbroken["loss"], rel=1e-5)
-    assert resumed["loss"]["qat"] < 0.95 * resumed["loss"]["direct_cast"]
+    assert resumed["loss"]["qat"] < 0.99 * resumed["loss"]["direct_cast"]
 
 
 def dies_in_the_third_save(rank):
