@@ -4,6 +4,7 @@ They use a gloo group of their own. It needs no device, so it is there before an
 and it has no timeout to speak of, so one rank can work for hours while the others wait.
 """
 
+import itertools
 import json
 import os
 import threading
@@ -28,6 +29,7 @@ _group: Any = None  # None in a single process, and while the first rank works a
 _store: Any = None  # the first rank serves it for as long as it is held
 _ring: Ring | None = None
 _in_command = False
+_meetings = itertools.count()
 
 
 @contextmanager
@@ -37,8 +39,8 @@ def together() -> Iterator[None]:
     launch, done, _in_command = launched(), threading.Event(), True
     if launch and launch.launcher == "torchrun":
         end_with(os.getppid(), done)
-    elif int(os.environ.get(PARENT, os.getpid())) != os.getpid():
-        end_with(int(os.environ[PARENT]), done)
+    elif parent := os.environ.pop(PARENT, None):
+        end_with(int(parent), done)
     try:
         if launch:
             meet(launch.rank, launch.nodes * launch.devices, *name_first_node())
@@ -59,13 +61,14 @@ def together() -> Iterator[None]:
 def meet(rank: int, size: int, address: str, port: int) -> None:
     """Connect with the other ranks, unless that is done. Torch's own group can share the port."""
     global _group, _store, _ring
-    if size == 1 or _store is not None:
+    if size == 1 or _group is not None:
         return
-    host = f"[{address}]" if ":" in address else address
+    url = f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
     try:
-        _store, _, _ = next(dist.rendezvous(f"tcp://{host}:{port}", rank, size, timeout=_TO_MEET))
-        # After a restart, torchrun's store may still hold the addresses of the last attempt.
-        keys = dist.PrefixStore(f"qat/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", _store)
+        _store = _store or next(dist.rendezvous(url, rank, size, timeout=_TO_MEET))[0]
+        # The store still has the addresses of any earlier command, or of torchrun's last attempt.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+        keys = dist.PrefixStore(f"qat/{attempt}/{next(_meetings)}", _store)
         _group = dist.ProcessGroupGloo(keys, rank, size, _TO_WAIT)
     except RuntimeError as error:
         raise ConnectionError(

@@ -92,6 +92,8 @@ def _generations(runner: Runner, module: TaskModule) -> dict[str, str]:
         with runner.inference(module) as model:
             return runner.task.generations(model, runner.device)
     except Exception as error:  # a model that trains and scores may still be unable to generate
+        if isinstance(error, torch.OutOfMemoryError) and runner.processes > 1:
+            raise  # the others may be waiting for this rank's shards
         say(f"there are no generations, which failed with {printable(repr(error))}")
         return {}
 

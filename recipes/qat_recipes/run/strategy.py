@@ -111,7 +111,7 @@ def start_ranks(trainer: Trainer) -> None:
     cluster = strategy.cluster_environment
     if not cluster.creates_processes_externally:
         os.environ[ranks.PARENT] = str(os.getpid())
-        strategy.launcher.launch(lambda: None, trainer=trainer)
+        strategy.launcher.launch(lambda: os.environ.pop(ranks.PARENT), trainer=trainer)
     ranks.meet(trainer.global_rank, trainer.world_size, cluster.main_address, cluster.main_port)
 
 
