@@ -35,6 +35,9 @@ from qat_recipes.run.strategy import Layout, start_ranks
 from qat_recipes.run.trainer import make_trainer
 from qat_recipes.tasks import Settings, Task, optimizers
 
+# With fewer parameters, giving memory back would cost time and save little.
+_LARGE_MODEL = 2**25
+
 
 class Runner:
     """Runs a task's models under Lightning. Building one checks the trainer's settings.
@@ -58,6 +61,7 @@ class Runner:
         self.processes = self.layout.processes
         task.shard = Sharding(self.settings, self.layout) if self.layout.is_sharded else None
         self.batches_in_step = self.layout.data_parallel * trainer.accumulate_grad_batches
+        self._is_large = False
         optimizers.check(task)
         if self.processes > 1 and self.settings.pretrain_steps:
             raise ValueError(
@@ -78,9 +82,12 @@ class Runner:
         """A new float module, the same at every call with the same settings."""
         if self.task.has_adapters:
             map_large_blocks()
-        if self.device.type != "cpu" or self.task.has_adapters:
+        if self.device.type != "cpu" or self.task.has_adapters or self._is_large:
             gc.collect()  # an earlier module is still there, in a cycle with its trainer
         module = TaskModule(self.task, self._new_model(self.task))
+        self._is_large = sum(p.numel() for p in module.parameters()) > _LARGE_MODEL
+        if self._is_large and self.device.type == "cpu":
+            map_large_blocks()
         # Small updates would be lost on a model that comes in 16 bits.
         if any(p.requires_grad and p.element_size() < 4 for p in module.parameters()):
             module.float()

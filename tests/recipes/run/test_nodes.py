@@ -57,7 +57,7 @@ def saved(model, folder):
 def dense(tmp_path):
     """With no dropout, whose draws depend on the rank."""
     torch.manual_seed(0)
-    model = llama(vocab_size=259, hidden_size=96, intermediate_size=128, tie_word_embeddings=True)
+    model = llama(vocab_size=259, hidden_size=128, intermediate_size=128, tie_word_embeddings=True)
     return COMMON | {"model": saved(model, tmp_path / "dense")}
 
 
@@ -127,6 +127,10 @@ def test_a_run_goes_from_one_device_to_shards_and_back(
     counts = [(log.count("<read>"), log.count("<model_digest>")) for log in logs]
     assert counts == [(2, 1), (0, 0), (0, 0)]
     assert saved_steps(tmp_path / "run/checkpoints")[3].is_dir()
+
+    arguments = ["train", *flags(**settings, tensor_parallel=2)]
+    statuses, logs = srun(arguments, tmp_path, 1, 2, FAULT="1 4 kill")
+    assert (statuses, list(saved_steps(tmp_path / "run/checkpoints"))) == ([1, -9], [4]), logs
 
     statuses, logs = srun(["train", *flags(**settings)], tmp_path, 1, 2, FAULT="0 5 kill")
     assert statuses == [-9, 1], logs
