@@ -138,7 +138,7 @@ def test_a_run_goes_from_one_device_to_shards_and_back(
     monkeypatch.setenv("FAULT", "0 4 raise")  # no step is taken again
     resumed = command("train", **settings)
     assert resumed["loss"] == pytest.approx(unbroken["loss"], rel=1e-5)
-    assert resumed["loss"]["qat"] < 0.99 * resumed["loss"]["direct_cast"]
+    assert resumed["loss"]["direct_cast"] - resumed["loss"]["qat"] > 0.01  # far above that margin
 
 
 def dies_in_the_third_save(rank):
