@@ -27,12 +27,16 @@ from qat_recipes.run.checkpoints import newest_checkpoint, safeguards, save_weig
 from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.folder import printable
+from qat_recipes.run.heap import map_large_blocks
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
 from qat_recipes.run.sharding import Sharding, is_sharded
 from qat_recipes.run.strategy import Layout, start_ranks
 from qat_recipes.run.trainer import make_trainer
 from qat_recipes.tasks import Settings, Task, optimizers
+
+# With fewer parameters, giving memory back would cost time and save little.
+_LARGE_MODEL = 2**25
 
 
 class Runner:
@@ -57,6 +61,7 @@ class Runner:
         self.processes = self.layout.processes
         task.shard = Sharding(self.settings, self.layout) if self.layout.is_sharded else None
         self.batches_in_step = self.layout.data_parallel * trainer.accumulate_grad_batches
+        self._is_large = False
         optimizers.check(task)
         if self.processes > 1 and self.settings.pretrain_steps:
             raise ValueError(
@@ -75,9 +80,14 @@ class Runner:
 
     def build(self) -> TaskModule:
         """A new float module, the same at every call with the same settings."""
-        if self.device.type != "cpu":
+        if self.task.has_adapters:
+            map_large_blocks()
+        if self.device.type != "cpu" or self.task.has_adapters or self._is_large:
             gc.collect()  # an earlier module is still there, in a cycle with its trainer
         module = TaskModule(self.task, self._new_model(self.task))
+        self._is_large = sum(p.numel() for p in module.parameters()) > _LARGE_MODEL
+        if self._is_large and self.device.type == "cpu":
+            map_large_blocks()
         # Small updates would be lost on a model that comes in 16 bits.
         if any(p.requires_grad and p.element_size() < 4 for p in module.parameters()):
             module.float()
