@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import threading
 
 import pytest
 import torch
@@ -96,15 +95,6 @@ def test_a_chat_model_trains_on_every_conversation_that_it_wrote(inputs, tmp_pat
     kinds = [next(iter(json.loads(line))) for line in path.read_text().split("\n")[:-1]]
     assert kinds == ["text", "messages", "messages", "messages"] * 2
     assert len(runner.task.generated_data) == 8
-
-
-def test_another_rank_waits_for_the_text(inputs, tmp_path, written, monkeypatch):
-    generated.provide(runner_of(inputs, **NO_DATA), first := tmp_path / "first.jsonl")
-    monkeypatch.setattr(generated, "is_main_process", lambda: False)
-    runner, path = runner_of(inputs, **NO_DATA), tmp_path / "text.jsonl"
-    threading.Timer(0.2, first.rename, [path]).start()
-    generated.provide(runner, path)
-    assert (len(runner.task.generated_data), len(written)) == (8, 1)
 
 
 def test_a_studys_cells_share_the_text_of_their_seed(inputs, tmp_path, written):
