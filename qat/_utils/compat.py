@@ -117,6 +117,24 @@ def dispatch_modes() -> list[TorchDispatchMode]:
     return _get_current_dispatch_mode_stack()
 
 
+def fake_mode() -> Any:
+    """A mode in which operators give tensors with a shape and a device, and no values."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def is_fake(x: Tensor) -> bool:
+    """Whether it comes from a `fake_mode`."""
+    return isinstance(x, torch._subclasses.FakeTensor)
+
+
+# The operator behind `item` and `bool`.
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+# The one behind `grouped_mm`.
+GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
+
+
 def is_recording() -> bool:
     """Whether a tracer, `torch.func` or selective checkpointing is following each operator."""
     return (
