@@ -2,7 +2,7 @@
 
 from qat.distributed.collectives import all_gather, all_to_all
 from qat.distributed.ddp import register_ddp_hook
-from qat.distributed.sharding import load_weights, shard
+from qat.distributed.sharding import load_weights, shard, sharded_units
 from qat.distributed.tensor_parallel import check_tensor_parallel, parallelize
 from qat.ops.amax_sync import sync_amax
 
@@ -14,5 +14,6 @@ __all__ = [
     "parallelize",
     "register_ddp_hook",
     "shard",
+    "sharded_units",
     "sync_amax",
 ]

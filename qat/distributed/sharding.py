@@ -34,15 +34,27 @@ def shard(model: Model, mesh: Any = None, **options: Any) -> Model:
     from torch.distributed.fsdp import fully_shard
 
     check_model(model)
+    for unit in (*sharded_units(model), model):
+        fully_shard(unit, mesh=mesh, **options)
+    return model
+
+
+def sharded_units(model: nn.Module) -> list[nn.Module]:
+    """Find the parts of a model that `shard` gathers one at a time.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        Its repeated blocks and any table of token embeddings, but for those with a tied weight.
+    """
     tables = [
         x.get_input_embeddings() for x in families.outermost_pretrained(model) if x.can_generate()
     ]
     units = dict.fromkeys(
         (*(x for x in tables if isinstance(x, nn.Embedding)), *repeated_blocks(model))
     )
-    for unit in (*_without_outside_ties(model, units), model):
-        fully_shard(unit, mesh=mesh, **options)
-    return model
+    return _without_outside_ties(model, units)
 
 
 def load_weights(

@@ -33,6 +33,7 @@ __all__ = [
     "check_exportable",
     "dequantize",
     "export",
+    "export_size",
     "format_for",
     "load",
     "open_quantized",
@@ -135,6 +136,33 @@ def check_exportable(
         ValueError: It would. The message says what to change.
     """
     _checked(model, format, runtime, tokenizer, None)
+
+
+def export_size(model: nn.Module, format: str | None = None, *, runtime: str | None = None) -> int:
+    """Work out, with no weights, the bytes of the tensors that `export` would write.
+
+    Headers, graphs and the tokenizer are not counted.
+
+    Args:
+        model: A prepared model, with any adapters merged. It may be on the meta device. What stays
+            in float counts in the dtype that it has there.
+        format: As in `export`.
+        runtime: As in `export`.
+
+    Returns:
+        The size.
+
+    Raises:
+        ValueError: The format cannot hold the model's layers. `check_exportable` finds more.
+
+    Example:
+        >>> layer = qat.prepare(torch.nn.Linear(64, 8, device="meta"), "mxfp4")
+        >>> qat.exporting.export_size(layer, "packed")
+        304
+    """
+    check_model(model)
+    format, runtime = format_for(format, runtime), runtime and one_of("runtime", runtime, RUNTIMES)
+    return FORMATS[format].size(Request(unwrapped(model), runtime))
 
 
 def format_for(format: str | None, runtime: str | None) -> str:

@@ -82,8 +82,10 @@ class Exporter(NamedTuple):
             differently. It runs before training too, on a model that is on the meta device.
         draft: Takes what `check` returned, and reads the model's weights a layer at a time. All
             that it holds on to goes through `Keep`.
+        size: The bytes of the tensors that it would write. It needs no weights, and no tokenizer.
     """
 
     runtimes: tuple[str, ...]
     check: Callable[[Request], Any]
     draft: Callable[[Request, Any, ModelState, Keep], Draft]
+    size: Callable[[Request], int]

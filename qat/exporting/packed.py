@@ -14,6 +14,7 @@ from qat.exporting.exporter import Draft, Exporter, Keep, Request
 from qat.exporting.state import ModelState
 from qat.layers.base import QuantLayer, quantized_layers
 from qat.model import families
+from qat.model.bits import layer_size
 
 FILE = "packed.safetensors"
 _SERVING = """\
@@ -70,7 +71,17 @@ def _draft(request: Request, _: None, state: ModelState, keep: Keep) -> Draft:
     return Draft(write, _SERVING)
 
 
-EXPORTER = Exporter((), lambda _: None, _draft)
+def size(request: Request) -> int:
+    """The bytes of the codes and scales, and of every other tensor as it is."""
+    codes, left_out = 0, set[int]()
+    for layer in filter(_packable, quantized_layers(request.model).values()):
+        codes += layer_size(layer)[1] // 8 if layer.weight_parts() else 0
+        left_out |= {id(getattr(layer, part.name)) for part in layer.weight_parts()}
+    others = {id(x): x for x in request.model.state_dict(keep_vars=True).values()}
+    return codes + sum(getattr(x, "nbytes", 0) for key, x in others.items() if key not in left_out)
+
+
+EXPORTER = Exporter((), lambda _: None, _draft, size)
 
 
 def _packable(layer: QuantLayer) -> bool:

@@ -5,14 +5,17 @@ from qat.model.blocks import repeated_blocks
 from qat.model.checkpoints import checkpoint_tensors, empty_model, open_weights, safetensors_files
 from qat.model.defaults import towers
 from qat.model.families import fused_groups, pretrained_models
+from qat.model.footprint import Footprint, footprint
 from qat.model.modes import evaluating, switched
 from qat.model.summary import own_weights
 
 __all__ = [
     "FLOAT_BITS",
+    "Footprint",
     "checkpoint_tensors",
     "empty_model",
     "evaluating",
+    "footprint",
     "fused_groups",
     "layer_size",
     "open_weights",

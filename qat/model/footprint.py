@@ -1,4 +1,4 @@
-"""The memory that a step takes beside the weights, found by running it on tensors with no values."""
+"""The memory of a step beside the weights, found by running it on tensors with no values."""
 
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -39,7 +39,10 @@ class Footprint(NamedTuple):
 
 
 def footprint(
-    model: nn.Module, step: Callable[[], Any], divided: Collection[nn.Module] = ()
+    model: nn.Module,
+    step: Callable[[], Any],
+    blocks: Collection[nn.Module] | None = None,
+    divided: Collection[nn.Module] = (),
 ) -> Footprint:
     """Count the memory of a step, without taking it and without any arithmetic on the weights.
 
@@ -51,6 +54,7 @@ def footprint(
             device, and must not be sharded.
         step: Runs the forward pass, on inputs that are on the CPU. If it returns a loss that
             requires a gradient, the backward pass is counted too.
+        blocks: By default, the `repeated_blocks`.
         divided: Modules within the blocks whose saved tensors are also to be counted apart.
 
     Returns:
@@ -68,15 +72,15 @@ def footprint(
     """
     check_model(model)
     memory = _Memory()
-    blocks = _Blocks(memory, set(divided))
+    counter = _Blocks(memory, set(divided))
     with _without_values(model, memory.fake), ExitStack() as stack:
-        for block in repeated_blocks(model):
-            stack.enter_context(_replaced(vars(block), "forward", blocks.forward_of(block)))
+        for block in repeated_blocks(model) if blocks is None else blocks:
+            stack.enter_context(_replaced(vars(block), "forward", counter.forward_of(block)))
         with memory:
             loss = step()
             if isinstance(loss, Tensor) and loss.requires_grad:
                 loss.backward()
-    return blocks.totals()
+    return counter.totals()
 
 
 class _Memory(compat.TorchDispatchMode):
@@ -203,7 +207,7 @@ class _Blocks:
                 x.register_hook(lambda _: self._mark_backward(False))
         else:
             output = self._repeated(self.kinds[key], inputs)
-        for x in (x for x in _tensors(output)[:1] if x.requires_grad):
+        for x in (x for x in _tensors(output)[:1] if x.grad_fn is not None):
             # After the next block's hook on its input, which may be this very tensor.
             x.grad_fn.register_prehook(lambda _: self._mark_backward(is_new))  # type: ignore[union-attr]
         self.calls.append(self.kinds[key])

@@ -85,4 +85,10 @@ def _config(contents: Contents) -> Any:
     return config
 
 
-EXPORTER = Exporter(tuple(runtimes.BEHAVIOURS), _check, _draft)
+def _size(request: Request) -> int:
+    plan = plan_of(request.model, request.runtime)
+    contents = contents_of(request.model, plan, Values.on_meta(request.model))
+    return sum(x.nbytes for x in contents.tensors.values())
+
+
+EXPORTER = Exporter(tuple(runtimes.BEHAVIOURS), _check, _draft, _size)

@@ -11,7 +11,7 @@ from qat.exporting.gguf.blocks import NVFP4, BlockType, float_bytes
 from qat.exporting.gguf.families import family_of
 from qat.exporting.gguf.layout import Layout, layout
 from qat.exporting.gguf.metadata import Metadata, model_metadata, rope_divisors
-from qat.exporting.gguf.tensors import Stored, stored_tensors
+from qat.exporting.gguf.tensors import Stored, stored_size, stored_tensors
 from qat.exporting.gguf.vocabulary import Vocabulary, vocabulary
 from qat.exporting.source import Source, check_not_grown
 from qat.exporting.state import ModelState
@@ -82,7 +82,13 @@ def _draft(request: Request, plan: _Plan, state: ModelState, keep: Keep) -> Draf
     return Draft(lambda folder: _write(folder / FILE, name, plan, tensors), serving)
 
 
-EXPORTER = Exporter(("llama.cpp",), _plan, _draft)
+def _size(request: Request) -> int:
+    require("gguf", "gguf")
+    model: Any = request.model
+    return stored_size(layout(model, family_of(model)), model.state_dict())
+
+
+EXPORTER = Exporter(("llama.cpp",), _plan, _draft, _size)
 
 
 def _write(path: Path, name: str, plan: _Plan, tensors: list[Stored]) -> None:

@@ -41,11 +41,23 @@ def stored_tensors(
             yield from _quantized(*cast[parameter], parts)
 
 
-def _room(slot: Slot, kind: BlockType, shape: torch.Size) -> Tensor:
+def stored_size(slots: Layout, tensors: dict[str, Tensor]) -> int:
+    """The bytes of all the slots, if each float matrix keeps its dtype."""
+    total = 0
+    for (key, _, _), found in slots.items():
+        x = tensors[key]
+        if found[0].type is not None:
+            total += sum(_room(slot, found[0].type, x.shape, "meta").nbytes for slot in found)
+        else:
+            total += x.numel() * (4 if x.dim() == 1 or found[0].kind in _FP32 else x.itemsize)
+    return total
+
+
+def _room(slot: Slot, kind: BlockType, shape: torch.Size, device: str = "cpu") -> Tensor:
     gguf, (*experts, rows, width) = require("gguf", "gguf"), shape
     own = *experts, rows if slot.rows is None else len(slot.rows), width
     size = gguf.quant_shape_to_byte_shape(own, gguf.GGMLQuantizationType[kind.name])
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
+    return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def _quantized(

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from qat._utils.imports import after_import, require
+from qat.exporting import packed
 from qat.exporting.exporter import Draft, Exporter, Keep, Request
 from qat.exporting.onnx.call import Call
 from qat.exporting.onnx.refusals import check_model
@@ -95,4 +96,4 @@ def install() -> None:
     after_import(library, lambda _: import_module(f"{__name__}.translations"))
 
 
-EXPORTER = Exporter(("onnxruntime",), _check, _draft)
+EXPORTER = Exporter(("onnxruntime",), _check, _draft, packed.size)

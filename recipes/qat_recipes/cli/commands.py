@@ -1,10 +1,12 @@
 """The subcommands of `qat`. Each imports what it needs once its arguments have been read."""
 
+import argparse
 import dataclasses
 import logging
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ from qat_recipes.run.config import HARNESS, Parser
 from qat_recipes.tasks import Settings
 
 STUDIES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("studies/*.yaml"))}
+_DRY_RUN, _MEMORY = "qat_dry_run", "qat_device_memory"
 _RANKING = ("rank_by", "rank_on")
 
 
@@ -94,9 +97,40 @@ def _settings_for_model(flags: dict[str, Any]) -> tuple[Settings, bool]:
     return released.as_checkpoint_says(settings, given_settings(flags)), True
 
 
+def _train_flags(parser: Parser, arguments: list[str]) -> None:
+    add_task_flags(parser, arguments)
+    plan = "Print what will be cast, the export's size and each device's memory, and do nothing."
+    memory = "Plan for GPUs with so many GB each, and not for this machine's devices."
+    with suppress(argparse.ArgumentError):  # a task's own setting of that name comes first
+        parser.add_argument("--dry-run", dest=_DRY_RUN, action="store_true", help=plan)
+        parser.add_argument("--device-memory", dest=_MEMORY, type=str, metavar="GB", help=memory)
+
+
+def _dry_run(flags: dict[str, Any], device_memory: str | None) -> None:
+    from qat_recipes.cli.plan import print_plan
+    from qat_recipes.planning.plan import plan_for
+    from qat_recipes.tasks.language import released
+
+    settings = task_settings(flags)
+    reads_casts = released.starts_quantized(settings) and "spec" not in given_settings(flags)
+    if reads_casts and not any(Path(str(settings.model)).expanduser().glob("*.safetensors")):
+        raise ValueError(
+            f"the casts of {settings.model} are read from its weights, which a dry run does not "
+            "download; give --spec, or a folder that has them"
+        )
+    plan = plan_for(_settings_for_model(flags)[0], device_memory)
+    if ranks.is_main_process():
+        print_plan(plan)
+
+
 def _train(flags: dict[str, Any], train: bool) -> None:
     from qat_recipes.run import stages
 
+    device_memory = flags.pop(_MEMORY, None)
+    if flags.pop(_DRY_RUN, False):
+        return _dry_run(flags, device_memory)
+    if device_memory is not None:
+        raise ValueError("--device-memory has no effect without --dry-run")
     settings, is_quantized = _settings_for_model(flags)
     names_casts = given_settings(flags).keys() & {"spec", "rules", "attention", "kv_cache"}
     as_served = is_quantized and not (train or names_casts or settings.pretrain_steps)
@@ -213,7 +247,7 @@ def _demo(flags: dict[str, Any]) -> None:
 
 _COMMANDS = {
     "train": _Command(
-        "Train a model with its layers quantized.", add_task_flags, partial(_train, train=True)
+        "Train a model with its layers quantized.", _train_flags, partial(_train, train=True)
     ),
     "eval": _Command(
         "Score a float model and its direct cast, or an export.",

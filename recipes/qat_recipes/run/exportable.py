@@ -15,11 +15,13 @@ def check_runtime(task: Task, format: str | None = None) -> None:
         check_exportable(model, format, runtime=settings.runtime, tokenizer=task.tokenizer)
 
 
-def export_note(task: Task, prepared: nn.Module) -> str | None:
-    """Why the default export would refuse a Hugging Face model, and what would take it."""
-    if not pretrained_models(prepared):
+def export_note(task: Task, model: nn.Module) -> str | None:
+    """Why the default export would refuse a Hugging Face model, and what would take it.
+
+    `model` is what the task's `model_to_export` gave.
+    """
+    if not pretrained_models(model):
         return None
-    model = task.model_to_export(prepared)
     if (refusal := _refusal(task, model, None)) is None:
         return None
     able = [f"--runtime {x}" for x in RUNTIMES if _refusal(task, model, x) is None]

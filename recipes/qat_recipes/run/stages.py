@@ -6,7 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 import qat
+from qat.model import pretrained_models
 from qat_recipes import ranks
 from qat_recipes.run import continuing, generated, precision, trained_with
 from qat_recipes.run.checkpoints import saved_steps
@@ -59,10 +62,7 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
     if train and settings.share_to_generate() < 1:
         settings.required("train")
     runner = Runner(task := task_for(settings))
-    if train and not settings.trains and runner.processes > 1 and not runner.layout.is_sharded:
-        raise ValueError(
-            f"the recipe {settings.recipe} runs on one device, or with --trainer.strategy fsdp2"
-        )
+    check_task(runner, train)
     if not as_served:
         check_runtime(task)
     harness = harness_for(runner)
@@ -70,8 +70,6 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
     _read_data(task)
     served = {"as_served": True} if as_served else {}
     vars(task).update(served)
-    if settings.control and task.is_own_control:
-        raise ValueError("a model distilled from itself is its own control; leave out --control")
     if taken := [name for name in task.metrics() if name in _RESULT_KEYS]:
         raise ValueError(f"a metric cannot be called {taken[0]!r}, which result.json uses")
     runner, identity = identified(runner, {"command": "train" if train else "eval"} | served)
@@ -110,6 +108,17 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
         if is_main_process():
             write_json(folder / "result.json", result)
     return result, folder
+
+
+def check_task(runner: Runner, train: bool) -> None:
+    """Raise ValueError for settings that do not suit the task. No data is read."""
+    task, settings = runner.task, runner.settings
+    if train and not settings.trains and runner.processes > 1 and not runner.layout.is_sharded:
+        raise ValueError(
+            f"the recipe {settings.recipe} runs on one device, or with --trainer.strategy fsdp2"
+        )
+    if settings.control and task.is_own_control:
+        raise ValueError("a model distilled from itself is its own control; leave out --control")
 
 
 def loaded_runner(settings: Settings, check: Callable[[Task], None] = lambda _: None) -> Runner:
@@ -194,19 +203,30 @@ def _check_conversion(task: Task, as_served: bool, tensor_parallel: int) -> None
     """Fail on a bad rule or layer before anything is written, and say what will be cast."""
     model = task.settings.prepare(task.skeleton())
     qat.distributed.check_tensor_parallel(model, tensor_parallel)
+    say("\n".join(casts_of(model)))
+    if as_served or task.settings.runtime or not pretrained_models(model):
+        return
+    if note := export_note(task, task.model_to_export(model)):
+        say(f"note: {note}")
+
+
+def casts_of(model: nn.Module) -> list[str]:
+    """Lines on what a prepared model casts, and what it leaves in float. ValueError if nothing."""
     summary = qat.summary(model)
     if all(row.reason for row in summary.rows):
         raise ValueError("the spec and the rules cast nothing, so every layer would stay in float")
-    say(summary.splitlines()[-1])
+    lines = summary.splitlines()[-1:]
     left = [
         row for row in summary.rows if row.reason and row.has_matrix and "adapter" not in row.reason
     ]
     for reason in dict.fromkeys(row.reason for row in left):
-        names = [row.name for row in left if row.reason == reason]
-        more = f" and {len(names) - 3} more" if names[3:] else ""
-        say(f"  float: {', '.join(names[:3])}{more} ({reason})")
-    if not (as_served or task.settings.runtime) and (note := export_note(task, model)):
-        say(f"note: {note}")
+        lines.append(f"  float: {some([x.name for x in left if x.reason == reason])} ({reason})")
+    return lines
+
+
+def some(names: list[str]) -> str:
+    """The first few, and how many more there are."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
 def _score_before(runner: Runner, scores: Evaluations, folder: Path, as_served: bool) -> None:

@@ -20,7 +20,6 @@ from qat_recipes.tasks.base import shipped_defaults
 from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.inputs import model_inputs
 from qat_recipes.tasks.language.task import TINY, Finetune, FinetuneSettings, run_step
-from qat_recipes.tasks.language.windows import Windows
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,8 @@ class Distill(Finetune):
                 )
             return
         self.teacher_architecture = loading.load_architecture(settings.teacher)
-        if loading.load_tokenizer(settings.teacher).get_vocab() != self.tokenizer.get_vocab():
+        own, other = self.tokenizer, loading.load_tokenizer(settings.teacher)
+        if own is not None and other is not None and own.get_vocab() != other.get_vocab():
             raise ValueError(
                 f"the teacher {settings.teacher} must have the tokenizer of {self.name}"
             )
@@ -90,10 +90,10 @@ class Distill(Finetune):
     def is_own_control(self) -> bool:
         return not self.settings.teacher
 
-    def load_data(self, source: str, for_training: bool) -> Windows:
+    def check_context(self) -> None:
         if teacher := self.settings.teacher:
             loading.check_context(self.teacher_architecture, teacher, self.settings.seq_len)
-        return super().load_data(source, for_training)
+        super().check_context()
 
     def solve(self, model: Any, batches: list) -> None:
         # A layer that GPTQ leaves is still trained, so that is no cause for a warning.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from qat.exporting import dequantize
 from qat.model import checkpoint_tensors, empty_model, safetensors_files
 from qat.rules import Rules
 from qat.utils import read_values
+
+_needs_tokenizer = ContextVar("needs_tokenizer", default=True)
 
 
 def load_architecture(name: str) -> Any:
@@ -66,8 +69,27 @@ def check_context(architecture: Any, name: str, seq_len: int) -> None:
         raise ValueError(f"seq_len must be at most {limit} for {name}; got {seq_len}")
 
 
+@contextmanager
+def tokenizer_optional() -> Iterator[None]:
+    """Within the block, a model may have only a config, and its tokenizer is then None."""
+    token = _needs_tokenizer.set(False)
+    try:
+        yield
+    finally:
+        _needs_tokenizer.reset(token)
+
+
 def load_tokenizer(name: str) -> Any:
     """The model's tokenizer."""
+    try:
+        return _tokenizer(name)
+    except ValueError:
+        if _needs_tokenizer.get():
+            raise
+    return None
+
+
+def _tokenizer(name: str) -> Any:
     advice = "save the model's own there, with tokenizer.save_pretrained"
     try:
         tokenizer = _load(transformers.AutoTokenizer, name)

@@ -20,10 +20,15 @@ from qat_recipes.tasks.language.task import PretrainedSettings, PretrainedTask
 # What PEFT puts before the name of each of the model's layers.
 _PREFIX = "base_model.model."
 # Each cast that the base can be stored in, with the preset whose weights have it.
-_BASES = {
+BASES = {
     **{name: name for name in ("nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8", "fp8_row", "fp8_block")},
     **{name: f"{name}_weights" for name in ("int4", "int8")},
 }
+
+
+def base_cast(name: str | None) -> qat.Cast | None:
+    """The cast that `--lora-base` names."""
+    return None if name is None else qat.Spec.preset(BASES[name]).weight
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class LoraSettings(PretrainedSettings):
         super().__post_init__()
         integer("lora_rank", self.lora_rank, 1)
         if self.lora_base is not None:
-            object.__setattr__(self, "lora_base", one_of("lora_base", self.lora_base, _BASES))
+            object.__setattr__(self, "lora_base", one_of("lora_base", self.lora_base, BASES))
 
     def quantization(self) -> tuple[qat.Spec | None, Rules]:
         """The rules name the model's own layers, and here get the names that PEFT gives those."""
@@ -76,10 +81,8 @@ class Lora(PretrainedTask):
         return self.adapted(super().build_model())
 
     def load_model(self) -> nn.Module:
-        cast, rules = None, None
-        if (base := self.settings.lora_base) is not None:
-            cast = qat.Spec.preset(_BASES[base]).weight
-            rules = self._rules_for_base()
+        cast = base_cast(self.settings.lora_base)
+        rules = None if cast is None else self._rules_for_base()
         if self.weights:
             return loading.load_frozen(self.weights, cast, rules, self.as_served)
         return qat.compact(self.random_model().requires_grad_(False), cast, rules)

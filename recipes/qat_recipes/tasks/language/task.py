@@ -177,8 +177,7 @@ class LanguageTask(Task):
         for given, trains in (*held_out, (self.settings.train, True)):
             if given and given != source:
                 files_of(given, default_splits(trains))
-        if not self.is_tiny:
-            loading.check_context(self.architecture, self.name, self.settings.seq_len)
+        self.check_context()
         tokens = Source(source, self.tokenizer, default_splits(for_training))
         windows = Windows(tokens, self.settings.seq_len, for_training, self.settings.home)
         size = getattr(self.architecture.get_text_config(), "vocab_size", None)
@@ -188,6 +187,11 @@ class LanguageTask(Task):
                 "embeddings; its tokenizer is not the model's own"
             )
         return windows
+
+    def check_context(self) -> None:
+        """Raise ValueError if a model of the task cannot take `seq_len` tokens at once."""
+        if not self.is_tiny:
+            loading.check_context(self.architecture, self.name, self.settings.seq_len)
 
     def describe_data(self, examples: Any) -> str:
         is_own = isinstance(examples, Windows)  # a subclass may load others
@@ -303,7 +307,7 @@ class PretrainedTask(LanguageTask):
                 "distill_weight needs the recipe's own collate, predict and training_loss, and "
                 f"{type(self).__name__} replaces one; add a qat.distillation.Distiller to its loss"
             )
-        if settings.chat_share and not self.tokenizer.chat_template:
+        if settings.chat_share and self.tokenizer is not None and not self.tokenizer.chat_template:
             raise ValueError(f"chat_share needs a chat template, and {self.name} has none")
 
     def __getstate__(self) -> dict[str, Any]:
