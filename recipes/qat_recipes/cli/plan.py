@@ -1,7 +1,7 @@
 """A dry run's findings, for the terminal."""
 
 from qat_recipes.cli.tables import print_table
-from qat_recipes.planning.machine import GIB, USABLE_SHARE
+from qat_recipes.planning.machine import USABLE_SHARE
 from qat_recipes.planning.memory import PARTS, Estimate
 from qat_recipes.planning.plan import Plan
 from qat_recipes.run.folder import printable
@@ -18,7 +18,7 @@ def print_plan(plan: Plan) -> None:
     rows = [
         [part, *(_size(parts[part]) if parts.get(part) else "" for parts in stages.values())]
         for part in PARTS
-        if any(parts.get(part) for parts in stages.values())
+        if any(parts.get(part, 0) > plan.estimate.peak / 10_000 for parts in stages.values())
     ]
     totals = [_size(sum(parts.values())) for parts in stages.values()]
     print_table(["", *stages], [*rows, ["total", *totals]])
@@ -51,6 +51,7 @@ def _needs(estimate: Estimate) -> str:
 
 
 def _size(count: float) -> str:
-    if count >= GIB:
-        return f"{count / GIB:,.1f} GiB"
-    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.1f} KiB"
+    """With three figures or so."""
+    power = min(max(int(count).bit_length() - 1, 10) // 10, 3)
+    value = count / 1024**power
+    return f"{value:,.{(value < 10) + (value < 100)}f} {'KMG'[power - 1]}iB"

@@ -23,7 +23,7 @@ class Advice(NamedTuple):
 
 
 def advise(work: Workload, given: Setup, machine: Machine) -> list[Advice]:
-    """What fits on these devices. If nothing does, or only by offloading: more of them, and LoRA."""
+    """What fits on these devices. If nothing does without offloading: more of them, and LoRA."""
 
     def first(work: Workload, setups: Iterator[Setup], *more: str) -> list[Advice]:
         for setup in setups:
