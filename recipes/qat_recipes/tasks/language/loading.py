@@ -1,6 +1,6 @@
 """Loading a causal language model from a folder or from the Hugging Face Hub."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 import qat
-from qat.exporting import dequantize
-from qat.model import checkpoint_tensors, empty_model, safetensors_files
+from qat.exporting import dequantize, open_quantized
+from qat.model import empty_model, open_weights, safetensors_files
 from qat.rules import Rules
 from qat.utils import read_values
 
@@ -133,14 +133,26 @@ def load_frozen(
     def store(model: Any, tensors: Any) -> Any:
         return qat.compact(model.requires_grad_(False), cast, rules, tensors=tensors)
 
+    if is_quantized(name):
+        return dequantize(name, auto_class(load_architecture(name)), frozen=as_served, store=store)
+    if (opened := open_model(name)) is None:
+        return store(load_weights(name), None)
+    return store(opened[0], opened[1].items())
+
+
+def open_model(name: str, frozen: bool = False) -> tuple[Any, Mapping[str, Tensor]] | None:
+    """The model of `load_weights` on the meta device, and its tensors, which are read as needed.
+
+    None if they are in an older format than safetensors.
+    """
     auto = auto_class(load_architecture(name))
     if is_quantized(name):
-        return dequantize(name, auto, frozen=as_served, store=store)
+        return open_quantized(name, auto, frozen=frozen)
     if not safetensors_files(name):
-        return store(load_weights(name), None)
+        return None
     with _blaming(name):
         model = empty_model(name, auto)
-    return store(model, checkpoint_tensors(model))
+    return model, open_weights(model)
 
 
 def _load(auto: Any, name: str, **options: Any) -> Any:
