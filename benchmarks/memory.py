@@ -1,13 +1,15 @@
 """The memory that a whole `qat train` takes, in bytes a parameter, and its time against depth.
 
 Each figure is the peak anonymous memory, with swap, of the command's largest process, less that of
-the same run on a tiny model. It is sampled from outside, in /proc, so this needs Linux.
+the same run on a tiny model. It is sampled from outside, in /proc, so this needs Linux. Beside it
+stands the same difference as `qat train --dry-run` estimates it.
 
     python benchmarks/memory.py --only finetune lora --stages
     python benchmarks/memory.py --only distill -- --activation-checkpointing --seq-len 1024
 """
 
 import argparse
+import io
 import os
 import re
 import resource
@@ -17,7 +19,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -140,6 +142,16 @@ def train(model: Path, flags: Sequence[str]) -> Measurement:
         return measure([sys.executable, "-m", "qat_recipes", "train", *map(str, paths), *flags])
 
 
+def estimate(model: Path, flags: Sequence[str]) -> float:
+    """The peak that a dry run prints, in bytes."""
+    from qat_recipes import cli
+
+    with redirect_stdout(io.StringIO()) as output:
+        cli.main(["train", "--dry-run", "--model", str(model), "--train", "unread", *flags])
+    ((number, unit),) = re.findall(r"Peak: ([\d.,]+) (.)iB", output.getvalue())
+    return float(number.replace(",", "")) * 1024 ** " KMG".index(unit)
+
+
 def _model(folder: Path, **shape: Any) -> Path:
     if not any(folder.glob("*.safetensors")):
         write_model(folder, **shape)
@@ -151,11 +163,11 @@ def print_row(name: str, model: Path, tiny: Path, flags: Sequence[str], stages: 
     row, count = ROWS[name], parameters_of(model) - parameters_of(tiny)
     small, large = (train(each, [*row.flags, *flags]) for each in (tiny, model))
     added = large.peak - small.peak
-    print(
-        f"| {name} | {added / count:.2f} | {row.target or ''} | {added / 2**20:.0f} |", flush=True
-    )
+    planned = estimate(model, [*row.flags, *flags]) - estimate(tiny, [*row.flags, *flags])
+    sizes = f"{added / 2**20:.0f} | {planned / 2**20:.0f} | {planned / added - 1:+.0%}"
+    print(f"| {name} | {added / count:.2f} | {row.target or ''} | {sizes} |", flush=True)
     for stage, peak in large.stages.items() if stages else ():
-        print(f"| - {stage} | {(peak - small.peak) / count:.2f} | | |", flush=True)
+        print(f"| - {stage} | {(peak - small.peak) / count:.2f} | | | | |", flush=True)
 
 
 def print_depth(folder: Path, tiny: Path, flags: Sequence[str]) -> None:
@@ -188,7 +200,8 @@ def main() -> None:
         tiny = _model(folder / "tiny", **TINY)
         if rows := [name for name in options.only if name in ROWS]:
             model = options.model or _model(folder / "large", **LARGE)
-            print("| run | bytes a parameter | at most | MiB |\n|---|---|---|---|")
+            print("| run | bytes a parameter | at most | MiB | dry run's MiB | its error |")
+            print("|---" * 6 + "|")
             for name in rows:
                 print_row(name, model, tiny, flags, options.stages)
         if "depth" in options.only:

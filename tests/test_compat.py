@@ -124,6 +124,15 @@ def test_what_records_operators():
     assert seen == [True] * 4
 
 
+def test_fake_tensors():
+    with compat.fake_mode():
+        x = torch.empty(2**40)
+        a, b, ends = torch.empty(8, 16), torch.empty(2, 16, 16), torch.empty(2, dtype=torch.int32)
+        assert compat.GROUPED_PRODUCT(a.bfloat16(), b.bfloat16(), ends).shape == (8, 16)
+    assert (compat.is_fake(x), x.is_cpu, compat.is_fake(torch.ones(1))) == (True, True, False)
+    assert compat.READ_SCALAR(torch.tensor(True)) is True
+
+
 def test_operators():
     import transformers.integrations.moe  # noqa: F401 (registers its operator)
 

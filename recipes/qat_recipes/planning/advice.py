@@ -31,14 +31,18 @@ def advise(work: Workload, given: Setup, machine: Machine) -> list[Advice]:
                 return [Advice(" ".join([*more, *flags_for(setup, given)]), found)]
         return []
 
-    advice = first(work, _with_any_base(work, given, machine))
+    size = given.devices, given.nodes
+    advice = first(work, _setups(work, given, size, machine.is_gpu))
     if advice and not advice[0].estimate.host:
         return advice
     if machine.is_gpu:
-        larger = (_setups(work, given, machine, size, given.offload) for size in _larger(given))
+        larger = (_setups(work, given, more, False) for more in _larger(given))
         advice += first(work, itertools.chain.from_iterable(larger))
-    if (lora := _as_lora(work)) is not None:
-        advice += first(lora, _with_any_base(lora, given, machine), "--recipe lora")
+    if isinstance(work.task, Lora):
+        advice += first(work, _packed(work, given))
+    elif (lora := _as_lora(work)) is not None:
+        setups = _setups(lora, given, size, False), _packed(lora, given)
+        advice += first(lora, itertools.chain(*setups), "--recipe lora")
     return advice
 
 
@@ -60,18 +64,16 @@ def flags_for(setup: Setup, given: Setup) -> list[str]:
     return [flag for name, flag in flags.items() if getattr(setup, name) != getattr(given, name)]
 
 
-def _with_any_base(work: Workload, given: Setup, machine: Machine) -> Iterator[Setup]:
-    size = given.devices, given.nodes
-    yield from _setups(work, given, machine, size, machine.is_gpu)
-    is_split = given.offload or given.tensor_parallel > 1
-    if isinstance(work.task, Lora) and not (given.lora_base or is_split):
-        base = work.settings.spec if str(work.settings.spec) in BASES else "nvfp4"
+def _packed(work: Workload, given: Setup) -> Iterator[Setup]:
+    """Those with LoRA's base as codes, which each device holds whole."""
+    if not (given.lora_base or given.offload or given.tensor_parallel > 1):
+        base = str(work.settings.spec) if str(work.settings.spec) in BASES else "nvfp4"
         packed = dataclasses.replace(given, lora_base=base, is_sharded=False)
-        yield from _setups(work, packed, machine, size, False)
+        yield from _setups(work, packed, (given.devices, given.nodes), False)
 
 
 def _setups(
-    work: Workload, given: Setup, machine: Machine, size: tuple[int, int], may_offload: bool
+    work: Workload, given: Setup, size: tuple[int, int], may_offload: bool
 ) -> Iterator[Setup]:
     """Those on these devices and nodes that only add to `given`, the cheapest first."""
     settings, processes = work.settings, math.prod(size)

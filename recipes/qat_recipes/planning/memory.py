@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from qat_recipes.planning.machine import USABLE_SHARE, Machine
-from qat_recipes.planning.weights import FP32
+from qat_recipes.planning.weights import FP32, Weights
 from qat_recipes.planning.workload import Workload
 from qat_recipes.tasks.language.lora import base_cast
 
@@ -18,7 +18,7 @@ _SHARDED = PARTS[:6]
 # For each byte of a weight: two moments of one byte, and an fp32 scale for each 256 of them.
 _STATE_IN_8_BITS = 2 * (1 + FP32 / 256) / FP32
 # GPTQ holds so many fp32 matrices of the size of a Hessian, and so many of a layer's inputs.
-_HESSIANS, _INPUTS = 9, 4
+_HESSIANS, _INPUTS = 5, 4
 # The samples that `generate_text` writes at once.
 _SAMPLES = 64
 
@@ -101,18 +101,18 @@ def _held(work: Workload, setup: Setup) -> Parts:
 
 
 def _training(work: Workload, setup: Setup) -> dict[str, Parts]:
-    """The two moments of a step: in the loss, and in the last block's backward pass."""
+    """The two moments of a step: in the loss, and in the rest of the backward pass."""
     ranks, step = setup.tensor_parallel, work.training(setup.batch_size)
     own, held = work.weights(ranks, base_cast(setup.lora_base)), _held(work, setup)
     # DDP reduces a copy of the gradients.
     copies = 2 if setup.data_parallel > 1 and not setup.is_sharded else 1
     state = _STATE_IN_8_BITS if setup.in_8_bits else work.optimizer_state
     held |= {"gradients": copies * held["weights"], "optimizer": state * held["weights"]}
-    outer, widened = own.outer, own.widest_frozen
+    outer, widened = own.outer.whole, own.widest_frozen
     if work.teacher is not None:
         teacher = work.teacher_weights(ranks)
         held["teacher"] = teacher.frozen / setup.shards
-        outer, widened = outer + teacher.outer, max(widened, teacher.widest_frozen)
+        outer, widened = outer + teacher.outer.whole, max(widened, teacher.widest_frozen)
 
     kept = 1 - step.divided / max(step.within, 1) * (1 - 1 / ranks)
     saved = step.between + (0 if setup.checkpointing else kept * step.within)
@@ -120,12 +120,17 @@ def _training(work: Workload, setup: Setup) -> dict[str, Parts]:
     in_loss = held | {"activations": saved, "logits and loss": step.loss}
     in_block = held | {"activations": saved + again, "temporaries": step.working / ranks}
     if setup.is_sharded:
-        in_loss["gathered blocks"] = outer + own.unit
-        in_block["gathered blocks"] = outer + own.outer_trained + own.unit_in_backward
+        in_loss["gathered blocks"] = outer + own.block.whole
+        outer += own.outer.trained
+        # A block's weights and those of the next; its gradients and those that are being reduced.
+        in_block["gathered blocks"] = outer + 2 * sum(own.block)
+        # The embeddings come last, when the activations are gone.
+        in_table = held | {"gathered blocks": outer + sum(own.table) + own.table.trained}
+        in_block = max(in_block, in_table, key=lambda parts: sum(parts.values()))
     else:
         for parts in (in_loss, in_block):
             parts["temporaries"] = parts.get("temporaries", 0) + widened
-    return {"training: loss": in_loss, "training: blocks": in_block}
+    return {"training: loss": in_loss, "training: backward": in_block}
 
 
 def _scoring(work: Workload, setup: Setup, machine: Machine) -> Parts:
@@ -134,16 +139,23 @@ def _scoring(work: Workload, setup: Setup, machine: Machine) -> Parts:
     if setup.is_sharded or not work.task.has_adapters:
         parts["float reference"] = sum(parts.values())
     if setup.is_sharded:
-        # A block, the buffer that it came in, and that of the next.
-        parts["gathered blocks"] = 2 * own.outer + 3 * own.unit
-    # One GPU casts for each batch if the casts do not fit. Compact weights are never cached.
-    elif not (own.widest_frozen or (machine.is_gpu and setup.data_parallel == 1)):
-        values = sum(weight.numel() for weight, _, _ in work.matrices)
-        parts["cached casts"] = values * (2 if machine.is_mixed else FP32)
+        parts["gathered blocks"] = own.outer.whole + _gathered_in_forward(own)
+    # One GPU casts for each batch if the casts do not fit.
+    elif not (setup.lora_base or (machine.is_gpu and setup.data_parallel == 1)):
+        in_float = sum(x.weight.numel() for x in work.matrices) * (2 if machine.is_mixed else FP32)
+        # Those of weights that are stored in 16 bits are kept as codes.
+        as_codes = sum(x.packed(x.cast) for x in work.matrices)
+        parts["cached casts"] = as_codes if own.widest_frozen else in_float
     larger = "logits and loss" if step.loss > step.working else "temporaries"
     parts |= {"activations": step.between, larger: max(step.loss, step.working)}
     widened = 0 if setup.is_sharded else own.widest_frozen
     return parts | {"temporaries": parts.get("temporaries", 0) + widened}
+
+
+def _gathered_in_forward(weights: Weights) -> int:
+    """Beside what stays: a unit, the buffer that it came in, and that of the one before."""
+    block = weights.block.whole
+    return weights.outer.whole + block + 2 * max(block, weights.table.whole)
 
 
 def _tokens_to_solve_on(work: Workload, setup: Setup) -> int:
@@ -157,11 +169,11 @@ def _tokens_to_solve_on(work: Workload, setup: Setup) -> int:
 
 def _solving(work: Workload, setup: Setup, tokens: int) -> Parts:
     """Every rank solves each layer whole, with all the batches' passes waiting before it."""
-    width = max((shape[-1] for _, _, shape in work.matrices), default=0)
+    width = max((x.shape[-1] for x in work.matrices), default=0)
     parts = _held(work, setup) | {"activations": _INPUTS * FP32 * tokens * width}
     if setup.is_sharded:
         whole = work.weights(1, None)
-        parts["gathered blocks"] = whole.outer + 2 * whole.unit
+        parts["gathered blocks"] = whole.outer.whole + max(2 * whole.block.whole, whole.table.whole)
     return parts | {"temporaries": _HESSIANS * FP32 * width**2}
 
 
@@ -173,7 +185,7 @@ def _writing(work: Workload, setup: Setup, machine: Machine) -> Parts:
     cache = size * samples * work.settings.seq_len * _cached_values(work.writer.config)
     parts = {"teacher": writer.frozen / setup.shards, "activations": cache / setup.tensor_parallel}
     if setup.is_sharded:
-        return parts | {"gathered blocks": (writer.outer + 3 * writer.unit) * size / FP32}
+        return parts | {"gathered blocks": _gathered_in_forward(writer) * size / FP32}
     return parts | {"temporaries": writer.widest_frozen}
 
 
@@ -182,6 +194,5 @@ def _cached_values(config: Any) -> int:
     text = config.get_text_config()
     heads = getattr(text, "num_attention_heads", None) or 1
     width = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return (
-        2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width
-    )
+    heads = getattr(text, "num_key_value_heads", None) or heads
+    return 2 * text.num_hidden_layers * heads * width

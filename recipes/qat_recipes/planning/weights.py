@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 import qat
@@ -10,6 +11,13 @@ from qat.distributed import sharded_units
 from qat.utils import packed_nbytes
 
 FP32 = 4
+
+
+class Unit(NamedTuple):
+    """The bytes of weights that FSDP2 gathers together, and of those among them that train."""
+
+    whole: int
+    trained: int
 
 
 class Weights(NamedTuple):
@@ -20,18 +28,28 @@ class Weights(NamedTuple):
         frozen: The others, as they are stored.
         widest_frozen: The largest of those while it is used, if it is stored in less.
         outer: What FSDP2 keeps gathered for a whole step, such as the head.
-        outer_trained: The part of that which trains.
-        unit: The largest part that FSDP2 gathers at once.
-        unit_in_backward: The most that such a part takes in the backward pass.
+        block: The largest block.
+        table: The token embeddings, if they are gathered apart.
     """
 
     trained: int
     frozen: int
     widest_frozen: int
-    outer: int
-    outer_trained: int
-    unit: int
-    unit_in_backward: int
+    outer: Unit
+    block: Unit
+    table: Unit
+
+
+class CastWeight(NamedTuple):
+    """A parameter that holds one or more matrices of a shape, and their cast."""
+
+    weight: Tensor
+    shape: torch.Size
+    cast: qat.Cast
+
+    def packed(self, cast: qat.Cast) -> int:
+        """Its bytes as the codes and scales of any cast."""
+        return self.weight.numel() // max(self.shape.numel(), 1) * packed_nbytes(cast, self.shape)
 
 
 def weights_of(
@@ -53,36 +71,35 @@ def weights_of(
     values = {x: x.numel() // (ranks if n in split else 1) for n, x in model.named_parameters()}
     wide = {x: count * max(x.itemsize, FP32 * x.requires_grad) for x, count in values.items()}
     frozen = {x: n * (stored or x.itemsize) for x, n in values.items() if not x.requires_grad}
-    frozen |= {} if base is None else _packed(model, base, frozen)
+    if base is not None:
+        frozen |= {x.weight: x.packed(base) for x in cast_weights(model) if x.weight in frozen}
 
-    def total(weights: Collection[Tensor]) -> tuple[int, int]:
-        return sum(map(wide.get, weights)), sum(wide[x] for x in weights if x.requires_grad)  # type: ignore[arg-type]
+    def total(weights: Collection[Tensor]) -> Unit:
+        return Unit(sum(wide[x] for x in weights), sum(wide[x] for x in weights if x.requires_grad))
 
-    units = [set(unit.parameters()) for unit in sharded_units(model)]
-    sizes = [total(unit) for unit in units] or [(0, 0)]
+    def largest(is_table: bool) -> Unit:
+        sizes = (
+            total(x) for unit, x in units.items() if isinstance(unit, nn.Embedding) is is_table
+        )
+        return max(sizes, default=Unit(0, 0))
+
+    units = {unit: set(unit.parameters()) for unit in sharded_units(model)}
     return Weights(
-        total(values)[1],
-        sum(frozen.values()) + sum(x.nbytes for x in model.buffers()),
-        max((wide[x] for x, size in frozen.items() if size < wide[x]), default=0),
-        *total(values.keys() - set().union(*units)),
-        max(whole for whole, _ in sizes),
-        # Its weights and those of the next; its gradients and those being reduced.
-        max(2 * whole + 2 * trained for whole, trained in sizes),
+        trained=total(values).trained,
+        frozen=sum(frozen.values()) + sum(x.nbytes for x in model.buffers()),
+        widest_frozen=max((wide[x] for x, size in frozen.items() if size < wide[x]), default=0),
+        outer=total(values.keys() - set().union(*units.values())),
+        block=largest(is_table=False),
+        table=largest(is_table=True),
     )
 
 
-def cast_matrices(model: nn.Module) -> list[tuple[Tensor, int, tuple[int, ...]]]:
-    """Each weight that is cast, with the number of matrices in it and their shape."""
+def cast_weights(model: nn.Module) -> list[CastWeight]:
+    """Each weight that the model casts."""
     found = []
     for layer in qat.quantized_layers(model).values():
-        casts_weights = layer.quantizing and layer.spec.weight is not None
-        for name, part in {x.name: x for x in layer.weight_parts() if casts_weights}.items():
-            weight = getattr(layer, name)
-            matrix = part.matrix(weight.detach().to("meta"))
-            found.append((weight, weight.numel() // max(matrix.numel(), 1), tuple(matrix.shape)))
+        if layer.quantizing and (cast := layer.spec.weight) is not None:
+            for name, part in {part.name: part for part in layer.weight_parts()}.items():
+                weight = getattr(layer, name)
+                found.append(CastWeight(weight, part.matrix(weight.detach()).shape, cast))
     return found
-
-
-def _packed(model: nn.Module, base: qat.Cast, frozen: Collection[Tensor]) -> dict[Tensor, int]:
-    matrices = cast_matrices(model)
-    return {x: count * packed_nbytes(base, shape) for x, count, shape in matrices if x in frozen}

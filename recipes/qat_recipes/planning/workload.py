@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import qat
 from qat.model import Footprint, evaluating, footprint
-from qat_recipes.planning.weights import FP32, Weights, cast_matrices, weights_of
+from qat_recipes.planning.weights import FP32, CastWeight, Weights, cast_weights, weights_of
 from qat_recipes.run.data import calibration_batches
 from qat_recipes.run.fidelity import Reference, divergence_and_agreement
 from qat_recipes.run.recomputation import checkpointed_blocks
@@ -63,9 +63,9 @@ class Workload:
         return []
 
     @cached_property
-    def matrices(self) -> list[tuple[Tensor, int, tuple[int, ...]]]:
-        """As `cast_matrices` gives them."""
-        return cast_matrices(self.model)
+    def matrices(self) -> list[CastWeight]:
+        """The weights that the model casts."""
+        return cast_weights(self.model)
 
     @cached_property
     def optimizer_state(self) -> float:
