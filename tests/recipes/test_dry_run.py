@@ -88,19 +88,18 @@ def peak_in(text):
 
 def documented():
     page = (ROOT / "docs/distributed.md").read_text()
-    rows = re.findall(r"(?m)^\| (\d+B) \| (\w+) \| `(.*?)` \| (.*?) \| ?(.*?) \|$", page)
-    assert {row[:2] for row in rows} >= {(a, b) for a in LLAMAS for b in ("finetune", "lora")}
+    rows = re.findall(r"(?m)^\| (\d+B) \| (\w+) \| `(.*?)` \| (.*?) \|$", page)
+    assert len({row[:2] for row in rows}) == 6
     (command,) = re.findall(r"(?s)```sh\nqat train --dry-run (.*?)\n```", page)
     return [(shlex.split(command.replace("\\\n", "")), *row) for row in rows]
 
 
-@pytest.mark.parametrize("row", documented(), ids=lambda row: f"{row[1]} {row[2]} {row[3]}")
+@pytest.mark.parametrize("row", documented(), ids=lambda row: f"{row[1]} {row[2]}")
 def test_the_manuals_table_is_what_it_prints(row, dry_run, tmp_path):
-    command, size, recipe, flags, device, host = row
+    command, size, recipe, flags, peak = row
     model = config_only(tmp_path / size, **LLAMAS[size])
     text = dry_run(*command, "--model", model, "--recipe", recipe, *shlex.split(flags))
-    on_host = f", and {host} on each host" if host else ""
-    assert f"Peak: {device} on each device{on_host}." in text
+    assert peak_in(text) == peak
     assert "It fits." in text
     assert [path.name for path in tmp_path.rglob("*")] == [size, "config.json"]
     assert not torch.distributed.is_initialized()
@@ -126,9 +125,11 @@ def test_the_flags_that_it_names_fit(memory, wanted, small, dry_run):
 
 
 def test_it_names_a_packed_base(tmp_path, dry_run):
-    model = config_only(tmp_path / "70B", **LLAMAS["70B"])
-    text = dry_run("--model", model, "--recipe", "lora", "--device-memory", "80GB")
-    assert "--cpu-offload" in text
+    model = config_only(
+        tmp_path / "model", **LLAMAS["8B"] | {"num_hidden_layers": 8}, vocab_size=512
+    )
+    text = dry_run("--model", model, "--recipe", "lora", "--device-memory", "3.5GB")
+    assert re.search(r"--cpu-offload\n.* on each host", text)
     assert "--lora-base mxfp4" in text
 
 
@@ -145,7 +146,7 @@ def peak_of_tensors(run):
     ("name", "changes"),
     [
         ("gemma2", {"recipe": "distill"}),
-        ("mixtral", {"recipe": "finetune", "activation_checkpointing": True}),
+        ("qwen3_moe", {"recipe": "finetune", "activation_checkpointing": True}),
         ("llama_tied", {"recipe": "lora"}),
     ],
 )
@@ -207,4 +208,4 @@ def test_a_task_of_ones_own(tmp_path, dry_run):
         "--recipe", "planned:Selecting", "--train", "any"
     )
     with pytest.raises(SystemExit, match="its own dry_run is True"):
-        dry_run("--recipe", "planned:WithTheFlag")
+        dry_run("--recipe", "planned:WithTheFlag", "--train", "any")

@@ -70,10 +70,9 @@ def plan_for(settings: Settings, device_memory: str | None = None) -> Plan:
 def _check(runner: Runner) -> list[str]:
     """Make the checks that need no data, and say which could not be made."""
     task, settings, left_out = runner.task, runner.settings, []
-    is_language = isinstance(task, LanguageTask)
-    if is_language and task.tokenizer is None and settings.runtime == "llama.cpp":
-        left_out.append("whether llama.cpp takes the tokenizer, as the model has none")
-    else:
+    if lacks_tokenizer := isinstance(task, LanguageTask) and task.tokenizer is None:
+        left_out.append("the tokenizer, as the model has none that loads; a run needs one")
+    if not (lacks_tokenizer and settings.runtime == "llama.cpp"):  # `_export` checks its layers
         check_runtime(task)
     if runner.processes == 1 and getattr(settings, "harness_tasks", None):
         left_out.append("--harness-tasks, which are not read")

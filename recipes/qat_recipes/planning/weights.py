@@ -78,9 +78,7 @@ def weights_of(
         return Unit(sum(wide[x] for x in weights), sum(wide[x] for x in weights if x.requires_grad))
 
     def largest(is_table: bool) -> Unit:
-        sizes = (
-            total(x) for unit, x in units.items() if isinstance(unit, nn.Embedding) is is_table
-        )
+        sizes = (total(units[x]) for x in units if isinstance(x, nn.Embedding) is is_table)
         return max(sizes, default=Unit(0, 0))
 
     units = {unit: set(unit.parameters()) for unit in sharded_units(model)}

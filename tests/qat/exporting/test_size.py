@@ -25,7 +25,9 @@ from support import architectures
 def test_it_is_that_of_the_tensors_written(name, spec, format, tmp_path):
     model = qat.prepare(architectures.build(name), spec)
     qat.calibrate(model, [architectures.batch(name)])
-    size = export_size(copy.deepcopy(model).to("meta"), format)
+    empty = copy.deepcopy(model).to("meta")
+    empty.tie_weights()
+    size = export_size(empty, format)
     files = qat.export(model, tmp_path / "export", format).glob("*.safetensors")
     assert size == sum(x.nbytes for file in files for x in load_file(file).values())
 
