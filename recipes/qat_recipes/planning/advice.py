@@ -68,7 +68,7 @@ def _packed(work: Workload, given: Setup) -> Iterator[Setup]:
     """Those with LoRA's base as codes, which each device holds whole."""
     if not (given.lora_base or given.offload or given.tensor_parallel > 1):
         base = str(work.settings.spec) if str(work.settings.spec) in BASES else "nvfp4"
-        packed = dataclasses.replace(given, lora_base=base, is_sharded=False)
+        packed = dataclasses.replace(given, lora_base=base, is_sharded=False, checkpointing=True)
         yield from _setups(work, packed, (given.devices, given.nodes), False)
 
 
