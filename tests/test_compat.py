@@ -1,6 +1,7 @@
 """Other libraries' private names: that they still mean what we need, and stay in `compat`."""
 
 import ast
+import inspect
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import qat
 from qat._utils import compat
 from qat.model import families
 from qat.model.swap import own_class
@@ -122,6 +124,15 @@ def test_what_records_operators():
     selective = lambda: create_selective_checkpoint_contexts([])  # noqa: E731
     checkpoint(note, x, use_reentrant=False, context_fn=selective)
     assert seen == [True] * 4
+
+
+def test_fake_tensors():
+    with compat.fake_mode():
+        x = torch.empty(2**40)
+        a, b, ends = torch.empty(8, 16), torch.empty(2, 16, 16), torch.empty(2, dtype=torch.int32)
+        assert compat.GROUPED_PRODUCT(a.bfloat16(), b.bfloat16(), ends).shape == (8, 16)
+    assert (compat.is_fake(x), x.is_cpu, compat.is_fake(torch.ones(1))) == (True, True, False)
+    assert compat.READ_SCALAR(torch.tensor(True)) is True
 
 
 def test_operators():
@@ -252,6 +263,29 @@ def test_sharding(mesh):
     for wrapped in (model, replicate(mlp()), replicate_with_fsdp(mlp(), mesh=mesh)):
         assert type(wrapped) is not own_class(wrapped) is nn.Sequential
     assert compat.is_tensor_parallel(parallelize_module(mlp(), mesh, {"0": ColwiseParallel()})[0])
+
+
+def test_the_tensor_that_a_dtensor_holds(mesh):
+    from torch.distributed.tensor import distribute_tensor
+
+    x = distribute_tensor(torch.ones(2), mesh)
+    with torch.no_grad():
+        assert compat.local_tensor(x) is x.to_local()
+
+
+def test_the_split_of_transformers(mesh):
+    from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+
+    model = llama()
+    layer = model.model.layers[0].mlp.up_proj
+    assert not compat.is_split_by_transformers(layer)
+    model.tp_plan = plan = {"model.layers.0.mlp.up_proj": "colwise"}
+    # Later releases are given the plan, and earlier ones read the model's.
+    takes_plan = "tp_plan" in inspect.signature(apply_tensor_parallelism).parameters
+    apply_tensor_parallelism(model, mesh, *[plan] * takes_plan)
+    assert compat.is_split_by_transformers(layer)
+    with pytest.raises(ValueError, match="transformers' own tensor parallelism"):
+        qat.prepare(model, "mxfp4")
 
 
 def test_parallel_hooks_are_set_aside_and_put_back(mesh):

@@ -117,6 +117,24 @@ def dispatch_modes() -> list[TorchDispatchMode]:
     return _get_current_dispatch_mode_stack()
 
 
+def fake_mode() -> Any:
+    """A mode in which operators give tensors with a shape and a device, and no values."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def is_fake(x: Tensor) -> bool:
+    """Whether it comes from a `fake_mode`."""
+    return isinstance(x, torch._subclasses.FakeTensor)
+
+
+# The operator behind `item` and `bool`.
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+# The one behind `grouped_mm`.
+GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
+
+
 def is_recording() -> bool:
     """Whether a tracer, `torch.func` or selective checkpointing is following each operator."""
     return (
@@ -323,6 +341,11 @@ def own_slices(x: Any) -> tuple[slice, ...]:
     """The part of a DTensor that this rank holds, as distributed checkpoints work it out."""
     (chunk,) = x.__create_chunk_list__()
     return tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def local_tensor(x: Tensor) -> Tensor:
+    """The tensor that a DTensor holds, of which `to_local` may give a view; or else `x`."""
+    return getattr(x, "_local_tensor", x)
 
 
 def is_tensor_parallel(module: nn.Module) -> bool:

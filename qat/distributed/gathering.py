@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from qat._utils import compat
 from qat._utils.heap import trim_heap
 from qat.distributed.peers import Peers
+from qat.distributed.split_hooks import start_alike
 from qat.layers.base import QuantLayer, check_model
 from qat.model.batches import mesh_device
 from qat.ops.amax_sync import sync_after_forward
@@ -227,7 +228,8 @@ def _blocks(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
 
 
 def _is_parallel_hook(hook: Any) -> bool:
-    return hook is sync_after_forward or isinstance(getattr(hook, "__self__", 0), LocalParameters)
+    is_collective = hook in (sync_after_forward, start_alike)
+    return is_collective or isinstance(getattr(hook, "__self__", 0), LocalParameters)
 
 
 def _with_scale_groups(modules: Iterable[Any]) -> Iterator[nn.Module]:

@@ -22,10 +22,15 @@ from qat_recipes.tasks.language.task import PretrainedSettings, PretrainedTask
 # What PEFT puts before the name of each of the model's layers.
 _PREFIX = "base_model.model."
 # Each cast that the base can be stored in, with the preset whose weights have it.
-_BASES = {
+BASES = {
     **{name: name for name in ("nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8", "fp8_row", "fp8_block")},
     **{name: f"{name}_weights" for name in ("int4", "int8")},
 }
+
+
+def base_cast(name: str | None) -> qat.Cast | None:
+    """The cast that `--lora-base` names."""
+    return None if name is None else qat.Spec.preset(BASES[name]).weight
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class LoraSettings(PretrainedSettings):
         super().__post_init__()
         integer("lora_rank", self.lora_rank, 1)
         if self.lora_base is not None:
-            object.__setattr__(self, "lora_base", one_of("lora_base", self.lora_base, _BASES))
+            object.__setattr__(self, "lora_base", one_of("lora_base", self.lora_base, BASES))
         if self.activation_checkpointing is None:  # beside codes, activations take the most
             object.__setattr__(self, "activation_checkpointing", self.lora_base is not None)
 
@@ -79,7 +84,7 @@ class Lora(PretrainedTask):
             "--lora-base scores the checkpoint itself"
         )
         spec, _ = settings.quantization()
-        if spec and spec.weight and spec.weight.format == _cast_of(base).format:
+        if spec and spec.weight and spec.weight.format == base_cast(base).format:
             note += (
                 ". The weights are cast to the same format, which rounds a small update away, so "
                 "a short run may learn nothing; use a base with more bits than the spec's weights"
@@ -134,7 +139,7 @@ class Lora(PretrainedTask):
     def _rounding_of_base(self) -> tuple[qat.Cast | None, Rules | None]:
         if (base := self.settings.lora_base) is None:
             return None, None
-        return _cast_of(base), self._rules_for_base()
+        return base_cast(base), self._rules_for_base()
 
     def _rules_for_base(self) -> Rules:
         """The run's rules over the model's own names, so that no float layer is rounded."""
@@ -150,9 +155,3 @@ class Lora(PretrainedTask):
                 if fnmatch.filter(modules, spelling):
                     own.setdefault(spelling, rule)
         return own | {"*": own.get("*")} if rules and spec is None else own
-
-
-def _cast_of(base: str) -> qat.Cast:
-    cast = qat.Spec.preset(_BASES[base]).weight
-    assert cast is not None
-    return cast
