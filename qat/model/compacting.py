@@ -147,7 +147,7 @@ def rounded_weights(
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
     """The model's parameters and buffers, by each of their keys."""
-    slots, by_id = {}, {}
+    slots, by_id = {}, dict[int, Slot]()
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, x in (compat.parameter_table(module) | compat.buffer_table(module)).items():
             if x is not None:
