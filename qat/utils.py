@@ -2,6 +2,7 @@
 
 from qat._utils.atomic import remove, replacing, write_text
 from qat._utils.compat import tree_leaves
+from qat._utils.heap import trim_heap
 from qat._utils.imports import require
 from qat._utils.seeding import seeded
 from qat._utils.tokens import encode, opening_of
@@ -23,5 +24,6 @@ __all__ = [
     "require",
     "seeded",
     "tree_leaves",
+    "trim_heap",
     "write_text",
 ]

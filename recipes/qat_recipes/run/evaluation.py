@@ -13,7 +13,6 @@ from qat_recipes.run.config import HARNESS
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.folder import (
     DamagedFileError,
-    is_main_process,
     printable,
     read_json,
     say,
@@ -172,5 +171,5 @@ class Evaluations:
 
     def _store(self, stage: str, evaluation: Evaluation) -> None:
         self.done[stage] = evaluation
-        if is_main_process():
+        if ranks.is_main_process():
             write_json(self.path, {name: x.to_dict() for name, x in self.done.items()})

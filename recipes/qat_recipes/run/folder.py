@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from qat.utils import write_text
-from qat_recipes.ranks import is_main_process as is_main_process
+from qat_recipes.ranks import is_main_process
 
 # Version 1 knew a model's files by their sizes and times, and wrote NaN, which JSON lacks.
 FORMAT_VERSION = 2

@@ -2,9 +2,28 @@
 
 import ctypes
 import sys
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from qat.utils import trim_heap
 
 _M_MMAP_THRESHOLD = -3
 _LARGE = 2**17  # bytes
+
+
+class TrimHeap(Callback):
+    """Gives back the holes that a forward pass and the last gradients leave, which new ones miss.
+
+    It costs less time than `map_large_blocks`, under which each temporary takes new pages.
+    """
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        if batch_idx % trainer.accumulate_grad_batches == 0:  # Lightning waits until the backward
+            trainer.optimizers[0].zero_grad()
+
+    def on_before_backward(self, *_: Any, **__: Any) -> None:
+        trim_heap()
 
 
 def map_large_blocks() -> None:

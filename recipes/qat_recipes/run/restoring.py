@@ -137,7 +137,7 @@ def restore_optimizer(
     if not all(_is_plain(x) for x in (*parameters, *values) if isinstance(x, Tensor | _Chunks)):
         # Only the optimizer knows how it shards and quantizes its state. This has it make some.
         get_optimizer_state_dict(module, optimizer)
-    state = {}
+    state: dict[Any, dict[str, Any]] = {}
     for key, parameter in zip((k for group in keys for k in group), parameters, strict=True):
         own = optimizer.state.get(parameter, {})
         for name, value in stored["state"].get(key, {}).items():

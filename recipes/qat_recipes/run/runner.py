@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import qat
 from qat.model import evaluating
 from qat.rules import Rules
-from qat.utils import seeded
+from qat.utils import seeded, trim_heap
 from qat_recipes.ranks.files import require_shared
 from qat_recipes.run import precision, restoring
 from qat_recipes.run.accumulation import StepSplit
@@ -27,7 +27,7 @@ from qat_recipes.run.checkpoints import newest_checkpoint, safeguards, save_weig
 from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.folder import printable
-from qat_recipes.run.heap import map_large_blocks
+from qat_recipes.run.heap import TrimHeap, map_large_blocks
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
 from qat_recipes.run.sharding import Sharding, is_sharded
@@ -84,9 +84,10 @@ class Runner:
             map_large_blocks()
         if self.device.type != "cpu" or self.task.has_adapters or self._is_large:
             gc.collect()  # an earlier module is still there, in a cycle with its trainer
+            trim_heap()
         module = TaskModule(self.task, self._new_model(self.task))
         self._is_large = sum(p.numel() for p in module.parameters()) > _LARGE_MODEL
-        if self._is_large and self.device.type == "cpu":
+        if self._is_large and self.layout.is_sharded and self.device.type == "cpu":
             map_large_blocks()
         # Small updates would be lost on a model that comes in 16 bits.
         if any(p.requires_grad and p.element_size() < 4 for p in module.parameters()):
@@ -260,6 +261,8 @@ class Runner:
         if self.processes > 1:  # DDP would wait for their gradients
             for part in self.task.idle_parts(module.model):
                 part.requires_grad_(False)
+        if self._is_large and self.device.type == "cpu":
+            callbacks.append(TrimHeap())
         # After the stored amax is synchronized, and before a checkpoint is written.
         callbacks += [monitor] if monitor else []
         callbacks += safeguards(settings, folder)

@@ -20,7 +20,6 @@ from qat_recipes.run.figures import figures_of
 from qat_recipes.run.folder import (
     GENERATED,
     claim,
-    is_main_process,
     locked,
     printable,
     read_json,
@@ -105,7 +104,7 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
         }
         if lengths := continuing.continued_from(folder):
             result["continued_from"] = lengths
-        if is_main_process():
+        if ranks.is_main_process():
             write_json(folder / "result.json", result)
     return result, folder
 
@@ -252,7 +251,7 @@ def _score_after(runner: Runner, scores: Evaluations, folder: Path) -> None:
         scores.measure("qat", module, "after QAT", lambda: reference_of(module), again)
 
     if scores.lacks("qat"):
-        if is_main_process():
+        if ranks.is_main_process():
             trained_with.keep(runner.task, folder)
         compares = has_logits and not with_control
         score_qat(lambda x: runner.float_reference(x, folder) if compares else None, again=False)

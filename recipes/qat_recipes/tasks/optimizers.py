@@ -65,8 +65,8 @@ def build(
         raise ValueError(f"the optimizer {path} cannot be imported: {error}") from None
     if not (inspect.isclass(cls) and issubclass(cls, torch.optim.Optimizer)):
         raise TypeError(f"the optimizer {path} is not a subclass of torch.optim.Optimizer")
-    options = ({"fused": fused} if setting == "adamw" else {}) | arguments
+    options: Any = {"lr": rate, **arguments} | ({"fused": fused} if setting == "adamw" else {})
     try:
-        return cls(groups, lr=rate, **options)  # type: ignore[call-arg]
+        return cls(groups, **options)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the optimizer {path} cannot be built: {error}") from None
