@@ -120,7 +120,7 @@ def rounded_weights(
         rules: As in `qat.compact`.
 
     Returns:
-        `tensors`, with the weights that would be packed rounded to the cast.
+        `tensors`, with the weights that would be packed held as codes.
 
     Raises:
         ValueError: As in `qat.compact`.
@@ -140,7 +140,7 @@ def rounded_weights(
 
     def read(key: str) -> Tensor:
         group = groups.get(slots[key]) if key in slots else None
-        return expanded(packed(group[0].slot)[slots[key]]) if group else tensors[key]
+        return packed(group[0].slot)[slots[key]] if group else tensors[key]
 
     return LazyTensors({key: partial(read, key) for key in tensors})
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from qat_kernels import Packed
+from qat_kernels import Cast, Packed, fake_quant
 
 
 class Place(NamedTuple):
@@ -132,6 +132,19 @@ class Codes:
         if not holds(dtype, roundings[-1] if roundings else parts[0][1].dtype):
             roundings += (dtype,)
         return Codes(parts, roundings)
+
+    def share_grid_with(self, cast: Cast | None) -> bool:
+        """Whether `cast` would round a small change of these values away."""
+        own = self.parts[0][1].cast
+        same = ("format", "block", "scale", "hadamard")
+        return cast is not None and all(getattr(cast, x) == getattr(own, x) for x in same)
+
+    def round_stochastically(self, x: Tensor) -> None:
+        """Put `x`, which is laid out as they are, on their grid, with the same draws each time."""
+        for number, (place, packed) in enumerate(self.parts):
+            cast, part = packed.cast.replace(rounding="stochastic"), place.within(x)
+            rounded = fake_quant(part.reshape(packed.shape), cast, seed=number, amax=packed.amax)
+            part.copy_(rounded.reshape(place.size))
 
     def _values(self, packed: Packed) -> Tensor:
         values = packed.unpack()

@@ -197,6 +197,34 @@ def test_lora_trains_generates_and_merges_as_over_plain_weights(name, cast):
     assert_same(small.merge_and_unload()(**batch).logits, plain(**batch).logits.detach())
 
 
+@pytest.mark.parametrize(
+    ("name", "cast"), [("llama", "nvfp4"), ("gpt2", "mxfp4"), ("mixtral", "mxfp4")]
+)
+def test_a_small_update_moves_codes_that_lie_on_the_layers_own_grid(name, cast):
+    base, batch = family(name)
+    options = {"target_parameters": ["gate_up_proj", "down_proj"]} if name == "mixtral" else {}
+    model = qat.prepare(adapted(qat.compact(from_16_bits(base), cast), **options), cast).eval()
+    plain = widened(model)  # with no codes, its weights are W + BA as it is
+
+    def weights(of, size):
+        torch.manual_seed(0)
+        for key, x in of.named_parameters():
+            if "lora_B" in key:
+                x.detach().normal_().mul_(size)
+        found = qat.quantized_weights(of)
+        return torch.cat(
+            [(x.matrix if of is plain else x.pack().unpack()).flatten() for x in found]
+        )
+
+    start = weights(plain, 0)
+    torch.testing.assert_close(weights(model, 0), start)
+    wanted, moved = weights(plain, 3e-4) - start, weights(model, 3e-4) - start
+    assert wanted.std() < start.std() / 50  # far less than half a step
+    assert float(moved @ wanted / (wanted @ wanted)) == pytest.approx(1, abs=0.25)
+    logits = model(**batch).logits
+    assert_same(model.merge_and_unload()(**batch).logits, logits)
+
+
 def test_the_kept_cast_of_a_compact_weight_is_packed():
     layer, x = qat.compact(from_16_bits(nn.Linear(64, 32))), torch.randn(4, 64)
     with qat.cached_weights(qat.prepare(layer, "mxfp4")), torch.no_grad():

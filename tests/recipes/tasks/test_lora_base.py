@@ -159,12 +159,6 @@ def test_a_packed_base_checkpoints_activations_unless_told():
     assert found == [False, True, False]
 
 
-@pytest.mark.parametrize("base", ["mxfp4", "mxfp8"])
-def test_a_base_on_the_weights_own_grid_is_pointed_out(base, model, capsys):
-    task_for(resolve({"recipe": "lora", "model": str(model), "lora_base": base}))
-    assert ("may learn nothing" in capsys.readouterr().err) == (base == "mxfp4")
-
-
 def test_bad_bases(flags, tmp_path):
     with pytest.raises(ValueError, match="lora_base must be one of nvfp4, mxfp4"):
         resolve({"recipe": "lora", "lora_base": "nf4"})

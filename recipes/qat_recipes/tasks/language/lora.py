@@ -77,19 +77,12 @@ class Lora(PretrainedTask):
 
     def __init__(self, settings: LoraSettings) -> None:
         super().__init__(settings)
-        if (cast := base_cast(base := settings.lora_base)) is None:
-            return
-        note = (
-            f"note: the base is rounded to {base}, and is the float model here; qat eval without "
-            "--lora-base scores the checkpoint itself"
-        )
-        spec, _ = settings.quantization()
-        if spec and spec.weight and spec.weight.format == cast.format:
-            note += (
-                ". The weights are cast to the same format, which rounds a small update away, so "
-                "a short run may learn nothing; use a base with more bits than the spec's weights"
+        if settings.lora_base:
+            rank_zero_only(print)(
+                f"note: the base is rounded to {settings.lora_base}, and is the float model here; "
+                "qat eval without --lora-base scores the checkpoint itself",
+                file=sys.stderr,
             )
-        rank_zero_only(print)(note, file=sys.stderr)
 
     def build_model(self) -> nn.Module:
         return self.adapted(super().build_model())
