@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -104,3 +105,10 @@ def test_the_benchmarks_run(tmp_path):
     assert {"pack mxfp6", "mx4, round trip", "torchao, mxfp4", "c10d bf16, decode"} <= cases
     assert {"fp8, cpu back end", "fp8, triton back end"} <= {row["case"] for row in results["host"]}
     assert "| mxfp4 |" in (tmp_path / "cpu.md").read_text()
+
+
+def test_the_memory_benchmark_finds_the_peak_of_each_stage():
+    measure = runpy.run_path(ROOT / "benchmarks/memory.py")["measure"]
+    program = "import time; print('QAT:  50%', flush=True); time.sleep(0.5); x = b'x' * 2**27; "
+    found = measure([sys.executable, "-c", program + "time.sleep(1)"])
+    assert found.stages["start"] < 2**26 < 2**27 < found.stages["QAT"] == found.peak < 2**28
