@@ -467,7 +467,7 @@ def load_converted(model: Any, tensors: dict[str, Tensor], device: str = "cpu") 
     from transformers import conversion_mapping, core_model_loading, modeling_utils
     from transformers.utils import logging
 
-    steps = conversion_mapping.get_model_conversion_mapping(model)
+    steps: Any = conversion_mapping.get_model_conversion_mapping(model)
     config = modeling_utils.LoadStateDictConfig(weight_mapping=steps, device_map={"": device})
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()

@@ -21,7 +21,7 @@ def mesh_device(model: nn.Module) -> torch.device | None:
     if sharded is None:
         return None
     kind = sharded.device_mesh.device_type
-    return torch.device(kind, None if kind == "cpu" else torch.accelerator.current_device_index())
+    return torch.empty(0, device=kind).device  # "cuda" gets its index
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
