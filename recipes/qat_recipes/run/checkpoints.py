@@ -19,7 +19,7 @@ from qat_recipes import ranks
 from qat_recipes.ranks.files import await_file
 from qat_recipes.run import restoring
 from qat_recipes.run.integrity import check_checkpoint, seal
-from qat_recipes.run.sharded_strategy import write_shards
+from qat_recipes.run.sharded_checkpoints import write_shards
 from qat_recipes.run.stopping import DivergedError, StopTraining, on_any_rank
 from qat_recipes.tasks import Settings
 

@@ -10,8 +10,8 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import ConcatDataset
 
 from qat_recipes.run.accumulation import StepSplit
+from qat_recipes.run.layout import DataRank
 from qat_recipes.run.loading import Batches, Loader, worker_count
-from qat_recipes.run.strategy import DataRank
 from qat_recipes.tasks import Task
 
 

@@ -16,9 +16,9 @@ from qat.utils import seeded
 from qat_recipes.run.accumulation import StepMean
 from qat_recipes.run.data import held_out_batches
 from qat_recipes.run.fidelity import Reference, divergence_and_agreement, window_losses
+from qat_recipes.run.layout import DataRank
 from qat_recipes.run.recomputation import checkpointing
 from qat_recipes.run.sharding import is_sharded, move_buffers
-from qat_recipes.run.strategy import DataRank
 from qat_recipes.tasks import Prediction, Task
 from qat_recipes.tasks.base import ClassPrediction
 from qat_recipes.tasks.schedules import share_of_peak

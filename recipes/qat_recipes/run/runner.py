@@ -28,10 +28,10 @@ from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.folder import printable
 from qat_recipes.run.heap import TrimHeap, map_large_blocks
+from qat_recipes.run.layout import Layout, start_ranks
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
 from qat_recipes.run.sharding import Sharding, is_sharded
-from qat_recipes.run.strategy import Layout, start_ranks
 from qat_recipes.run.trainer import make_trainer
 from qat_recipes.tasks import Settings, Task, optimizers
 

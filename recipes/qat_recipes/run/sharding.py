@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 
 import qat
-from qat_recipes.run.strategy import Layout, join
+from qat_recipes.run.layout import Layout, join
 from qat_recipes.run.trainer import make_trainer
 from qat_recipes.tasks import Settings
 

@@ -16,9 +16,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from qat_recipes import ranks
 from qat_recipes.run.checkpoints import AtomicCheckpointIO
 from qat_recipes.run.config import Parser
+from qat_recipes.run.layout import strategy_for
 from qat_recipes.run.progress import StageBar
 from qat_recipes.run.stopping import StopScoring
-from qat_recipes.run.strategy import strategy_for
 from qat_recipes.tasks import Settings
 
 # The run's length, its data and its checkpoints are the recipe's to decide.

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from qat_recipes import ranks
 from qat_recipes.cli import main
-from qat_recipes.run import identity, sharded_strategy
+from qat_recipes.run import identity, sharded_checkpoints
 from qat_recipes.run.accumulation import StepSplit
 from qat_recipes.run.checkpoints import saved_steps
 from qat_recipes.run.trainer import make_trainer
@@ -63,7 +63,7 @@ def dense(tmp_path):
 
 def loud(rank):
     """Say what this rank does of the work that only one should."""
-    greedy.NEW_TOKENS, sharded_strategy._FILE_BYTES = 1, 2**16
+    greedy.NEW_TOKENS, sharded_checkpoints._FILE_BYTES = 1, 2**16
     for owner, name in ((Tokens, "read"), (identity, "model_digest")):
         setattr(owner, name, partial(_say_and_call, name, getattr(owner, name)))
 

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from qat_recipes import ranks
-from qat_recipes.run.sharded_strategy import ShardedStrategy
+from qat_recipes.run.sharded_checkpoints import ShardedStrategy
 from qat_recipes.tasks import Settings
 
 _MODEL_PARALLEL = ModelParallelStrategy.__name__
