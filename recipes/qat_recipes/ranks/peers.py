@@ -14,6 +14,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
+from lightning.pytorch import Trainer
 from torch import distributed as dist
 
 from qat_recipes.ranks.launchers import launched, name_first_node
@@ -22,7 +23,7 @@ from qat_recipes.ranks.watch import Ring, end_with
 T = TypeVar("T")
 
 # The process that has Lightning start the others of its node.
-PARENT = "QAT_PARENT_PID"
+_PARENT = "QAT_PARENT_PID"
 _TO_MEET, _TO_WAIT = timedelta(minutes=15), timedelta(days=365)
 
 _group: Any = None  # None in a single process, and while the first rank works alone
@@ -39,11 +40,11 @@ def together() -> Iterator[None]:
     launch, done, _in_command = launched(), threading.Event(), True
     if launch and launch.launcher == "torchrun":
         end_with(os.getppid(), done)
-    elif parent := os.environ.pop(PARENT, None):
+    elif parent := os.environ.pop(_PARENT, None):
         end_with(int(parent), done)
     try:
         if launch:
-            meet(launch.rank, launch.nodes * launch.devices, *name_first_node())
+            _meet(launch.rank, launch.nodes * launch.devices, *name_first_node())
         yield
     except BaseException as error:
         if _ring:
@@ -58,7 +59,19 @@ def together() -> Iterator[None]:
         _group, _ring, _in_command = None, None, False
 
 
-def meet(rank: int, size: int, address: str, port: int) -> None:
+def start(trainer: Trainer) -> None:
+    """Have Lightning start the other ranks, unless a launcher has, and meet them."""
+    if trainer.world_size == 1:
+        return
+    strategy: Any = trainer.strategy
+    cluster = strategy.cluster_environment
+    if not cluster.creates_processes_externally:
+        os.environ[_PARENT] = str(os.getpid())
+        strategy.launcher.launch(lambda: os.environ.pop(_PARENT), trainer=trainer)
+    _meet(trainer.global_rank, trainer.world_size, cluster.main_address, cluster.main_port)
+
+
+def _meet(rank: int, size: int, address: str, port: int) -> None:
     """Connect with the other ranks, unless that is done. Torch's own group can share the port."""
     global _group, _store, _ring
     if size == 1 or _group is not None:

@@ -1,16 +1,12 @@
-"""How a run's ranks divide its model and its batches, and joining them in one group."""
+"""How a run's ranks divide its model and its batches, and Lightning's strategy for that."""
 
-import functools
-import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from qat_recipes import ranks
 from qat_recipes.run.sharded_checkpoints import ShardedStrategy
 from qat_recipes.tasks import Settings
 
@@ -101,39 +97,3 @@ def _tensor_parallel_size(settings: Settings, devices: int) -> int:
         return settings.tensor_parallel
     size = (given.get("init_args") or {}).get("tensor_parallel_size", "auto")
     return devices if size == "auto" else int(size)
-
-
-def start_ranks(trainer: Trainer) -> None:
-    """Have Lightning start the other ranks, unless a launcher has, and meet them."""
-    if trainer.world_size == 1:
-        return
-    strategy: Any = trainer.strategy
-    cluster = strategy.cluster_environment
-    if not cluster.creates_processes_externally:
-        os.environ[ranks.PARENT] = str(os.getpid())
-        strategy.launcher.launch(lambda: os.environ.pop(ranks.PARENT), trainer=trainer)
-    ranks.meet(trainer.global_rank, trainer.world_size, cluster.main_address, cluster.main_port)
-
-
-def join(trainer: Trainer, layout: Layout) -> Any:
-    """Start the other ranks, unless a launcher has, and return their mesh.
-
-    Lightning would do so only once it has a model, which is too late to build that in parts.
-    """
-    meshes = _meshes(torch.distributed.group.WORLD)
-    if layout not in meshes or not torch.distributed.is_initialized():
-        strategy: Any = trainer.strategy
-        strategy.connect(LightningModule())
-        if strategy.launcher is None:
-            strategy.setup_environment()
-        else:
-            strategy.launcher.launch(strategy.setup_environment, trainer=trainer)
-        meshes = _meshes(torch.distributed.group.WORLD)
-        meshes[layout] = strategy.device_mesh
-    return meshes[layout]
-
-
-@functools.lru_cache(1)
-def _meshes(world: object) -> dict[Layout, Any]:
-    """A run's models share one mesh, as each has process groups of its own."""
-    return {}

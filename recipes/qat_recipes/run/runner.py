@@ -20,6 +20,7 @@ import qat
 from qat.model import evaluating
 from qat.rules import Rules
 from qat.utils import seeded, trim_heap
+from qat_recipes import ranks
 from qat_recipes.ranks.files import require_shared
 from qat_recipes.run import precision, restoring
 from qat_recipes.run.accumulation import StepSplit
@@ -28,7 +29,7 @@ from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
 from qat_recipes.run.fidelity import Reference
 from qat_recipes.run.folder import printable
 from qat_recipes.run.heap import TrimHeap, map_large_blocks
-from qat_recipes.run.layout import Layout, start_ranks
+from qat_recipes.run.layout import Layout
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
 from qat_recipes.run.sharding import Sharding, is_sharded
@@ -75,7 +76,7 @@ class Runner:
     def start_ranks(self) -> None:
         """Start or meet any other ranks, and check that all see where the run will be."""
         if self.processes > 1:
-            start_ranks(make_trainer(self.settings, logger=False))
+            ranks.start(make_trainer(self.settings, logger=False))
             require_shared(self.settings.home)
 
     def build(self) -> TaskModule:

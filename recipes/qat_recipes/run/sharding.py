@@ -1,14 +1,16 @@
-"""Splitting a run's models among its ranks."""
+"""Splitting a run's models among its ranks, on one device mesh."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 
 import qat
-from qat_recipes.run.layout import Layout, join
+from qat_recipes.run.layout import Layout
 from qat_recipes.run.trainer import make_trainer
 from qat_recipes.tasks import Settings
 
@@ -27,7 +29,7 @@ class Sharding:
 
     def join(self) -> Any:
         """Lightning's mesh of all the ranks. The first call starts them."""
-        return join(make_trainer(self.settings, logger=False), self.layout)
+        return _join(make_trainer(self.settings, logger=False), self.layout)
 
     def __call__(self, model: nn.Module, param_dtype: torch.dtype | None = None) -> nn.Module:
         """Shard a model, unless it is sharded. Each block is gathered in any `param_dtype`."""
@@ -54,3 +56,27 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.device != device:
                 setattr(module, name, buffer.to(device))
+
+
+def _join(trainer: Trainer, layout: Layout) -> Any:
+    """Start the other ranks, unless a launcher has, and return their mesh.
+
+    Lightning would do so only once it has a model, which is too late to build that in parts.
+    """
+    meshes = _meshes(torch.distributed.group.WORLD)
+    if layout not in meshes or not torch.distributed.is_initialized():
+        strategy: Any = trainer.strategy
+        strategy.connect(LightningModule())
+        if strategy.launcher is None:
+            strategy.setup_environment()
+        else:
+            strategy.launcher.launch(strategy.setup_environment, trainer=trainer)
+        meshes = _meshes(torch.distributed.group.WORLD)
+        meshes[layout] = strategy.device_mesh
+    return meshes[layout]
+
+
+@functools.lru_cache(1)
+def _meshes(world: object) -> dict[Layout, Any]:
+    """A run's models share one mesh, as each has process groups of its own."""
+    return {}
