@@ -18,8 +18,9 @@ from qat.transforms import NothingToSolveError, gptq
 from qat.utils import integer, number
 from qat_recipes.tasks.base import shipped_defaults
 from qat_recipes.tasks.language import loading
-from qat_recipes.tasks.language.inputs import model_inputs
-from qat_recipes.tasks.language.task import TINY, Finetune, FinetuneSettings, run_step
+from qat_recipes.tasks.language.inputs import model_inputs, run_step
+from qat_recipes.tasks.language.settings import FinetuneSettings
+from qat_recipes.tasks.language.task import TINY, Finetune
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from typing import Any
 import qat
 from qat_recipes.tasks.base import shipped_defaults
 from qat_recipes.tasks.language.inputs import model_inputs
-from qat_recipes.tasks.language.task import Finetune, FinetuneSettings
+from qat_recipes.tasks.language.settings import FinetuneSettings
+from qat_recipes.tasks.language.task import Finetune
 from qat_recipes.tasks.settings import Settings
 
 

@@ -61,3 +61,8 @@ def step_inputs(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     embeddings = mask.new_empty(*mask.shape, 0, dtype=model.dtype)  # only their shape is used
     whole = create_causal_mask(config, embeddings, mask, None, allow_is_causal_skip=False)
     return inputs | {"attention_mask": whole}
+
+
+def run_step(model: Any, batch: dict[str, Tensor], **options: Any) -> Any:
+    """The model's output on a training batch."""
+    return model(**step_inputs(model, batch), **options)

@@ -17,7 +17,8 @@ from qat.rules import Rules
 from qat.utils import integer, one_of
 from qat_recipes.tasks.base import shipped_defaults
 from qat_recipes.tasks.language import loading
-from qat_recipes.tasks.language.task import PretrainedSettings, PretrainedTask
+from qat_recipes.tasks.language.settings import PretrainedSettings
+from qat_recipes.tasks.language.task import PretrainedTask
 
 # What PEFT puts before the name of each of the model's layers.
 _PREFIX = "base_model.model."
