@@ -2,11 +2,9 @@
 
 import dataclasses
 import gc
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +22,7 @@ from qat_recipes import ranks
 from qat_recipes.ranks.files import require_shared
 from qat_recipes.run import precision, restoring
 from qat_recipes.run.accumulation import StepSplit
+from qat_recipes.run.calibration import Calibration
 from qat_recipes.run.checkpoints import newest_checkpoint, safeguards, save_weights
 from qat_recipes.run.data import TaskData, calibration_batches, held_out_batches
 from qat_recipes.run.fidelity import Reference
@@ -57,7 +56,6 @@ class Runner:
         trainer = make_trainer(self.settings)
         self.device = trainer.strategy.root_device
         self._scoring = precision.for_scoring(trainer.precision_plugin, self.settings.eval_dtype)
-        self._training = precision.for_training(trainer.precision_plugin, self.device)
         self.layout = Layout.of(self.settings, trainer)
         self.processes = self.layout.processes
         task.shard = Sharding(self.settings, self.layout) if self.layout.is_sharded else None
@@ -68,6 +66,10 @@ class Runner:
             raise ValueError(
                 "pretrain_steps needs one device; on several, use start_step and --pretrain-steps 0"
             )
+
+    @property
+    def _calibration(self) -> Calibration:
+        return Calibration(self.task, self.device, self.layout, self.batches_in_step)
 
     def with_settings(self, settings: Settings) -> "Runner":
         """A runner that shares this one's data and pretrained weights, for other training."""
@@ -134,7 +136,7 @@ class Runner:
 
     def calibration_batches(self) -> list[Any]:
         """The batches to calibrate on, on the device and in the dtype that is scored."""
-        return self._scoring.convert_input(self._calibration_data())
+        return self._scoring.convert_input(self._calibration.batches())
 
     def example_inputs(self, model: nn.Module) -> Any:
         """The arguments of one call of `model`, which is moved to the device."""
@@ -155,20 +157,7 @@ class Runner:
             self.settings.prepare(module.model)
         else:
             qat.prepare(module.model, *quantization)
-        if any(layer.amax_buffers for layer in qat.quantized_layers(module.model).values()):
-            module.to(self.device)
-            if is_sharded(module.model):
-                self._calibrate_shares(module)
-                return
-            try:
-                # A tensor's scale depends on all of its batch, so each step's examples go together.
-                self._calibrate(module, self._calibration_data(self.batches_in_step))
-                return
-            except torch.OutOfMemoryError:
-                if self.batches_in_step == 1:
-                    raise
-            print("calibrating batch by batch, as a whole step does not fit", file=sys.stderr)
-            self._calibrate(module, self._calibration_data())
+        self._calibration.fill_amax(module, self._scoring)
 
     def float_reference(self, trained: TaskModule, folder: Path | None = None) -> Reference:
         """The float model that `trained` started from. Only under LoRA is it not a second one."""
@@ -243,17 +232,39 @@ class Runner:
         monitor: Callback | None = None,
     ) -> None:
         """Train the module, from the newest checkpoint in `folder` if there is one."""
-        settings, callbacks = self.settings, list[Callback]()
+        settings = self.settings
         if not settings.trains:
             if quantized:  # a study's float baseline stays as it is
-                self._solve(module, folder)
+                self._solve_without_training(module, folder)
             return
         resumed = None if folder is None else newest_checkpoint(folder)
+        split = StepSplit.of(self.batches_in_step, settings.batch_size, self.layout.data_parallel)
+        bar = StageBar(label, settings.steps * split.accumulation) if label else None
+        length = {"max_steps": settings.steps, "accumulate_grad_batches": split.accumulation}
+        callbacks = self._callbacks(quantized, monitor, folder)
+        trainer = make_trainer(settings, *callbacks, bar=bar, limit_val_batches=0, **length)
+        training = precision.for_training(trainer.precision_plugin, self.device)
+        trainer.strategy.precision_plugin = training
+        # A sharded model that resumes would only have its weights overwritten.
+        if quantized and (resumed is None or not is_sharded(module.model)):
+            self._calibration.before_qat(module.model)
+        if quantized and resumed is None and settings.examples_to_solve_on():
+            batches = self._calibration.batches_to_solve_on()
+            settings.prepare(module.model)
+            self._calibration.solve(module, training, lambda: batches)
+            qat.restore(module.model)
+        if self.processes > 1:  # DDP would wait for their gradients
+            for part in self.task.idle_parts(module.model):
+                part.requires_grad_(False)
+        # The callback seeds each batch's stochastic casts from the seed that torch has now.
+        with seeded(torch.device("cpu"), settings.seed), module.while_training:
+            trainer.fit(module, TaskData(self.task, split), ckpt_path=resumed, weights_only=True)
+
+    def _callbacks(
+        self, quantized: bool, monitor: Callback | None, folder: Path | None
+    ) -> list[Callback]:
+        settings, callbacks = self.settings, list[Callback]()
         if quantized:
-            if resumed is None or not is_sharded(module.model):  # it would only be overwritten
-                self._before_qat(module.model)
-            if settings.examples_to_solve_on() and resumed is None:
-                self._solve_before_training(module)
             spec, rules = settings.quantization()
             more: Any = {"attention": settings.attention_spec(), "kv_cache": settings.kv_cache}
             callbacks.append(
@@ -261,49 +272,24 @@ class Runner:
             )
             if settings.diagnostics:
                 callbacks.append(qat.lightning.CastDiagnostics(settings.diagnostics))
-        if self.processes > 1:  # DDP would wait for their gradients
-            for part in self.task.idle_parts(module.model):
-                part.requires_grad_(False)
         if self._is_large and self.device.type == "cpu":
             callbacks.append(TrimHeap())
         # After the stored amax is synchronized, and before a checkpoint is written.
         callbacks += [monitor] if monitor else []
-        callbacks += safeguards(settings, folder)
-        split = StepSplit.of(self.batches_in_step, settings.batch_size, self.layout.data_parallel)
-        bar = StageBar(label, settings.steps * split.accumulation) if label else None
-        length = {"max_steps": settings.steps, "accumulate_grad_batches": split.accumulation}
-        trainer = make_trainer(settings, *callbacks, bar=bar, limit_val_batches=0, **length)
-        trainer.strategy.precision_plugin = precision.for_training(
-            trainer.precision_plugin, self.device
-        )
-        # The callback seeds each batch's stochastic casts from the seed that torch has now.
-        with seeded(torch.device("cpu"), settings.seed), module.while_training:
-            trainer.fit(module, TaskData(self.task, split), ckpt_path=resumed, weights_only=True)
+        return callbacks + safeguards(settings, folder)
 
-    def _solve(self, module: TaskModule, folder: Path | None) -> None:
+    def _solve_without_training(self, module: TaskModule, folder: Path | None) -> None:
         if folder is not None and (solved := newest_checkpoint(folder)):
             self.settings.prepare(self.in_precision(module).model)
             restoring.restore_weights(module, restoring.read_weights(solved), strict=True)
             return
-        self._before_qat(module.model)
+        self._calibration.before_qat(module.model)
         self.cast_directly(module)
-        with seeded(self.device, self.settings.seed), self._scoring.forward_context():
-            self.task.solve(module.to(self.device).model, self.calibration_batches())
+        self._calibration.solve(module, self._scoring, self.calibration_batches)
         if folder is not None:
             save_weights(
                 module, folder / f"step-{self.settings.steps}.ckpt", self.layout.is_sharded
             )
-
-    def _solve_before_training(self, module: TaskModule) -> None:
-        """On the examples of the first steps, as many on one device as on several."""
-        settings, size = self.settings, self.settings.batch_size
-        at_hand = max(settings.steps, settings.calibration_batches) * self.batches_in_step
-        count = min(math.ceil(settings.examples_to_solve_on() / size), at_hand)
-        batches = move_data_to_device(calibration_batches(self.task, size, count), self.device)
-        with seeded(self.device, settings.seed), self._training.forward_context():
-            settings.prepare(module.model)
-            self.task.solve(module.to(self.device).model, batches)
-        qat.restore(module.model)
 
     def _new_model(self, task: Task) -> nn.Module:
         if isinstance(task.shard, Sharding):
@@ -321,30 +307,3 @@ class Runner:
             self.settings.prepare(model)
         model.load_state_dict(sharded.state_dict())
         return model
-
-    def _calibration_data(self, joined: int = 1) -> list[Any]:
-        """The examples of the first steps on all devices, `joined` batches at a time."""
-        count = self.settings.calibration_batches * self.batches_in_step // joined
-        batches = calibration_batches(self.task, self.settings.batch_size * joined, count)
-        return move_data_to_device(batches, self.device)
-
-    def _calibrate(self, module: TaskModule, batches: list[Any]) -> None:
-        batches = self._scoring.convert_input(batches)
-        with seeded(self.device, self.settings.seed):
-            qat.calibrate(module.model, batches, partial(module.predict, in_chunks=True))
-
-    def _calibrate_shares(self, module: TaskModule) -> None:
-        """Each rank on its own batches. The library takes each amax's maximum over them."""
-        mesh = Sharding(self.settings, self.layout).join()["data_parallel"]
-        batches = self._calibration_data()
-        split = StepSplit(len(batches), self.settings.batch_size, mesh.size())  # as many on each
-        own = (split.number(mesh.get_local_rank(), n) for n in range(split.accumulation))
-        self._calibrate(module, [batches[number] for number in own])
-
-    def _before_qat(self, model: nn.Module) -> None:
-        layout = [(name, type(layer)) for name, layer in model.named_modules()]
-        with seeded(self.device, self.settings.seed):
-            self.task.before_qat(model, self.device, self._calibration_data)
-        # An export loads the checkpoint into a new model, which must be the same but for weights.
-        if layout != [(name, type(layer)) for name, layer in model.named_modules()]:
-            raise ValueError("before_qat may change weights only; change layers in build_model")
