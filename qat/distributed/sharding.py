@@ -13,7 +13,7 @@ from qat.layers.base import check_model, quantized_layers
 from qat.model import families, saved
 from qat.model.batches import mesh_device
 from qat.model.blocks import repeated_blocks
-from qat.model.checkpoints import checkpoint_tensors
+from qat.model.checkpoints import open_weights
 from qat.model.modes import Model
 from qat_kernels.functional import is_dtensor
 
@@ -87,7 +87,7 @@ def load_weights(
     if source is None or isinstance(source, str | os.PathLike):
         if not families.pretrained_models(model):
             raise TypeError(f"{type(model).__name__} is not transformers'; pass its tensors")
-        source = checkpoint_tensors(inner, source)
+        source = open_weights(inner, source).items()
     named = (*inner.named_parameters("", True, False), *inner.named_buffers("", True, False))
     empty = {saved.plain_name(key): x for key, x in named if x.is_meta}
     devices = _devices(model)

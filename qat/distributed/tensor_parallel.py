@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -17,12 +17,11 @@ from qat.layers.split_rules import (
     why_inexact,
 )
 from qat.model import families
+from qat.model.modes import Model
 from qat.ops.local import LocalParameters
 from qat.spec import Spec
 from qat_kernels.checks import integer
 from qat_kernels.functional import is_dtensor
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def check_tensor_parallel(model: nn.Module, size: int) -> dict[str, int]:

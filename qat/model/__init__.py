@@ -2,7 +2,7 @@
 
 from qat.model.bits import FLOAT_BITS, layer_size
 from qat.model.blocks import repeated_blocks
-from qat.model.checkpoints import checkpoint_tensors, empty_model, open_weights, safetensors_files
+from qat.model.checkpoints import empty_model, open_weights, safetensors_files
 from qat.model.compacting import rounded_weights
 from qat.model.defaults import towers
 from qat.model.families import fused_groups, pretrained_models
@@ -13,7 +13,6 @@ from qat.model.summary import own_weights
 __all__ = [
     "FLOAT_BITS",
     "Footprint",
-    "checkpoint_tensors",
     "empty_model",
     "evaluating",
     "footprint",

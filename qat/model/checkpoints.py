@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +48,8 @@ def empty_model(name: str | os.PathLike[str], model_class: Any) -> Any:
     return model
 
 
-def checkpoint_tensors(
-    model: Any, name: str | os.PathLike[str] | None = None
-) -> Iterator[tuple[str, Tensor]]:
-    """Go through the tensors that `from_pretrained` would give a model, without holding them all.
+def open_weights(model: Any, name: str | os.PathLike[str] | None = None) -> Mapping[str, Tensor]:
+    """Open the tensors that `from_pretrained` would give a model, without holding them all.
 
     Each has the dtype that it is stored in, and is mapped from its file, so that a slice reads
     only its own bytes. Those that transformers puts together, such as stacked experts, are made
@@ -61,27 +59,12 @@ def checkpoint_tensors(
         model: One of transformers' models. It is not changed, and may be on the meta device.
         name: A folder or a Hub repository. By default, the one that the model names.
 
-    Yields:
-        Each tensor, on the CPU, with its key in the float model. Tied ones may come under one key.
+    Returns:
+        Each tensor, on the CPU, by its key in the float model. It is read when it is looked up,
+        and at most one block is kept. Tied ones may come under one key.
 
     Raises:
         ValueError: The checkpoint has no safetensors, or a tensor does not fit the model.
-    """
-    yield from open_weights(model, name).items()
-
-
-def open_weights(model: Any, name: str | os.PathLike[str] | None = None) -> Mapping[str, Tensor]:
-    """The tensors of `checkpoint_tensors`, to be read in any order.
-
-    Args:
-        model: As in `checkpoint_tensors`.
-        name: As in `checkpoint_tensors`.
-
-    Returns:
-        Each tensor by its key. It is read when it is looked up, and at most one block is kept.
-
-    Raises:
-        ValueError: As in `checkpoint_tensors`.
     """
     stored = _stored_tensors(name := name or model.name_or_path)
     try:

@@ -66,8 +66,8 @@ def compact(
         cast: A `Cast` or a preset's name. The weights that `qat.prepare` would cast are rounded
             to it and kept as codes, unless they are tied to others.
         rules: As in `qat.prepare`. Only whether a rule casts a layer's weight counts.
-        tensors: For a model on the meta device, each key with its tensor, as from
-            `qat.model.checkpoint_tensors`. They are taken one at a time.
+        tensors: For a model on the meta device, each key with its tensor, as in the
+            `items()` of `qat.model.open_weights`. They are taken one at a time.
 
     Returns:
         The model.

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import qat
 from qat.distributed import load_weights
-from qat.model import checkpoint_tensors, converting, empty_model
+from qat.model import converting, empty_model, open_weights
 from support import architectures
 from support.models import llama
 
@@ -36,7 +36,7 @@ def test_tensors_keep_their_dtypes_across_shards(tmp_path):
     model = llama().bfloat16()
     model.model.norm.weight.data = torch.rand(model.config.hidden_size)
     model.save_pretrained(tmp_path, max_shard_size="20KB")
-    found = dict(checkpoint_tensors(empty_model(tmp_path, type(model))))
+    found = dict(open_weights(empty_model(tmp_path, type(model))))
     torch.testing.assert_close({k: found[k] for k in model.state_dict()}, model.state_dict())
     assert found["model.rotary_emb.inv_freq"].dtype == torch.float32
 

@@ -10,26 +10,20 @@ from torch import distributed as dist
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from qat.distributed import load_weights
-from qat.model import safetensors_files
 from qat_recipes.tasks.language import loading
 
 Shard = Callable[..., nn.Module]
 
 
-def can_load(name: str) -> bool:
-    """Whether the checkpoint can be read in parts. Older formats than safetensors cannot."""
-    return loading.is_quantized(name) or bool(safetensors_files(name))
-
-
 def load(
     name: str, shard: Shard, adapt: Callable[[Any], nn.Module], frozen: bool = False
-) -> nn.Module:
+) -> nn.Module | None:
     """The checkpoint's model after `adapt`, computing in fp32. What is frozen stays as stored.
 
-    `frozen` is for a quantized checkpoint, as in `dequantize`.
+    None if it cannot be read in parts. `frozen` is as in `loading.load_weights`.
     """
-    opened = loading.open_model(name, frozen)
-    assert opened is not None  # as `can_load` says
+    if (opened := loading.open_model(name, frozen)) is None:
+        return None
     model, tensors = opened
     made: list[tuple[nn.Module, str, Any]] = []
     with register_module_parameter_registration_hook(lambda *new: made.append(new)):

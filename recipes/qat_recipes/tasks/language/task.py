@@ -113,13 +113,14 @@ class LanguageTask(Task):
         assert self.shard is not None
         # A subclass's own code may need the whole model.
         is_built_in = self._has_built_in("build_model", "load_model", "before_qat", "solve")
-        if not (is_built_in and self.weights and sharded.can_load(self.weights)):
+        if not (is_built_in and self.weights):
             return self.build_model()
 
         def adapt(model: nn.Module) -> nn.Module:
             return self.adapted(self._with_generation_config(model))
 
-        return sharded.load(self.weights, self.shard, adapt, self.as_served)
+        model = sharded.load(self.weights, self.shard, adapt, self.as_served)
+        return self.build_model() if model is None else model
 
     def open_model(self) -> tuple[nn.Module, Mapping[str, Tensor]] | None:
         """The model before `adapted`, on the meta device, and any tensors that it would load.
@@ -248,8 +249,8 @@ class PretrainedTask(LanguageTask):
         name = self.teacher_name
         if self.shard is None:
             return self.frozen_teacher().to(device)
-        if sharded.can_load(name):
-            return sharded.load(name, self.shard, lambda x: x.requires_grad_(False))
+        if (model := sharded.load(name, self.shard, lambda x: x.requires_grad_(False))) is not None:
+            return model
         return self.shard(loading.load_weights(name).requires_grad_(False))
 
     def distiller_of(self, teacher: nn.Module | None) -> Distiller:
