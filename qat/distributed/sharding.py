@@ -90,7 +90,8 @@ def load_weights(
         source = open_weights(inner, source).items()
     named = (*inner.named_parameters("", True, False), *inner.named_buffers("", True, False))
     empty = {saved.plain_name(key): x for key, x in named if x.is_meta}
-    devices = _devices(model)
+    device = mesh_device(model) or torch.device("cpu")
+    devices = _devices(model, device)
     for key, values in source:
         if (x := empty.get(key)) is not None and x.is_meta:
             if values.shape != x.shape:
@@ -100,8 +101,7 @@ def load_weights(
             narrows = narrow_frozen and is_frozen and values.itemsize == 2 < x.itemsize
             _fill(x, values, devices[id(x)], values.dtype if narrows else x.dtype)
     for layer in quantized_layers(model).values():
-        for x in (x for x in layer.amax_buffers.values() if x.is_meta):
-            _fill(x, torch.zeros(x.shape), devices[id(x)], x.dtype)
+        layer.quantizers.leave_meta(layer, device)
     for key, x in (*model.named_parameters(), *model.named_buffers()):
         if x.is_meta:
             raise ValueError(f"the source lacks {key}, which has no values")
@@ -122,12 +122,10 @@ def _without_outside_ties(model: nn.Module, units: Iterable[nn.Module]) -> list[
     return list(filter(is_apart, units))
 
 
-def _devices(model: nn.Module) -> dict[int, torch.device]:
+def _devices(model: nn.Module, device: torch.device) -> dict[int, torch.device]:
     """Where each tensor belongs, by its id. Offloading moves parameters, and not buffers."""
-    device, found = mesh_device(model) or torch.device("cpu"), {}
     offloads = any(map(compat.offloads_to_cpu, model.modules()))
-    for x in model.parameters():
-        found[id(x)] = torch.device("cpu") if offloads else device
+    found = {id(x): torch.device("cpu") if offloads else device for x in model.parameters()}
     return found | {id(x): device for x in model.buffers()}
 
 

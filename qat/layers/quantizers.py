@@ -1,13 +1,14 @@
 """All the quantizers of one layer, and the buffers in which they store an amax."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat._utils import compat
 from qat.ops.amax import StoredAmax
+from qat.ops.local import local
 from qat.ops.quantizer import ProductQuantizers, Quantizer
 from qat.spec import Spec
 from qat_kernels import Cast
@@ -22,7 +23,10 @@ class LayerQuantizers:
         products: The quantizers of each product, by its name and its expert's number. Most layers
             have one product, ("", 0).
         buffers: The name of each amax buffer, with the cast whose amax it stores.
+        awaited: A checkpoint's values for buffers that are on the meta device, by name.
     """
+
+    awaited: Mapping[str, Tensor] = {}
 
     def __init__(
         self, spec: Spec, names: Sequence[str] = ("",), inputs: int = 1, experts: int | None = None
@@ -55,6 +59,8 @@ class LayerQuantizers:
             cast = self.buffers.get(name)
             if cast is None or (cast.amax, cast.hadamard) != (earlier.amax, earlier.hadamard):
                 delattr(layer, name)
+            elif name in replaced.awaited:
+                self.awaited = {**self.awaited, name: replaced.awaited[name]}
         device = compat.execution_device(layer)
         if device is None:
             device = next((weight.device for weight in layer.parameters()), None)
@@ -64,6 +70,22 @@ class LayerQuantizers:
                 shape += [stored.length] if stored.kind == "delayed" else []
                 zeros = torch.zeros(shape, dtype=torch.float32, device=device)
                 layer.register_buffer(stored.buffer, zeros)
+        self.reset_replays(layer)
+
+    def store(self, layer: nn.Module, name: str, values: Tensor) -> None:
+        """Give a buffer these values: now, or on the meta device, in `leave_meta`."""
+        if getattr(layer, name).is_meta:
+            self.awaited = {**self.awaited, name: values}
+        else:
+            local(getattr(layer, name)).copy_(values)
+
+    def leave_meta(self, layer: nn.Module, device: torch.device) -> None:
+        """Put on `device` the buffers that have no values, with any that `store` was given."""
+        for name in self.buffers:
+            if (empty := getattr(layer, name)).is_meta:
+                values = torch.zeros(empty.shape, dtype=empty.dtype, device=device)
+                setattr(layer, name, values.copy_(self.awaited.get(name, values)))
+        vars(self).pop("awaited", None)
         self.reset_replays(layer)
 
     def reset_replays(self, layer: nn.Module) -> None:

@@ -97,6 +97,11 @@ def compact(
             _pack(group, cast)
             for packing in group:
                 del groups[packing.slot]
+    if tensors is not None:
+        for layer in quantized_layers(model).values():
+            layer.quantizers.leave_meta(layer, torch.device("cpu"))
+        if empty := [key for key, x in slots_of(model).items() if x.tensor.is_meta]:
+            raise ValueError(f"tensors lacks {empty[0]}, which has no values")
     return model
 
 
@@ -174,8 +179,6 @@ def _with_values(
                 given, wanted = tuple(values.shape), tuple(x.shape)
                 raise ValueError(f"{key} is {given} in tensors and {wanted} in the model")
             yield slots[key], values
-    if tensors is not None and (empty := [key for key, x in slots.items() if x.tensor.is_meta]):
-        raise ValueError(f"tensors lacks {empty[0]}, which has no values")
 
 
 def _is_frozen(x: Tensor) -> bool:

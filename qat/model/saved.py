@@ -115,7 +115,7 @@ class Record:
             for buffer, saved in layer.build_quantizers(spec).buffers.items():
                 cast = layer.quantizers.buffers.get(buffer)
                 if cast is not None and (cast.amax, cast.hadamard) == (saved.amax, saved.hadamard):
-                    getattr(layer, buffer).copy_(self.amax[f"{name}.{buffer}"])
+                    layer.quantizers.store(layer, buffer, self.amax[f"{name}.{buffer}"])
             if name in self.precast and spec.weight == layer.spec.weight:
                 layer.quantizers.weights_are_precast = True
 

@@ -8,7 +8,7 @@ import qat
 from qat.distributed import load_weights
 from qat.model import converting, empty_model, open_weights
 from support import architectures
-from support.models import llama
+from support.models import llama, tokens
 
 
 def tensors_of(model):
@@ -54,6 +54,20 @@ def test_a_prepared_model(tmp_path):
     (model := llama()).save_pretrained(tmp_path)
     loaded = load_weights(qat.prepare(empty_model(tmp_path, type(model)), "fp8"))
     torch.testing.assert_close(loaded.state_dict(), qat.prepare(model, "fp8").state_dict())
+
+
+@pytest.mark.parametrize("compacts", [False, True])
+@pytest.mark.parametrize("amax", ["running", "delayed"])
+def test_a_model_that_is_prepared_empty_gets_the_checkpoints_amax(amax, compacts, tmp_path):
+    spec, batch = qat.Spec(qat.Cast.preset("fp8", amax=amax), "fp8"), tokens()
+    qat.calibrate(model := qat.prepare(llama(), spec), [batch]).save_pretrained(tmp_path)
+    loaded = qat.prepare(qat.prepare(empty_model(tmp_path, type(model))), spec)
+    if compacts:
+        qat.compact(loaded, tensors=checkpoint_tensors(loaded))
+    else:
+        load_weights(loaded)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert torch.equal(loaded.train()(**batch).loss, model.train()(**batch).loss)
 
 
 def test_a_checkpoint_that_does_not_fit(tmp_path):
