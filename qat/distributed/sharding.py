@@ -65,13 +65,15 @@ def load_weights(
 ) -> Model:
     """Give a model on the meta device its weights. Each rank reads only its own part of them.
 
-    No rank waits for another. Tensors that have values already, such as new adapters, keep them.
+    No rank waits for another. Tensors that have values already keep them. PEFT leaves new adapters
+    on the meta device, so give them theirs first.
 
     Args:
         model: A Hugging Face model, or a `PeftModel` around one. It may be sharded and prepared.
             Each tensor keeps its dtype, and lands where FSDP2 wants it, or else on the CPU.
         source: A folder or a Hub repository, whose weights are safetensors. By default, the one
-            that the model names. Or else, for any model, each key with its whole tensor.
+            that the model names. Or else, for any model, each key with its whole tensor. If
+            it holds one of transformers' models, the keys are those within that one.
         narrow_frozen: A frozen weight takes the source's dtype if that is narrower. FSDP2's
             `param_dtype` can then widen each block as it is gathered.
 
@@ -80,7 +82,8 @@ def load_weights(
 
     Raises:
         TypeError: The source is a checkpoint, and the model is not transformers'.
-        ValueError: The source lacks one of the model's tensors, or has it in another shape.
+        ValueError: The source lacks one of the model's tensors, or has it in another shape; or the
+            model has nothing on the meta device.
     """
     check_model(model)
     inner = next(iter(families.outermost_pretrained(model)), model)
@@ -89,11 +92,19 @@ def load_weights(
             raise TypeError(f"{type(model).__name__} is not transformers'; pass its tensors")
         source = open_weights(inner, source).items()
     named = (*inner.named_parameters("", True, False), *inner.named_buffers("", True, False))
-    empty = {saved.plain_name(key): x for key, x in named if x.is_meta}
+    empty = defaultdict(list)  # PEFT's `modules_to_save` keeps two tensors for one key
+    for key, x in named:
+        if x.is_meta:
+            empty[saved.plain_name(key)].append(x)
     device = mesh_device(model) or torch.device("cpu")
     devices = _devices(model, device)
     for key, values in source:
-        if (x := empty.get(key)) is not None and x.is_meta:
+        if not empty:
+            raise ValueError(
+                "the model has no tensor on the meta device, so nothing would be loaded; build it "
+                "there, and do not call to_empty"
+            )
+        for x in (x for x in empty.get(key, ()) if x.is_meta):
             if values.shape != x.shape:
                 given, wanted = tuple(values.shape), tuple(x.shape)
                 raise ValueError(f"{key} is {given} in the source and {wanted} in the model")
@@ -104,7 +115,8 @@ def load_weights(
         layer.quantizers.leave_meta(layer, device)
     for key, x in (*model.named_parameters(), *model.named_buffers()):
         if x.is_meta:
-            raise ValueError(f"the source lacks {key}, which has no values")
+            advice = "; give new adapters theirs before sharding" if "lora_" in key else ""
+            raise ValueError(f"the source lacks {key}, which has no values{advice}")
     return model
 
 

@@ -1,5 +1,8 @@
 """A model that is built empty and filled block by block is the one that transformers loads."""
 
+import copy
+
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -68,6 +71,26 @@ def test_a_model_that_is_prepared_empty_gets_the_checkpoints_amax(amax, compacts
         load_weights(loaded)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert torch.equal(loaded.train()(**batch).loss, model.train()(**batch).loss)
+
+
+def test_a_model_that_has_left_the_meta_device_is_refused(tmp_path):
+    (model := llama()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="do not call to_empty"):
+        load_weights(empty_model(tmp_path, type(model)).to_empty(device="cpu"))
+
+
+def test_a_model_with_adapters(tmp_path):
+    (model := llama()).save_pretrained(tmp_path)
+    config, batch = peft.LoraConfig(r=4, modules_to_save=["lm_head"]), tokens()
+    adapted = peft.get_peft_model(empty_model(tmp_path, type(model)), config)
+    with pytest.raises(ValueError, match="give new adapters theirs"):
+        load_weights(copy.deepcopy(adapted))
+    for layer in (x for x in adapted.modules() if isinstance(x, peft.tuners.lora.LoraLayer)):
+        layer.lora_A.to_empty(device="cpu")
+        layer.lora_B.to_empty(device="cpu")
+        layer.reset_lora_parameters("default", True)
+    assert torch.equal(load_weights(adapted)(**batch).logits, model(**batch).logits)
+    assert torch.equal(adapted.lm_head.original_module.weight, model.lm_head.weight)
 
 
 def test_a_checkpoint_that_does_not_fit(tmp_path):
