@@ -51,9 +51,13 @@ def next_token_losses(
 
     Returns:
         The losses, and what gives the logits.
+
+    Raises:
+        ValueError: The model does not give one position for each label.
     """
     inputs = {k: x for k, x in batch.items() if k not in ("labels", "shift_labels")}
-    run = partial(forward, model, batch) if forward else partial(model, **inputs, use_cache=False)
+    inputs["use_cache"] = False
+    run = partial(forward, model, batch) if forward else partial(model, **inputs)
     if _takes_tokens_apart(own_model(model).get_output_embeddings()):
         outputs = outputs_of(model, batch["input_ids"], run)
     else:
@@ -63,6 +67,11 @@ def next_token_losses(
         return functional.cross_entropy(outputs.to_logits(rows).float(), answers, reduction="none")
 
     labels = next_tokens(batch)
+    if (shape := outputs.features.shape[:2]) != labels.shape:
+        raise ValueError(
+            f"the model gives {tuple(shape)} positions for {tuple(labels.shape)} labels, as under "
+            "prompt tuning; take its own loss"
+        )
     parts = [outputs.features.flatten(0, 1), labels.flatten()]
     if positions is not None:
         parts = [x.index_select(0, positions) for x in parts]

@@ -1,5 +1,6 @@
 """The loss that is taken in chunks is the model's own."""
 
+import peft
 import pytest
 import torch
 from torch.nn import functional
@@ -57,3 +58,16 @@ def test_a_cast_head_gives_what_it_gives_whole(spec, in_chunks):
     seen = rows_given_to_head(model)
     assert_close(next_token_losses(model, {"input_ids": ids}).losses[:, :-1], expected)
     assert max(seen) == (5 if in_chunks else ids.numel())
+
+
+def test_a_batch_may_name_the_cache():
+    model, batch = llama().eval(), tokens()
+    found = next_token_losses(model, {**batch, "use_cache": False}).losses
+    assert torch.equal(found, next_token_losses(model, batch).losses)
+
+
+def test_positions_that_the_model_adds_are_refused():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    batch = {"input_ids": tokens()["input_ids"][:, :10]}  # the labels fill their chunks
+    with pytest.raises(ValueError, match=r"\(2, 14\) positions for \(2, 10\) labels"):
+        next_token_losses(peft.get_peft_model(llama(), config), batch)
