@@ -11,6 +11,7 @@ from qat._utils import compat
 from qat.model.families import pretrained_models
 from qat.model.modes import evaluating, switched
 from qat.model.swap import unwrapped
+from qat_kernels.functional import is_dtensor
 
 _can_defer: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
@@ -69,6 +70,11 @@ def outputs_of(model: Any, input_ids: Tensor, run: Callable[[], Any]) -> Outputs
 
     with head.register_forward_pre_hook(keep_one_position):
         output = run()
+    if compat.fsdp_policy(head) is None and any(map(is_dtensor, head.parameters())):
+        # With `reshard_after_forward=True`, FSDP2 has put the head's weight away already.
+        for unit in dict.fromkeys((unwrapped(model), own)):
+            if compat.fsdp_policy(unit) is not None:
+                unit.unshard()
     return Outputs(seen[0], lambda rows: _after_head(own, head(rows)), output)
 
 

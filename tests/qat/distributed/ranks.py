@@ -385,6 +385,18 @@ def check_a_sharded_export_goes_through_the_dtype_that_training_cast(rank, folde
         qat.export(sharded, folder)
 
 
+def check_chunked_losses_of_a_model_that_reshards_its_head(rank, _):
+    whole, batch = llama(tie_word_embeddings=True), tokens()
+    sharded = qat.distributed.shard(copy.deepcopy(whole), reshard_after_forward=True)
+    for model in (sharded, whole):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _step in range(2):
+            optimizer.zero_grad()
+            qat.distillation.next_token_losses(model, batch).losses.mean().backward()
+            optimizer.step()
+    assert_close([x.full_tensor() for x in sharded.parameters()], list(whole.parameters()))
+
+
 def check_compact_weights_stay_small_under_ddp(rank, _):
     model = nn.Sequential(qat.compact(mlp().requires_grad_(False), "nvfp4"), nn.Linear(32, 4))
     wrapped = DistributedDataParallel(model)
