@@ -10,6 +10,7 @@ from qat._utils import compat
 from qat.exporting.ranks import Ranks
 from qat.exporting.weights import QuantizedWeight, own_values, weights_from, whole
 from qat.layers.base import QuantLayer, quantized_layers
+from qat.ops.compact import expanded
 from qat_kernels.functional import is_dtensor
 
 
@@ -68,7 +69,7 @@ class ModelState:
 
     def _filled(self, x: Tensor, what: str) -> Tensor:
         if not x.is_meta:
-            return x.detach()
+            return expanded(x.detach())
         if self._read is None or (name := self._names.get(id(x))) is None:
             raise ValueError(f"{what} is computed on the meta device, so it has no values to write")
         if (found := self._read(name)).shape != x.shape:

@@ -290,6 +290,13 @@ def test_a_meta_model_takes_its_tensors_one_at_a_time():
         qat.compact(empty(), tensors=[("lm_head.weight", torch.ones(1))])
 
 
+def test_an_export_leaves_it_small(tmp_path):
+    model = qat.prepare(qat.compact(from_16_bits(llama())), "mxfp4")
+    before = bytes_of(model)
+    qat.export(model, tmp_path / "export", "packed")
+    assert bytes_of(model) == before
+
+
 def test_compiled_code_gives_the_same():
     model, x = qat.compact(from_16_bits(mlp()), "mxfp4"), torch.randn(4, 32)
     size = bytes_of(model)
