@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from qat.ops.local import local
 from qat.ops.quantizer import ProductQuantizers, Quantizer
 from qat.spec import Spec
 from qat_kernels import Cast
+from qat_kernels.functional import is_dtensor
 
 
 class LayerQuantizers:
@@ -63,7 +65,7 @@ class LayerQuantizers:
                 self.awaited = {**self.awaited, name: replaced.awaited[name]}
         device = compat.execution_device(layer)
         if device is None:
-            device = next((weight.device for weight in layer.parameters()), None)
+            device = next(map(_computing_device, layer.parameters()), None)
         for stored in self._stored():
             if not hasattr(layer, stored.buffer):
                 shape = [] if self._experts is None else [self._experts]
@@ -111,3 +113,9 @@ class LayerQuantizers:
         self, product: str, role: str, cast: Cast, stored: StoredAmax | None
     ) -> Quantizer:
         return Quantizer(role, cast, stored)
+
+
+def _computing_device(weight: Any) -> torch.device:
+    """FSDP2 may keep a shard on the CPU, and gathers it on its mesh's device."""
+    is_sharded = is_dtensor(weight) and not weight.is_meta
+    return torch.device(weight.device_mesh.device_type) if is_sharded else weight.device

@@ -55,7 +55,8 @@ class LoraLink:
             ]
             merged = make(weight := local(weight), *factors)
         elif any(map(is_dtensor, factors)):  # as when read from outside the forward pass
-            return make(weight, *(x.full_tensor() if is_dtensor(x) else x for x in factors))
+            moved = (x.to(weight.device) for x in factors)  # NCCL sends no offloaded shard
+            return make(weight, *(x.full_tensor() if is_dtensor(x) else x for x in moved))
         else:
             merged = _merged(lora, names, weight)
         if merged.requires_grad:

@@ -385,6 +385,14 @@ def check_a_sharded_export_goes_through_the_dtype_that_training_cast(rank, folde
         qat.export(sharded, folder)
 
 
+def check_the_amax_of_an_offloaded_layer_lies_where_it_computes(rank, _):
+    model = shard(mlp(), offload_policy=CPUOffloadPolicy(pin_memory=False))
+    # The meta device stands for a GPU.
+    with mock.patch.object(type(model[0].weight.device_mesh), "device_type", "meta"):
+        qat.prepare(model, "fp8")
+    assert (model[0].weight.device.type, model[0].input_amax.device.type) == ("cpu", "meta")
+
+
 def check_chunked_losses_of_a_model_that_reshards_its_head(rank, _):
     whole, batch = llama(tie_word_embeddings=True), tokens()
     sharded = qat.distributed.shard(copy.deepcopy(whole), reshard_after_forward=True)
