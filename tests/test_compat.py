@@ -161,6 +161,8 @@ def test_a_wrapper_tensor_sees_each_operator_and_what_it_writes():
     assert type(x.double()) is torch.Tensor
     torch.neg(x, out=out)
     assert seen == [(compat.CONVERT, []), (torch.ops.aten.neg.out, [out])]
+    with pytest.raises(RuntimeError, match="data pointer"):
+        x.data_ptr()
 
 
 def test_what_watches_the_dispatcher():

@@ -94,7 +94,10 @@ class WrapperTensor(Tensor):
         cls, size: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device
     ) -> Self:
         """One that has all that describes a tensor, and no values."""
-        return Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)
+        x = Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)
+        # Or else code that goes round the dispatcher, as `dist.scatter` does, would read address 0.
+        torch._C._set_throw_on_mutable_data_ptr(x)
+        return x
 
 
 # ---- torch: operators

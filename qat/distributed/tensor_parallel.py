@@ -18,6 +18,8 @@ from qat.layers.split_rules import (
 )
 from qat.model import families
 from qat.model.modes import Model
+from qat.model.compacting import slots_of
+from qat.ops.compact import CompactTensor, expanded
 from qat.ops.local import LocalParameters
 from qat.spec import Spec
 from qat_kernels.checks import integer
@@ -83,6 +85,9 @@ def parallelize(model: Model, mesh: Any) -> Model:
     if any(map(is_dtensor, model.parameters())):
         raise ValueError("the model is distributed already; split it once, before fully_shard")
     plan = _checked_plan(model, mesh.size())
+    for slot in dict.fromkeys(slots_of(model).values()):
+        if isinstance(slot.tensor, CompactTensor):  # it has no memory to scatter from
+            slot.put(expanded(slot.tensor.detach()).clone())
     split = set()
     for module, style in plan.layers.items():
         for layer in _split_parts(module, style):

@@ -319,6 +319,13 @@ def compare_lora(model):
         assert torch.equal(*(weight.pack().to_bytes() for weight in weights))
 
 
+def check_compact_weights_can_be_split(rank, _):
+    model, batch = llama(**WIDE, tie_word_embeddings=True).bfloat16().float(), tokens()
+    expected = qat.compact(model.requires_grad_(False), "mxfp4")(**batch).logits
+    assert_close(parallelize(model, pair())(**batch).logits, expected)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
 def check_calibrating_generating_and_exporting(rank, folder):
     from safetensors.torch import load_file
 
