@@ -66,7 +66,7 @@ def test_a_model_that_is_prepared_empty_gets_the_checkpoints_amax(amax, compacts
     qat.calibrate(model := qat.prepare(llama(), spec), [batch]).save_pretrained(tmp_path)
     loaded = qat.prepare(qat.prepare(empty_model(tmp_path, type(model))), spec)
     if compacts:
-        qat.compact(loaded, tensors=checkpoint_tensors(loaded))
+        qat.compact(loaded, tensors=open_weights(loaded).items())
     else:
         load_weights(loaded)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
