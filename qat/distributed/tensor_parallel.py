@@ -17,8 +17,8 @@ from qat.layers.split_rules import (
     why_inexact,
 )
 from qat.model import families
-from qat.model.modes import Model
 from qat.model.compacting import slots_of
+from qat.model.modes import Model
 from qat.ops.compact import CompactTensor, expanded
 from qat.ops.local import LocalParameters
 from qat.spec import Spec

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
-from qat.ops.contents import Contents, Place
+from qat.ops.contents import Codes, Contents, Place
 from qat_kernels.functional import DTYPES
 
 aten = torch.ops.aten
@@ -19,10 +19,12 @@ class Memory:
     Attributes:
         contents: The values, until they are widened.
         wide: After that, a plain tensor in whose memory they lie.
+        codes: The contents if they are packed, which outlast widening until an operator writes.
     """
 
     def __init__(self, contents: Contents | None, wide: Tensor | None = None) -> None:
         self.contents, self.wide = contents, wide
+        self.codes = contents if isinstance(contents, Codes) else None
 
 
 class CompactTensor(compat.WrapperTensor):
@@ -98,7 +100,7 @@ class CompactTensor(compat.WrapperTensor):
             raise RuntimeError(f"a compact tensor cannot take {func}; assign to its data instead")
         if func.namespace == "c10d":
             return _collective(func, args, kwargs)
-        compat.tree_map_only(cls, _widened, compat.written(func, args, kwargs))
+        compat.tree_map_only(cls, _to_write, compat.written(func, args, kwargs))
         plain, named = compat.tree_map_only(cls, _values, (args, kwargs))
         result = func(*plain, **named)
         return args[0] if plain and result is plain[0] else result
@@ -113,6 +115,11 @@ def compact_like(x: Tensor, contents: Contents, device: torch.device) -> Compact
 def contents_of(x: Tensor) -> Contents | None:
     """What `x` holds in place of its values; None if it holds those."""
     return x.memory.contents if isinstance(x, CompactTensor) else None
+
+
+def codes_of(x: Tensor) -> Codes | None:
+    """Any codes that `x` stands for, even if it has been widened to be read, as in saving."""
+    return x.memory.codes if isinstance(x, CompactTensor) else None
 
 
 def expanded(x: Tensor) -> Tensor:
@@ -136,6 +143,11 @@ def _widened(x: CompactTensor) -> Tensor:
             x.memory.wide = contents.read(Place((contents.count,), (1,), 0), x.dtype).clone()
         x.memory.contents = None
     return _values(x)
+
+
+def _to_write(x: CompactTensor) -> None:
+    _widened(x)
+    x.memory.codes = None
 
 
 def _collective(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qat._utils import compat
-from qat.ops.compact import contents_of
-from qat.ops.contents import Codes
+from qat.ops.compact import codes_of
 from qat.ops.local import factor_of_shard, local
 from qat.ops.remaking import made_by
 from qat.ops.weight_cache import Sources
@@ -73,8 +72,8 @@ def _merged(lora: Any, names: list[str], weight: Tensor) -> Tensor:
     with torch.autocast(weight.device.type, enabled=False):
         deltas = [lora.get_delta_weight(name) for name in names]
     delta = sum(deltas[1:], deltas[0])
-    merged, codes = (weight + delta.to(weight.device)).to(weight.dtype), contents_of(weight)
-    if isinstance(codes, Codes) and codes.share_grid_with(lora.get_base_layer().spec.weight):
+    merged, codes = (weight + delta.to(weight.device)).to(weight.dtype), codes_of(weight)
+    if codes is not None and codes.share_grid_with(lora.get_base_layer().spec.weight):
         # Rounding to nearest would undo any update of less than half a step. This way the share of
         # codes that move follows the update's size, and the gradient passes straight through.
         merged = merged.contiguous()

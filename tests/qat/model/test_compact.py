@@ -225,6 +225,19 @@ def test_a_small_update_moves_codes_that_lie_on_the_layers_own_grid(name, cast):
     assert_same(model.merge_and_unload()(**batch).logits, logits)
 
 
+def test_saving_a_packed_base_changes_no_result():
+    model = qat.prepare(adapted(qat.compact(from_16_bits(llama()), "mxfp4")), "mxfp4").eval()
+    batch, nearest = tokens(), widened(model)
+    logits = model(**batch).logits
+    save(model.state_dict())
+    assert torch.equal(model(**batch).logits, logits)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.mul_(1)
+    assert torch.equal(model(**batch).logits, nearest(**batch).logits)
+    assert not torch.equal(logits, nearest(**batch).logits)
+
+
 def test_the_kept_cast_of_a_compact_weight_is_packed():
     layer, x = qat.compact(from_16_bits(nn.Linear(64, 32))), torch.randn(4, 64)
     with qat.cached_weights(qat.prepare(layer, "mxfp4")), torch.no_grad():
