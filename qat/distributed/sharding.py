@@ -34,7 +34,8 @@ def shard(model: Model, mesh: Any = None, **options: Any) -> Model:
     from torch.distributed.fsdp import fully_shard
 
     check_model(model)
-    for unit in (*sharded_units(model), model):
+    units: list[nn.Module] = [*sharded_units(model), model]
+    for unit in units:
         fully_shard(unit, mesh=mesh, **options)
     return model
 

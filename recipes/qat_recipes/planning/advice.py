@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qat_recipes.planning.machine import Machine
 from qat_recipes.planning.memory import Estimate, Setup, estimate
@@ -97,8 +97,18 @@ def _setups(
         if is_sharded or not needs_shards:
             # A step keeps its examples, unless there are now more places than those.
             accumulation = math.ceil(examples / (batch_size * processes // ranks))
-            choices = batch_size, accumulation, checkpointing, offload, in_8_bits, given.lora_base
-            yield Setup(*size, is_sharded, ranks, *choices)
+            yield Setup(
+                devices=size[0],
+                nodes=size[1],
+                is_sharded=is_sharded,
+                tensor_parallel=ranks,
+                batch_size=batch_size,
+                accumulation=accumulation,
+                checkpointing=checkpointing,
+                offload=offload,
+                in_8_bits=in_8_bits,
+                lora_base=given.lora_base,
+            )
 
 
 def _splits(work: Workload, given: Setup, devices: int) -> list[int]:
@@ -130,7 +140,8 @@ def _as_lora(work: Workload) -> Workload | None:
     if work.settings.recipe not in ("finetune", "distill"):
         return None
     shared = LoraSettings.declared_defaults().keys() & vars(work.settings).keys()
-    values = {name: getattr(work.settings, name) for name in shared} | {"recipe": "lora"}
+    values: dict[str, Any] = {name: getattr(work.settings, name) for name in shared}
+    values["recipe"] = "lora"
     with suppress(ValueError):  # a setting, a rule or the split does not suit adapters
         lora = Workload(Lora(LoraSettings(**values)), work.is_mixed)
         lora.split(work.settings.tensor_parallel)

@@ -68,7 +68,9 @@ def weights_of(
         ranks: The tensor-parallel ones.
         base: The cast in which the frozen weights of quantized layers are packed.
     """
-    values = {x: x.numel() // (ranks if n in split else 1) for n, x in model.named_parameters()}
+    values: dict[Tensor, int] = {
+        x: x.numel() // (ranks if name in split else 1) for name, x in model.named_parameters()
+    }
     wide = {x: count * max(x.itemsize, FP32 * x.requires_grad) for x, count in values.items()}
     frozen = {x: n * (stored or x.itemsize) for x, n in values.items() if not x.requires_grad}
     if base is not None:

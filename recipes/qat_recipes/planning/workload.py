@@ -37,7 +37,7 @@ class Workload:
         self.model = self.settings.prepare(task.skeleton()).train()
         for part in task.idle_parts(self.model):
             part.requires_grad_(False)
-        self.distills = isinstance(task, Distill) or getattr(self.settings, "distill_weight", 0)
+        self.distills = isinstance(task, Distill) or bool(vars(self.settings).get("distill_weight"))
         self.teacher = self.writer if self.distills and not task.has_adapters else None
         self.left_out: dict[str, None] = {}
         for method in ("split", "weights", "teacher_weights", "training", "scoring"):
