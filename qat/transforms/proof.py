@@ -84,12 +84,12 @@ def _failing_in_their_blocks(
     def try_block(block: nn.Module, args: Any, kwargs: Any) -> None:
         def again() -> object:
             # The block may write to its inputs, or add to a cache among them.
-            clones = {id(x): x.clone() for x in tensors_in((args, kwargs))}
-            own_args, own_kwargs = copy.deepcopy((args, kwargs), clones)
+            own_args, own_kwargs = _copied((args, kwargs))
             with seeded(own[0].channels.device, 0):
                 return tensors_in(block.forward(*own_args, **own_kwargs))[:1]
 
-        if own := within.pop(block, []):
+        # Folds that cannot be tried here are left to runs of the whole model.
+        if (own := within.pop(block, [])) and _can_copy((args, kwargs)):
             check = _Check(again, weights, own)
             kept = check.holding(own) if check.is_repeatable else own
             failed.update(set(map(id, own)) - set(map(id, kept)))
@@ -99,6 +99,18 @@ def _failing_in_their_blocks(
             hooks.enter_context(block.register_forward_pre_hook(try_block, with_kwargs=True))
         run()
     return failed
+
+
+def _copied(inputs: Any) -> Any:
+    return copy.deepcopy(inputs, {id(x): x.clone() for x in tensors_in(inputs)})
+
+
+def _can_copy(inputs: Any) -> bool:
+    try:
+        _copied(inputs)
+    except (TypeError, RuntimeError, copy.Error):  # as for a lock or a process group
+        return False
+    return True
 
 
 def _distance(x: Tensor, expected: Tensor) -> float:

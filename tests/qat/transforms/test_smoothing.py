@@ -1,6 +1,7 @@
 """Smoothing: which folds it keeps, and which tokens it measures."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -180,3 +181,19 @@ def test_a_fold_that_fails_in_every_block_costs_each_block_as_much_at_any_depth(
         return len(calls)
 
     assert calls_of_one_block(2) == calls_of_one_block(8)
+
+
+def test_a_block_whose_inputs_cannot_be_copied_keeps_its_sound_folds():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sound, self.misjudged = nn.LayerNorm(32), nn.LayerNorm(32)
+            self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
+
+        def forward(self, x, lock):
+            gain = float(self.misjudged.weight.detach().numpy()[0])  # unseen by the trace
+            return self.first(self.sound(x)) + self.second(self.misjudged(x)) + gain * x
+
+    model, lock = nn.ModuleList([Block()]), threading.Lock()
+    found = qat.transforms.smooth(model, [torch.randn(16, 32)], lambda x: model[0](x, lock))
+    assert found == {"0.sound": ["0.first"]}
