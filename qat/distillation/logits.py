@@ -74,7 +74,7 @@ def outputs_of(model: Any, input_ids: Tensor, run: Callable[[], Any]) -> Outputs
         # With `reshard_after_forward=True`, FSDP2 has put the head's weight away already.
         for unit in dict.fromkeys((unwrapped(model), own)):
             if compat.fsdp_policy(unit) is not None:
-                unit.unshard()
+                unit.unshard()  # type: ignore[operator]
     return Outputs(seen[0], lambda rows: _after_head(own, head(rows)), output)
 
 
