@@ -1,14 +1,9 @@
-"""What each of two gloo processes runs. `test_distributed` starts them."""
+"""What each of two gloo processes runs. `test_two_ranks` starts them."""
 
 import copy
-import json
 import resource
-import sys
-import traceback
 import warnings
-from datetime import timedelta
 from itertools import product
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -27,6 +22,7 @@ from qat.distributed import all_gather, all_to_all, register_ddp_hook
 from qat.ops.compact import contents_of
 from qat_kernels.cast import CAST_PRESETS
 from support.gguf_models import byte_level, tiny
+from support.gloo import checks_in, run_checks
 from support.models import llama, mlp, tokens
 
 GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -405,28 +401,7 @@ def check_compact_weights_can_be_sharded(rank, _):
     assert torch.equal(fully_shard(model, mesh=init_device_mesh("cpu", (2,)))(x), wanted)
 
 
-CHECKS = {
-    name.removeprefix("check_"): check
-    for name, check in dict(globals()).items()
-    if name.startswith("check_")
-}
-
-
-def main(rank, folder):
-    outcomes = {}
-    for name, check in CHECKS.items():
-        # A group of its own, since a check that fails leaves the ranks out of step.
-        dist.init_process_group("gloo", f"file://{folder}/{name}", timedelta(seconds=120), 2, rank)
-        torch.manual_seed(0)
-        try:
-            check(rank, folder)
-            dist.barrier()
-            outcomes[name] = "passed"
-        except BaseException:
-            outcomes[name] = traceback.format_exc()
-        (folder / f"rank-{rank}.json").write_text(json.dumps(outcomes))
-        dist.destroy_process_group()
-
+CHECKS = checks_in(globals())
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    run_checks(CHECKS, 2)

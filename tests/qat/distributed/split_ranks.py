@@ -1,14 +1,8 @@
-"""What each rank runs for `test_tensor_parallel`. The ranks are forked, to import only once."""
+"""What each rank runs for `test_tensor_parallel`. A check named `square` has four."""
 
 import copy
-import json
-import multiprocessing
-import sys
-import traceback
 from contextlib import contextmanager
-from datetime import timedelta
 from itertools import product
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -32,6 +26,7 @@ from qat.distributed import parallelize
 from qat.ops.quantizer import Quantizer
 from qat_kernels import functional
 from support import architectures, assert_same_bits
+from support.gloo import checks_in, run_checks
 from support.models import llama, tokens
 
 STOCHASTIC = {"rounding": "stochastic"}
@@ -406,52 +401,16 @@ def check_square_fsdp_and_tensor_parallelism_match_one_process(rank, _):
                 assert len({float(x) for x in found}) == 1
 
 
-CHECKS = {
-    name.removeprefix("check_"): check
-    for name, check in dict(globals()).items()
-    if name.startswith("check_")
-}
-
-
+CHECKS = checks_in(globals())
 # The fused kernels take longer to compile than a check takes to run, so only these use them.
 FUSED = ("sequence_parallel_inputs", "lora_matches_one_process")
 
-
-def run(name, rank, size, folder):
-    if name not in FUSED:
-        functional.CPU_BACKEND = "reference"
-    dist.init_process_group("gloo", f"file://{folder}/{name}", timedelta(seconds=60), size, rank)
-    torch.manual_seed(0)
-    try:
-        CHECKS[name](rank, folder)
-        dist.barrier()
-        outcome = "passed"
-    except BaseException:
-        outcome = traceback.format_exc()
-    (folder / f"{name}-{rank}.json").write_text(json.dumps(outcome))
-
-
-def ranks_of(name):
-    return range(4 if name.startswith("square") else 2)
-
-
-def main(folder, names):
+if __name__ == "__main__":
     import peft  # noqa: F401
 
     for family in ("llama", *FAMILIES):
         architectures.model_class(family)
-    fork = multiprocessing.get_context("fork")
-    for name in names or CHECKS:
-        ranks = ranks_of(name)
-        processes = [
-            fork.Process(target=run, args=(name, rank, len(ranks), folder), daemon=True)
-            for rank in ranks
-        ]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    for name, check in CHECKS.items():
+        backend = functional.CPU_BACKEND if name in FUSED else "reference"
+        with mock.patch.object(functional, "CPU_BACKEND", backend):
+            run_checks({name: check}, 4 if name.startswith("square") else 2)

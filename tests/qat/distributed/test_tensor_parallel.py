@@ -1,39 +1,21 @@
 """Tensor parallelism: its checks, which need no ranks, and `split_ranks` on gloo over loopback."""
 
-import json
-import os
-from pathlib import Path
-
 import pytest
+import split_ranks
 import torch
-from filelock import FileLock
-from split_ranks import CHECKS, ranks_of, with_lora
+from split_ranks import with_lora
 
 import qat
 from qat import Cast, Spec
 from qat.distributed import check_tensor_parallel
-from support import architectures, run_python
+from support import architectures
+from support.gloo import assert_passes
 from support.models import llama
 
 
-@pytest.fixture(scope="session")
-def outcomes(tmp_path_factory):
-    base = tmp_path_factory.getbasetemp()
-    # Under xdist, the workers' folders share a parent, and the first to come runs the ranks.
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "split-ranks"
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            folder.mkdir()
-            script = Path(__file__).with_name("split_ranks.py")
-            run_python(script, folder, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
-    return folder
-
-
-@pytest.mark.parametrize("check", CHECKS)
-def test_on_ranks(outcomes, check):
-    files = [outcomes / f"{check}-{rank}.json" for rank in ranks_of(check)]
-    found = [json.loads(file.read_text()) if file.exists() else "did not finish" for file in files]
-    assert set(found) == {"passed"}, "\n".join(found)
+@pytest.mark.parametrize("check", split_ranks.CHECKS)
+def test_on_ranks(check, tmp_path_factory):
+    assert_passes(split_ranks, check, tmp_path_factory)
 
 
 def on_meta(spec=None, **changes):

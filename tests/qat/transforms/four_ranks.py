@@ -1,20 +1,13 @@
-"""What each of four gloo processes runs. `test_sharded` starts this, and it forks them."""
+"""What each of four gloo processes runs. `test_sharded` starts them."""
 
 import copy
-import json
-import multiprocessing
-import sys
 import threading
-import traceback
 import warnings
-from datetime import timedelta
 from functools import cache
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from torch import distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -29,6 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import qat
 from qat.transforms import gptq, smooth, solver
+from support.gloo import checks_in, run_checks
 from support.models import family, llama, mlp, tokens
 
 RANKS = 4
@@ -106,12 +100,12 @@ def assert_matches_one_process(name, spec, split, tolerance=0):
     assert all(x.grad is not None for x in model.parameters())
 
 
-def check_families_under_fsdp2_match_one_process(rank):
+def check_families_under_fsdp2_match_one_process(rank, _):
     for name, spec in FAMILIES.items():
         assert_matches_one_process(name, spec, shard)
 
 
-def check_a_model_that_has_run_with_checkpointing_and_offload(rank):
+def check_a_model_that_has_run_with_checkpointing_and_offload(rank, _):
     def split(model):
         blocks = blocks_of(model)
         blocks[0] = checkpoint_wrapper(blocks[0])
@@ -126,14 +120,14 @@ def check_a_model_that_has_run_with_checkpointing_and_offload(rank):
     )
 
 
-def check_siblings_that_are_sharded_apart_and_replicated(rank):
+def check_siblings_that_are_sharded_apart_and_replicated(rank, _):
     def split(model):
         return shard(model, [x for x in model.modules() if isinstance(x, nn.Linear)], mesh(2, 2))
 
     assert_matches_one_process("llama", "nvfp4", split)
 
 
-def check_tensor_parallelism_alone_and_under_fsdp2(rank):
+def check_tensor_parallelism_alone_and_under_fsdp2(rank, _):
     def parallel(model):
         return qat.distributed.parallelize(model, mesh(2, 2)["tensor"])
 
@@ -144,7 +138,7 @@ def check_tensor_parallelism_alone_and_under_fsdp2(rank):
         assert_matches_one_process("llama", "nvfp4", split, tolerance=0.05)
 
 
-def check_torchs_own_styles_on_a_model_that_is_prepared_and_has_run(rank):
+def check_torchs_own_styles_on_a_model_that_is_prepared_and_has_run(rank, _):
     plain, batches = copy.deepcopy(alone("llama", "nvfp4")[0]), [tokens()]
     qat.prepare(plain, "nvfp4", kv_cache="fp8")
     model = copy.deepcopy(plain)
@@ -156,7 +150,7 @@ def check_torchs_own_styles_on_a_model_that_is_prepared_and_has_run(rank):
         assert_holds(model, plain.state_dict())
 
 
-def check_mixed_precision_holds_for_calibration_alone(rank):
+def check_mixed_precision_holds_for_calibration_alone(rank, _):
     start, batches, _, _, states = alone("llama", "nvfp4")
     model = shard(copy.deepcopy(start), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     torch.testing.assert_close(
@@ -168,7 +162,7 @@ def check_mixed_precision_holds_for_calibration_alone(rank):
     assert qat.calibrate(model, [x])[2].input_amax == expected
 
 
-def check_at_most_two_blocks_are_whole(rank):
+def check_at_most_two_blocks_are_whole(rank, _):
     model, counts = shard(llama(num_hidden_layers=4)), set()
     blocks = blocks_of(model)
     for block in blocks:
@@ -183,7 +177,7 @@ def check_at_most_two_blocks_are_whole(rank):
     assert is_sharded(model)
 
 
-def check_a_fold_that_fails_is_dropped_in_each_block(rank):
+def check_a_fold_that_fails_is_dropped_in_each_block(rank, _):
     plain, batches = llama(), [tokens()]
     for block in blocks_of(plain):
         norm = block.post_attention_layernorm
@@ -195,7 +189,7 @@ def check_a_fold_that_fails_is_dropped_in_each_block(rank):
     assert_holds(model, plain.state_dict())
 
 
-def check_forward_may_call_a_registered_method(rank):
+def check_forward_may_call_a_registered_method(rank, _):
     plain, batches = mlp(), [torch.randn(16, 32)]
     model = shard(model := copy.deepcopy(plain), [model[0]])
     model.predict = model.forward
@@ -204,7 +198,7 @@ def check_forward_may_call_a_registered_method(rank):
     assert torch.equal(model.predict(batches[0]), plain(batches[0]))
 
 
-def check_batches_that_differ_are_refused(rank):
+def check_batches_that_differ_are_refused(rank, _):
     model, same = shard(qat.prepare(llama(), "nvfp4")), tokens()
     before, other = whole_state(model), copy.deepcopy(same)
     other["input_ids"][1, 5] = rank == 3
@@ -219,7 +213,7 @@ def check_batches_that_differ_are_refused(rank):
     assert_holds(model, before)
 
 
-def check_an_error_on_one_rank_reaches_all_and_leaves_the_model_sharded(rank):
+def check_an_error_on_one_rank_reaches_all_and_leaves_the_model_sharded(rank, _):
     model, batch = shard(qat.prepare(llama(), "nvfp4")), tokens()
     before, threads, calls = whole_state(model), threading.active_count(), []
 
@@ -243,7 +237,7 @@ def check_an_error_on_one_rank_reaches_all_and_leaves_the_model_sharded(rank):
     model(**batch).loss.backward()
 
 
-def check_ranks_that_round_differently_keep_the_first_ones_result(rank):
+def check_ranks_that_round_differently_keep_the_first_ones_result(rank, _):
     plain, batches, rounded = qat.prepare(mlp(), "mxfp4"), [torch.randn(64, 32)], solver.rounded
     model = shard(copy.deepcopy(plain), [])
     gptq(plain, batches)
@@ -257,7 +251,7 @@ def check_ranks_that_round_differently_keep_the_first_ones_result(rank):
     assert_holds(model, plain.state_dict())
 
 
-def check_a_part_of_a_unit(rank):
+def check_a_part_of_a_unit(rank, _):
     model, batch = shard(qat.prepare(llama(), "fp8")), tokens()
     with pytest.raises(ValueError, match="part of a larger"):
         smooth(model.model, [batch])
@@ -265,41 +259,10 @@ def check_a_part_of_a_unit(rank):
     assert blocks_of(model)[1].mlp.down_proj.input_amax > 0
 
 
-CHECKS = {
-    name.removeprefix("check_"): check
-    for name, check in dict(globals()).items()
-    if name.startswith("check_")
-}
+CHECKS = checks_in(globals())
 
-
-def run_rank(rank, folder, names):
-    dist.init_process_group("gloo", f"file://{folder}/group", timedelta(seconds=120), RANKS, rank)
-    outcomes = {}
-    for name in names:
-        torch.manual_seed(0)
-        try:
-            CHECKS[name](rank)
-            dist.barrier()
-            outcomes[name] = "passed"
-        except BaseException:
-            outcomes[name] = traceback.format_exc()
-            raise  # the ranks are out of step
-        finally:
-            (folder / f"rank-{rank}.json").write_text(json.dumps(outcomes))
-    dist.destroy_process_group()
-
-
-def main(folder, names):
+if __name__ == "__main__":
     warnings.simplefilter("ignore")
     for case in (*FAMILIES.items(), ("llama", "nvfp4")):
         alone(*case)  # once for all ranks, as are the imports and the kernels
-    start = multiprocessing.get_context("fork").Process
-    ranks = [start(target=run_rank, args=(x, folder, names), daemon=True) for x in range(RANKS)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:] or list(CHECKS))
+    run_checks(CHECKS, RANKS)
