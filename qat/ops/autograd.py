@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qat.ops.products import Product
 from qat.ops.quantizer import UNKNOWN, KnownAmax, ProductQuantizers, Quantizer, phase_of
-from qat.ops.remaking import saved_for
+from qat.ops.rematerializing import saved_for
 from qat.ops.reuse import may_reuse
 from qat.ops.rotation import rotated, unrotated
 from qat.ops.shared_input import InputCasts, SharedInput

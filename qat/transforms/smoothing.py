@@ -17,8 +17,8 @@ from qat.distributed.gathering import Gatherer, gathering
 from qat.layers.base import quantized_layers
 from qat.model.modes import switched
 from qat.transforms.batches import Batches, as_rows, tensors_in
+from qat.transforms.fold_checks import proven
 from qat.transforms.folds import Fold, find_folds, moves, weight_by_inputs
-from qat.transforms.proof import proven
 from qat_kernels.checks import number
 
 

@@ -12,7 +12,7 @@ from qat._utils import compat
 from qat.ops.compact import contents_of
 from qat.ops.contents import Codes
 from qat.ops.local import factor_of_shard, local
-from qat.ops.remaking import made_by
+from qat.ops.rematerializing import made_by
 from qat.ops.weight_cache import Sources
 from qat_kernels.functional import is_dtensor
 
