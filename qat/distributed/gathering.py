@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from qat._utils import compat
 from qat._utils.heap import trim_heap
 from qat.distributed.peers import Peers
-from qat.distributed.split_hooks import start_alike
+from qat.distributed.split_hooks import sync_before_forward
 from qat.layers.base import QuantLayer, check_model
 from qat.model.batches import mesh_device
 from qat.ops.amax_sync import sync_after_forward
@@ -183,7 +183,7 @@ class Gatherer:
             yield
 
     def _trim(self) -> None:
-        # Or else the blocks that have come and gone add up to most of the model.
+        # Or else glibc keeps the memory of released blocks, which adds up to most of the model.
         if self.peers.device == torch.device("cpu"):
             trim_heap()
 
@@ -228,7 +228,7 @@ def _blocks(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
 
 
 def _is_parallel_hook(hook: Any) -> bool:
-    is_collective = hook in (sync_after_forward, start_alike)
+    is_collective = hook in (sync_after_forward, sync_before_forward)
     return is_collective or isinstance(getattr(hook, "__self__", 0), LocalParameters)
 
 

@@ -26,24 +26,24 @@ class Peers:
         groups = [group for mesh in dict.fromkeys(meshes) for group in mesh.get_all_groups()]
         self.groups = list({tuple(dist.get_process_group_ranks(x)): x for x in groups}.values())
         self.device = device
-        self._parted: Exception | None = None
+        self._error: Exception | None = None
 
     def agree(self, value: object, otherwise: str = "the ranks ran different blocks") -> None:
         """Raise ValueError unless all give an equal value, and RuntimeError if one has failed."""
-        if self.groups and self._parted is None:
+        if self.groups and self._error is None:
             number = _digest(value)
             highest, lowest, has_failed = self._maximum(number, -number, 0)
             if has_failed:
-                self._parted = RuntimeError("another rank failed; see its error")
+                self._error = RuntimeError("another rank failed; see its error")
             elif highest != -lowest:
-                self._parted = ValueError(f"{otherwise}; give every rank the same batches")
-        if self._parted is not None:
-            raise self._parted
+                self._error = ValueError(f"{otherwise}; give every rank the same batches")
+        if self._error is not None:
+            raise self._error
 
     def report_failure(self) -> None:
         """Have the others raise, unless they have already."""
-        if self.groups and self._parted is None:
-            self._parted = RuntimeError("this rank has failed")
+        if self.groups and self._error is None:
+            self._error = RuntimeError("this rank has failed")
             self._maximum(0, 0, 1)
 
     def take_first(self, x: Tensor) -> None:

@@ -12,19 +12,19 @@ from qat.model.batches import mesh_device
 from qat.ops.local import with_summed_gradient
 from qat_kernels.functional import is_dtensor
 
-# On the module that `start_alike` is a hook of.
+# The attribute in which `sync_before_forward` finds its module's mesh.
 MESH = "_qat_tensor_parallel_mesh"
 
 
-def start_alike(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def sync_before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Check that the ranks have the same tokens, and give them the first rank's generator.
 
-    Otherwise dropout, sampling and the stochastic casts of whole layers would part the ranks.
+    Otherwise dropout, sampling and the stochastic casts of whole layers would differ among them.
     """
-    torch.compiler.disable(_start_alike)(model, kwargs.get("input_ids", args[:1]))
+    torch.compiler.disable(_sync_before_forward)(model, kwargs.get("input_ids", args[:1]))
 
 
-def _start_alike(model: nn.Module, tokens: object) -> None:
+def _sync_before_forward(model: nn.Module, tokens: object) -> None:
     device: Any = mesh_device(model)
     peers = Peers([vars(model)[MESH]], device)
     peers.agree(tokens, "the ranks of a tensor-parallel group were given different tokens")
@@ -33,7 +33,7 @@ def _start_alike(model: nn.Module, tokens: object) -> None:
     generator.set_rng_state(state.cpu())
 
 
-class OneEntry:
+class SharedInput:
     """Gives sibling layers one DTensor for an input, so that its gradient is summed only once."""
 
     def __init__(self) -> None:
@@ -62,17 +62,17 @@ class OneEntry:
             return None
         (x,) = args
         if (key := (id(x), compat.write_count(x))) not in self._kept:
-            # Holding `x` keeps its id its own.
+            # While `x` is held, no other tensor can get its id.
             self._kept[key] = x, DTensor.from_local(x, layer.weight.device_mesh)
         return self._kept[key][1:]
 
 
-def own_output(_: nn.Module, __: object, output: Tensor) -> Tensor:
+def clone_output(_: nn.Module, __: object, output: Tensor) -> Tensor:
     """Autograd forbids changing a DTensor's part in place, which Llama 4 does to a layer's sum."""
     return output.clone() if output.requires_grad else output
 
 
-def share_key(attention: Any, _: nn.Module, __: object, output: Tensor) -> Tensor:
+def sum_key_gradient(attention: Any, _: nn.Module, __: object, output: Tensor) -> Tensor:
     """Each rank's heads give a part of the gradient of the rotary key, which they all read."""
     if (mesh := split_mesh(attention)) is None:
         return output

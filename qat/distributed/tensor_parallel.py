@@ -8,7 +8,13 @@ from torch import Tensor, nn
 
 from qat._utils import compat
 from qat.distributed.plans import Plan, Style, linear_in, plan_for
-from qat.distributed.split_hooks import MESH, OneEntry, own_output, share_key, start_alike
+from qat.distributed.split_hooks import (
+    MESH,
+    SharedInput,
+    clone_output,
+    sum_key_gradient,
+    sync_before_forward,
+)
 from qat.layers.split_rules import (
     HEADS,
     check_not_split_by_transformers,
@@ -94,12 +100,12 @@ def parallelize(model: Model, mesh: Any) -> Model:
     for module in plan.attention:
         vars(module)[HEADS] = True
     for module, attention in plan.shared_keys.items():
-        module.register_forward_hook(partial(share_key, attention))
+        module.register_forward_hook(partial(sum_key_gradient, attention))
     for parent, layers in plan.siblings.items():
-        OneEntry().attach(parent, list(map(linear_in, layers)))
+        SharedInput().attach(parent, list(map(linear_in, layers)))
     for pretrained in families.outermost_pretrained(model):
         vars(pretrained.base_model)[MESH] = mesh
-        pretrained.base_model.register_forward_pre_hook(start_alike, with_kwargs=True)
+        pretrained.base_model.register_forward_pre_hook(sync_before_forward, with_kwargs=True)
     return model
 
 
@@ -157,7 +163,7 @@ def _split(layer: nn.Module, style: Style, mesh: Any) -> None:
         parallel.parallelize_module(layer, mesh, parallel.ColwiseParallel(output_layouts=outside))
     else:
         parallel.parallelize_module(layer, mesh, parallel.RowwiseParallel(input_layouts=outside))
-        layer.register_forward_hook(own_output)
+        layer.register_forward_hook(clone_output)
     # A stored amax stays a plain tensor, as in the layers that are not split.
     for name in filter(lambda name: buffers[name] is not None, buffers):
         setattr(layer, name, getattr(layer, name).to_local())

@@ -1,6 +1,6 @@
 """The first rank exports a sharded model. The others only join the gathers that it asks for.
 
-So whatever stops it, they are waiting for its next word, and hear of that.
+They wait for its next request, so an error on the first rank can be sent in the place of one.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 _DONE = -1
-# The errors that the others raise too, each under the number _DONE - 1 - its place.
+# The errors that the other ranks raise too. Each is sent as _DONE - 1 - its index.
 _ERRORS = (OSError, ValueError, TypeError, ModuleNotFoundError)
 _LONGEST_MESSAGE = 4096
 
@@ -27,7 +27,7 @@ class Ranks:
     def gather(self, name: Hashable) -> Tensor:
         """On the first rank, have all run the gather of this name."""
         number, self._is_gathering = self._numbers[name], True
-        self._first_ranks([number], torch.int64)
+        self._broadcast([number], torch.int64)
         whole, self._is_gathering = self._gathers[number](), False
         return whole
 
@@ -42,24 +42,24 @@ class Ranks:
         except BaseException as error:
             if not self._is_gathering:  # or the others are in a collective, and cannot listen
                 place = next((i for i, kind in enumerate(_ERRORS) if isinstance(error, kind)), 0)
-                self._first_ranks([_DONE - 1 - place], torch.int64)
-                self._first_ranks_text(f"{type(error).__name__}: {error}")
+                self._broadcast([_DONE - 1 - place], torch.int64)
+                self._broadcast_text(f"{type(error).__name__}: {error}")
             raise
-        self._first_ranks([_DONE], torch.int64)
+        self._broadcast([_DONE], torch.int64)
 
     def follow(self) -> None:
         """On each other rank, return when the first leaves that block, or raise if it does."""
-        while (number := self._first_ranks([0], torch.int64)[0]) >= 0:
+        while (number := self._broadcast([0], torch.int64)[0]) >= 0:
             self._gathers[number]()
         if number != _DONE:
-            cause = self._first_ranks_text("")
+            cause = self._broadcast_text("")
             raise _ERRORS[_DONE - 1 - number](f"the first rank could not export: {cause}")
 
-    def _first_ranks(self, values: list[int], dtype: torch.dtype) -> list[int]:
+    def _broadcast(self, values: list[int], dtype: torch.dtype) -> list[int]:
         dist.broadcast(sent := torch.tensor(values, dtype=dtype, device=self._device), 0)
         return sent.tolist()
 
-    def _first_ranks_text(self, text: str) -> str:
+    def _broadcast_text(self, text: str) -> str:
         """As plain bytes, since torch's collectives on objects unpickle what they receive."""
         padded = text.encode(errors="replace")[:_LONGEST_MESSAGE].ljust(_LONGEST_MESSAGE)
-        return bytes(self._first_ranks(list(padded), torch.uint8)).decode(errors="replace").rstrip()
+        return bytes(self._broadcast(list(padded), torch.uint8)).decode(errors="replace").rstrip()

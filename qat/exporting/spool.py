@@ -15,8 +15,8 @@ from torch import Tensor
 from qat._utils.heap import trim_heap
 
 _ALIGNMENT = 64
-# Each file holds a descriptor open, so they grow with the export. Its disk is free again when its
-# last tensor is dropped, so each is a small share.
+# Each file keeps a descriptor open, so files get larger as the export grows. A file frees its disk
+# space only when its last tensor is dropped, so each holds a small share of the export.
 _LEAST_BYTES, _SHARE = 2**26, 8
 _TRIM_BYTES = 2**21
 
@@ -50,7 +50,7 @@ class Spool:
         while written < len(data):
             written += os.pwrite(self._file.fileno(), data[written:].numpy().data, start + written)
         self._used += -(-written // _ALIGNMENT) * _ALIGNMENT
-        # The tensor objects that pile up would pin what was freed between them, for every layer.
+        # The small tensor objects that stay would keep glibc from releasing each layer's memory.
         if (self._total + written) // _TRIM_BYTES > self._total // _TRIM_BYTES:
             trim_heap()
         self._total += written

@@ -85,7 +85,7 @@ def _place(x: Tensor) -> tuple[Any, ...]:
 
 
 def _loaded(model: nn.Module, tensors: dict[str, Tensor], device: str) -> dict[str, Tensor]:
-    """What these tensors, which have one dtype, come to. The model is left without them."""
+    """What transformers converts these tensors of one dtype to. The model keeps none of them."""
     if (dtype := next(iter(tensors.values())).dtype).is_floating_point:
         model.to(dtype)  # or each tensor would be copied to fp32
     return {key: _take(model, key) for key in compat.load_converted(model, tensors, device)}

@@ -63,7 +63,7 @@ class CompactTensor(compat.WrapperTensor):
 
     @data.setter
     def data(self, x: Tensor) -> None:
-        # `Module.to` moves a parameter so, and torch would take all of `x` but its values.
+        # `Module.to` assigns to `data`, and torch's setter would not carry `memory` over.
         if not isinstance(x, CompactTensor):
             x = CompactTensor(Memory(None, x.detach()), Place.of(x), x.dtype, x.device)
         Tensor.data.__set__(self, x)  # type: ignore[attr-defined]
@@ -139,7 +139,7 @@ def _widened(x: CompactTensor) -> Tensor:
 
 
 def _collective(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """It may write any argument, later. So it runs on copies, and is waited for."""
+    """A collective may write to any argument later, so it runs on copies and is waited for."""
     copies: list[tuple[Tensor, Tensor]] = []
 
     def copy_of(x: CompactTensor) -> Tensor:

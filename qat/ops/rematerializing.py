@@ -1,4 +1,4 @@
-"""Weights that the backward pass makes again, as keeping them would double a model's memory."""
+"""Weights that the backward pass recomputes, as saving them would double a model's memory."""
 
 from collections.abc import Callable, Sequence
 

@@ -62,7 +62,7 @@ class Sources:
     def tensor(self, x: Tensor | None) -> None:
         """Add a parameter, or the one that `x` views. Any other tensor is new at each call."""
         if isinstance(x, CompactTensor):
-            # Any write takes its contents away. Beside codes, a cast would double the memory.
+            # A write replaces `contents`. A cast kept beside codes would double the memory.
             contents = self.entry(vars(self.entry(vars(x), "memory")), "contents")
             self.can_keep &= self.keeps_codes and isinstance(contents, Floats)
             self.is_compact = True

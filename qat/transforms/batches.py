@@ -98,7 +98,7 @@ class Batches:
 
 
 class Seen:
-    """Knows some tensors again, without keeping them alive."""
+    """Recognizes some tensors later, without keeping them alive."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._marks = [(weakref.ref(x), _writes(x)) for x in tensors]

@@ -20,7 +20,7 @@ def proven(
     model: nn.Module, folds: list[Fold], run: Callable[[], object], weights: Gatherer
 ) -> list[Fold]:
     """The folds that leave the output of `run` unchanged. The weights end as they were."""
-    # 1 + w would be rounded otherwise than a power of two times it.
+    # A norm's gain of 1 + w scales exactly by a power of two only if w is zero.
     gains = [(fold.producer, partial(_zeroed, fold.producer)) for fold in folds if fold.offset]
     with weights.edited(gains):
         check = _Check(run, weights, folds)
@@ -30,7 +30,7 @@ def proven(
             raise ValueError("smoothing compares outputs, and two runs on one batch differ")
         if check.holds(folds):
             return folds
-        # A fold that fails tends to in every block, and each would cost a run of the whole model.
+        # A bad fold tends to recur in every block, and each would cost a run of the whole model.
         failed = _failing_in_their_blocks(model, folds, run, weights)
         return check.holding([fold for fold in folds if id(fold) not in failed])
 

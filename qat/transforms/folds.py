@@ -74,7 +74,7 @@ def parameters_by_outputs(module: Any) -> list[Tensor]:
 
 
 def moves(fold: Fold) -> Iterator[tuple[nn.Module, Callable[[], Any], Move]]:
-    """For each tensor of a fold: its layer, what gets it while that is whole, and its move."""
+    """For each tensor of a fold: its layer, a getter for use once that is gathered, its move."""
 
     def made(index: int) -> Tensor:
         return parameters_by_outputs(fold.producer)[index]

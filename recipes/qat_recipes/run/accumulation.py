@@ -12,7 +12,7 @@ from torch import Tensor
 class StepSplit:
     """How the examples of a step are dealt to the data-parallel ranks.
 
-    Where the batches do not go round, a rank takes a filler: one of them again, with no weight.
+    If they do not divide evenly, a rank takes a filler: a repeated batch, whose loss has no weight.
 
     Attributes:
         batches: Those of one step on all the ranks, less fillers.
@@ -25,7 +25,7 @@ class StepSplit:
 
     @classmethod
     def of(cls, batches: int, size: int, ranks: int) -> Self:
-        """The same examples in the smallest batches that take no more rounds, to spare fillers."""
+        """The same examples in the smallest batches that need no more accumulation."""
         examples, places = batches * size, cls(batches, size, ranks).accumulation * ranks
         size = next(n for n in range(-(-examples // places), size + 1) if examples % n == 0)
         return cls(examples // size, size, ranks)
@@ -40,7 +40,7 @@ class StepSplit:
         return index // self.accumulation * self.batches + self._place(rank, index) % self.batches
 
     def is_filler(self, rank: int, index: int) -> bool:
-        """Whether the rank's batch `index` is one."""
+        """Whether the rank's batch `index` only pads the step."""
         return self._place(rank, index) >= self.batches
 
     def _place(self, rank: int, index: int) -> int:

@@ -13,13 +13,13 @@ _LARGE = 2**17  # bytes
 
 
 class TrimHeap(Callback):
-    """Gives back the holes that a forward pass and the last gradients leave, which new ones miss.
+    """Releases the free memory that a forward pass and the last gradients leave in the heap.
 
     It costs less time than `map_large_blocks`, under which each temporary takes new pages.
     """
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-        if batch_idx % trainer.accumulate_grad_batches == 0:  # Lightning waits until the backward
+        if batch_idx % trainer.accumulate_grad_batches == 0:  # sooner than Lightning would
             trainer.optimizers[0].zero_grad()
 
     def on_before_backward(self, *_: Any, **__: Any) -> None:

@@ -41,31 +41,31 @@ class Layout:
 
 
 class DataRank(NamedTuple):
-    """Where this process stands among those that take other batches.
+    """This process's place among the data-parallel ranks.
 
     Attributes:
         number: Which of them it is.
         among: How many they are.
-        is_twin: Whether a rank before it takes the same batches, under tensor parallelism.
+        is_replica: Whether a rank before it takes the same batches, under tensor parallelism.
     """
 
     number: int
     among: int
-    is_twin: bool
+    is_replica: bool
 
     @classmethod
     def of(cls, trainer: Trainer) -> "DataRank":
         """That of a trainer that is running."""
         known: Any = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
         among = known.get("num_replicas", 1)
-        is_twin = trainer.global_rank % (trainer.world_size // among) != 0
-        return cls(known.get("rank", 0), among, is_twin)
+        is_replica = trainer.global_rank % (trainer.world_size // among) != 0
+        return cls(known.get("rank", 0), among, is_replica)
 
 
 def strategy_for(settings: Settings, arguments: dict[str, Any]) -> Any:
     """The strategy of a trainer with these `arguments`, where fsdp2 is a name of our own."""
     given = arguments.get("strategy", "auto")
-    needs = [name for name in ("cpu_offload",) if getattr(settings, name)]
+    needs = ["cpu_offload"] if settings.cpu_offload else []
     needs += ["tensor_parallel"] if settings.tensor_parallel > 1 else []
     if isinstance(given, ModelParallelStrategy):
         if settings.tensor_parallel > 1:

@@ -188,7 +188,7 @@ class TaskModule(LightningModule):
         rank = DataRank.of(self.trainer)
         number = batch_idx * rank.among + rank.number
         # A row that is numbered past the last batch does not count.
-        row = held_out_batches(self.task) if rank.is_twin else number
+        row = held_out_batches(self.task) if rank.is_replica else number
         unchanged = copy.deepcopy(batch) if self.reference else None  # `predict` may change it
         with seeded(self.device, self.task.settings.seed, number):
             prediction = self.predict(batch, in_chunks=True)

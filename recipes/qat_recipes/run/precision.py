@@ -68,12 +68,12 @@ def for_training(given: Precision, device: torch.device) -> Precision:
 
 
 def half_dtype(given: Any) -> torch.dtype:
-    """That of a precision with 16-bit weights."""
+    """The dtype of the weights under a `HalfPrecision`."""
     return torch.float16 if given.precision == "16-true" else torch.bfloat16
 
 
 def without_conversion(given: Precision) -> Precision:
-    """For a model that is in that precision already."""
+    """A copy of the plugin that leaves the weights alone, for a model converted already."""
     plugin: Any = copy.copy(given)
     plugin.convert_module = lambda module: module
     return plugin

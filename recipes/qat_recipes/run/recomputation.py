@@ -13,7 +13,7 @@ from qat.model import pretrained_models, repeated_blocks
 
 
 def checkpointed_blocks(model: nn.Module) -> list[nn.Module]:
-    """Those that `checkpointing` runs twice. ValueError if the model has none."""
+    """The blocks that `checkpointing` runs twice. ValueError if the model has none."""
     if blocks := repeated_blocks(model) or _in_sequences(model):
         return blocks
     raise ValueError(

@@ -78,5 +78,5 @@ def _join(trainer: Trainer, layout: Layout) -> Any:
 
 @functools.lru_cache(1)
 def _meshes(world: object) -> dict[Layout, Any]:
-    """A run's models share one mesh, as each has process groups of its own."""
+    """A run's models share one mesh, since each new mesh would open more process groups."""
     return {}
