@@ -97,7 +97,8 @@ def _ratio(part: Any, average: Any) -> Any:
 def _scale_gradients(trainer: Trainer, factor: Any) -> None:
     if isinstance(factor, Tensor) or factor != 1:
         # Not the module's: after a forward pass, FSDP2 leaves unsharded stand-ins there.
-        for group in trainer.optimizers[0].param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.grad.mul_(factor)
+        groups = trainer.optimizers[0].param_groups
+        for gradient in (p.grad for x in groups for p in x["params"] if p.grad is not None):
+            if isinstance(factor, Tensor) and gradient.is_cpu:  # as an offloaded one is
+                factor = factor.cpu()
+            gradient.mul_(factor)

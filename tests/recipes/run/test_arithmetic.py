@@ -3,11 +3,13 @@
 import csv
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM
@@ -15,6 +17,7 @@ from transformers import AutoModelForCausalLM
 import qat
 from qat_recipes.cli import main
 from qat_recipes.cli.tables import print_result
+from qat_recipes.run.accumulation import StepMean
 from qat_recipes.run.config import resolve
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.recovery import summarise
@@ -106,6 +109,20 @@ def test_two_ranks_that_accumulate_equal_one_large_batch(strategy, tmp_path, req
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert flips[0] == flips[1]  # though each of the two ranks counts one layer's
     assert all(flips[0])
+
+
+def test_offloaded_gradients_are_weighed_by_counts_on_a_gpu():
+    with FakeTensorMode():  # which checks devices as a GPU would
+        weight = torch.zeros(4)
+        weight.grad = gradient = torch.ones(4)
+        trainer = SimpleNamespace(accumulate_grad_batches=2, world_size=1)
+        trainer.datamodule = SimpleNamespace(is_filler=lambda _: False)
+        trainer.optimizers = [SimpleNamespace(param_groups=[{"params": [weight]}])]
+        module, mean = SimpleNamespace(trainer=trainer, device="cuda"), StepMean()
+        for index in range(2):
+            loss, terms = torch.ones((), device="cuda"), torch.ones((), device="cuda")
+            assert mean.weighted(module, loss, terms, index).is_cuda
+    assert (gradient.device.type, gradient._version) == ("cpu", 1)
 
 
 def test_a_training_loss_must_give_its_terms(monkeypatch):
