@@ -31,7 +31,7 @@ from qat_recipes.run.heap import TrimHeap, map_large_blocks
 from qat_recipes.run.layout import Layout
 from qat_recipes.run.module import Score, TaskModule
 from qat_recipes.run.progress import StageBar
-from qat_recipes.run.sharding import Sharding, is_sharded
+from qat_recipes.run.sharding import Sharding, is_sharded, state_on_cpu
 from qat_recipes.run.trainer import make_trainer
 from qat_recipes.tasks import Settings, Task, optimizers
 
@@ -120,8 +120,11 @@ class Runner:
                 runner = self.with_settings(stage)
                 first = runner.build()
                 runner.fit(first, False, folder and folder / "pretraining", "pretraining")
-                self._pretrained[repr(stage)] = first.model.cpu().state_dict()
-            module.model.load_state_dict(self._pretrained[repr(stage)])
+                self._pretrained[repr(stage)] = state_on_cpu(first.model)
+            if is_sharded(module.model):
+                restoring.restore_weights(module.model, self._pretrained[repr(stage)], strict=True)
+            else:
+                module.model.load_state_dict(self._pretrained[repr(stage)])
         return module
 
     def in_precision(self, module: TaskModule) -> TaskModule:

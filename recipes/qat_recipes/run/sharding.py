@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
 
 import qat
 from qat_recipes.run.layout import Layout
@@ -48,6 +49,17 @@ class Sharding:
 def is_sharded(model: nn.Module) -> bool:
     """Whether FSDP2 decides where the model's weights lie."""
     return isinstance(model, FSDPModule)
+
+
+def state_on_cpu(model: nn.Module) -> dict[str, Any]:
+    """The state dict of a model that is no longer needed, in plain tensors."""
+    if not is_sharded(model):
+        return model.cpu().state_dict()
+    state = model.state_dict()
+    for key, x in state.items():
+        if isinstance(x, Tensor):
+            state[key] = (x.full_tensor() if isinstance(x, DTensor) else x).cpu()
+    return state
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:

@@ -265,7 +265,7 @@ def _score_after(runner: Runner, scores: Evaluations, folder: Path) -> None:
         reference = Reference("control", control.model)
         scores.measure("control_cast", control, "control, cast", lambda: reference)
         if compares:  # from its checkpoint, since the control needed its memory to train
-            if runner.processes == 1:
+            if runner.processes == 1 and not runner.layout.is_sharded:
                 control.model.cpu()
             score_qat(lambda _: reference, again=True)
 

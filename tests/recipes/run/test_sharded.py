@@ -43,17 +43,21 @@ def outcome(folder):
     return json.loads((folder / "result.json").read_text())["loss"], matrices
 
 
+def saved(family, parent):
+    model = architectures.build(family, vocab_size=259, **CHANGES.get(family, {}))
+    architectures.save(model, parent / family)
+    ByT5Tokenizer(extra_ids=0).save_pretrained(parent / family)
+    return parent / family
+
+
 @pytest.fixture
 def both(flags, tmp_path):
     """The outcomes of a job of several ranks, and of one process on the same batches."""
 
-    def run(family, settings, placement, ranks):
-        model = architectures.build(family, vocab_size=259, **CHANGES.get(family, {}))
-        architectures.save(model, tmp_path / family)
-        ByT5Tokenizer(extra_ids=0).save_pretrained(tmp_path / family)
-        settings = COMMON | settings | {"model": tmp_path / family}
+    def run(family, settings, placement, ranks, before=never_whole):
+        settings = COMMON | settings | {"model": saved(family, tmp_path)}
         arguments = ["train", "--debug", *flags(**settings, **placement)]
-        statuses, logs = srun(arguments, tmp_path, nodes=1, tasks=ranks, before=never_whole)
+        statuses, logs = srun(arguments, tmp_path, nodes=1, tasks=ranks, before=before)
         assert statuses == [0] * ranks, "\n".join(logs)
         batches = {"trainer.accumulate_grad_batches": ranks // placement.get("tensor_parallel", 1)}
         if settings.get("recipe") == "gptq":
@@ -103,6 +107,18 @@ def test_gptq_has_the_weights_of_one_process(both):
     idle = dict.fromkeys(("steps", "learning_rate", "warmup"))
     found, alone = both("llama", {"recipe": "gptq", "spec": "nvfp4"} | idle, FSDP2, 2)
     torch.testing.assert_close(found, alone, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "tiny"])  # built in parts, and whole
+def test_one_offloaded_device_pretrains(family, flags, tmp_path):
+    settings = COMMON | {"spec": "{weight: mxfp8}", "pretrain_steps": 1, "control": True}
+    settings["model"] = "tiny" if family == "tiny" else saved(family, tmp_path)
+    arguments = ["train", *flags(**settings, cpu_offload=True)]
+    statuses, logs = srun(arguments, tmp_path, nodes=1, before=never_whole)
+    assert statuses == [0], logs
+    main(["train", *flags(**settings, out=tmp_path / "alone")])
+    found, alone = outcome(tmp_path / "run"), outcome(tmp_path / "alone")
+    assert_same_training(found, alone, alone[0])
 
 
 @pytest.mark.parametrize(
