@@ -6,11 +6,18 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import DTensor
 
 import qat
+from qat.model import pretrained_models
 from qat_recipes.run.layout import Layout
 from qat_recipes.run.trainer import make_trainer
 from qat_recipes.tasks import Settings
@@ -43,7 +50,11 @@ class Sharding:
         options: dict[str, Any] = {"mp_policy": policy}
         if self.settings.cpu_offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
-        return qat.distributed.shard(model, mesh["data_parallel"], **options)
+        qat.distributed.shard(model, mesh["data_parallel"], **options)
+        inner = next(iter(pretrained_models(model)), model)
+        if inner is not model and hasattr(model, "generate"):
+            _generate_as_root(model, inner, torch.device(mesh.device_type))
+        return model
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -68,6 +79,17 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.device != device:
                 setattr(module, name, buffer.to(device))
+
+
+def _generate_as_root(wrapper: nn.Module, inner: nn.Module, device: torch.device) -> None:
+    """PEFT's `generate` passes by the root, which gathers the head and moves the inputs.
+
+    Transformers puts those where the first weight is, which for an offloaded one is the CPU.
+    """
+    register_fsdp_forward_method(wrapper, "generate")
+    inner.register_forward_pre_hook(
+        lambda _, *inputs: move_data_to_device(inputs, device), with_kwargs=True
+    )
 
 
 def _join(trainer: Trainer, layout: Layout) -> Any:

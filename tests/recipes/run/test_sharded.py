@@ -12,6 +12,7 @@ from qat_recipes.cli import main
 from qat_recipes.run import restoring
 from qat_recipes.run.checkpoints import newest_checkpoint
 from qat_recipes.tasks.language import greedy, loading
+from qat_recipes.tasks.language.task import LanguageTask
 from support import architectures
 from support.jobs import srun
 
@@ -31,6 +32,18 @@ def never_whole(_):
         raise AssertionError("a rank loads the whole model")
 
     greedy.NEW_TOKENS, loading.load_weights = 1, refuse
+
+
+def before_any_pass(rank):
+    """Generate from weights that no pass has left gathered, as the harness may in a resumed run."""
+    never_whole(rank)
+    generations = LanguageTask.generations
+
+    def resharded(task, model, device):
+        model.reshard()
+        return generations(task, model, device)
+
+    LanguageTask.generations = resharded
 
 
 def outcome(folder):
@@ -119,6 +132,14 @@ def test_one_offloaded_device_pretrains(family, flags, tmp_path):
     main(["train", *flags(**settings, out=tmp_path / "alone")])
     found, alone = outcome(tmp_path / "run"), outcome(tmp_path / "alone")
     assert_same_training(found, alone, alone[0])
+
+
+def test_adapters_generate_from_shards(both, tmp_path):
+    both("llama", {"recipe": "lora", "spec": "mxfp8"}, {"cpu_offload": True}, 1, before_any_pass)
+    found, alone = (
+        json.loads((tmp_path / name / "result.json").read_text()) for name in ("run", "alone")
+    )
+    assert found.get("generations") == alone["generations"]
 
 
 @pytest.mark.parametrize(
