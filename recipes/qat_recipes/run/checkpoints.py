@@ -79,6 +79,7 @@ class StepCheckpoint(Checkpoint):
             raise DivergedError(f"training diverged: the weights after step {step} are not finite")
         path = self.folder / f"step-{step}.ckpt"
         if isinstance(trainer.strategy, ModelParallelStrategy):
+            _take_first_ranks_buffers(trainer.lightning_module)
             _save_shards(partial(trainer.save_checkpoint, weights_only=False), path)
         else:
             trainer.save_checkpoint(path, weights_only=False)
@@ -164,6 +165,16 @@ def newest_checkpoint(folder: Path) -> Path | None:
     await_file(newest := folder / names[-1])
     check_checkpoint(newest)
     return newest
+
+
+@torch.no_grad()
+def _take_first_ranks_buffers(module: LightningModule) -> None:
+    """As under DDP. FSDP2 leaves each rank its own batch norm statistics, and stores any one's."""
+    stored = module.state_dict().keys()
+    for key, x in module.named_buffers():
+        if key in stored and not isinstance(x, DTensor):
+            torch.distributed.broadcast(values := x.to(module.device).contiguous(), 0)
+            x.copy_(values)
 
 
 def _not_finite(module: LightningModule) -> torch.Tensor:

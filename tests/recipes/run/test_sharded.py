@@ -11,10 +11,11 @@ from qat.exporting import dequantize
 from qat_recipes.cli import main
 from qat_recipes.run import restoring
 from qat_recipes.run.checkpoints import newest_checkpoint
+from qat_recipes.tasks import Prediction, Task
 from qat_recipes.tasks.language import greedy, loading
 from qat_recipes.tasks.language.task import LanguageTask
 from support import architectures
-from support.jobs import srun
+from support.jobs import srun, stored_state
 
 COMMON = {"steps": 2, "batch_size": 1, "learning_rate": 1e-3, "eval_batches": 3, "warmup": 0}
 COMMON |= {"calibration_batches": 1, "trainer.accelerator": "cpu"}
@@ -140,6 +141,32 @@ def test_adapters_generate_from_shards(both, tmp_path):
         json.loads((tmp_path / name / "result.json").read_text()) for name in ("run", "alone")
     )
     assert found.get("generations") == alone["generations"]
+
+
+class Normalized(Task):
+    """Regression through a batch norm, whose statistics differ from batch to batch."""
+
+    def load_data(self, source, for_training):
+        return torch.randn(16, 32) + 3 * torch.randn(16, 1)
+
+    def build_model(self):
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(32, momentum=0.5), torch.nn.Linear(32, 1))
+
+    def predict(self, model, x):
+        return Prediction((model(x)[:, 0] - x[:, 0]).square().sum(), len(x))
+
+
+def test_batch_norms_end_with_the_statistics_that_ddp_gives(flags, tmp_path):
+    settings = COMMON | {"recipe": f"{__name__}:Normalized", "batch_size": 4, "spec": "mxfp8"}
+    settings |= {"model": None, "seq_len": None}
+    ends = []
+    for strategy in ("fsdp2", "ddp"):
+        out = tmp_path / strategy
+        arguments = ["train", *flags(**settings, **{"trainer.strategy": strategy}, out=out)]
+        statuses, logs = srun(arguments, tmp_path, nodes=1, tasks=2, before=never_whole)
+        assert statuses == [0, 0], logs
+        ends.append((outcome(out)[0], stored_state(newest_checkpoint(out / "checkpoints"))))
+    torch.testing.assert_close(*ends, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(
