@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from qat_recipes.run.sharded_checkpoints import ShardedStrategy
+from qat_recipes.run.sharded_checkpoints import ShardedStrategy, reading_any_layout
 from qat_recipes.tasks import Settings
 
 _MODEL_PARALLEL = ModelParallelStrategy.__name__
@@ -67,14 +67,12 @@ def strategy_for(settings: Settings, arguments: dict[str, Any]) -> Any:
     given = arguments.get("strategy", "auto")
     needs = [name for name in ("cpu_offload",) if getattr(settings, name)]
     needs += ["tensor_parallel"] if settings.tensor_parallel > 1 else []
-    if isinstance(given, ModelParallelStrategy):
-        if settings.tensor_parallel > 1:
-            raise ValueError("tensor_parallel needs trainer.strategy to be fsdp2, or not given")
-        return given
     if str(given).startswith("fsdp") and given != "fsdp2":
         raise ValueError(f"trainer.strategy for sharding must be fsdp2; got {given!r}")
     if needs and given not in ("auto", "fsdp2"):
         raise ValueError(f"{needs[0]} needs trainer.strategy to be fsdp2, or not given")
+    if isinstance(given, ModelParallelStrategy):
+        return reading_any_layout(given)
     if not needs and given != "fsdp2":
         return given
     # Only a trainer knows how many devices "auto" stands for.
@@ -93,7 +91,9 @@ def strategy_for(settings: Settings, arguments: dict[str, Any]) -> Any:
 
 def _tensor_parallel_size(settings: Settings, devices: int) -> int:
     given = settings.trainer.get("strategy")
-    if not (isinstance(given, dict) and _MODEL_PARALLEL in str(given.get("class_path"))):
+    if not isinstance(given, dict):
         return settings.tensor_parallel
-    size = (given.get("init_args") or {}).get("tensor_parallel_size", "auto")
+    is_lightnings = str(given.get("class_path")).rpartition(".")[2] == _MODEL_PARALLEL
+    default = "auto" if is_lightnings else 1  # a subclass's is checked against its mesh
+    size = (given.get("init_args") or {}).get("tensor_parallel_size", default)
     return devices if size == "auto" else int(size)

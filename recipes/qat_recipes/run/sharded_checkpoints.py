@@ -18,8 +18,23 @@ from qat_recipes.run import restoring
 _FILE_BYTES = 2**30
 
 
-class ShardedStrategy(ModelParallelStrategy):
-    """It writes Lightning's sharded checkpoints, and reads those of any layout, or a single file.
+class _AnyLayout(ModelParallelStrategy):
+    """It reads the checkpoints of any layout, or a single file, which may leave weights out."""
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        _check_state(optimizer)
+        return super().optimizer_state(optimizer)
+
+    def load_checkpoint(self, checkpoint_path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        return restoring.read_checkpoint(Path(checkpoint_path))
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        restoring.restore_weights(self.lightning_module, checkpoint["state_dict"], strict)
+
+
+class ShardedStrategy(_AnyLayout):
+    """It writes Lightning's sharded checkpoints, from where the tensors lie.
 
     Lightning's own first copies the weights and the optimizer's state to the host.
     """
@@ -30,14 +45,7 @@ class ShardedStrategy(ModelParallelStrategy):
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         assert self.model is not None
-        for state in optimizer.state.values():
-            for name, x in state.items():
-                # Torch would take it to be the same on all ranks, and save one rank's.
-                if isinstance(x, Tensor) and not isinstance(x, DTensor) and x.numel() > 1:
-                    raise ValueError(
-                        f"{type(optimizer).__name__} does not keep {name} in a DTensor, so a "
-                        "sharded run cannot save it; use another --optimizer"
-                    )
+        _check_state(optimizer)
         return get_optimizer_state_dict(self.model, optimizer)
 
     def save_checkpoint(
@@ -45,12 +53,14 @@ class ShardedStrategy(ModelParallelStrategy):
     ) -> None:
         write_shards(checkpoint, Path(filepath))
 
-    def load_checkpoint(self, checkpoint_path: Any, *_: Any, **__: Any) -> dict[str, Any]:
-        return restoring.read_checkpoint(Path(checkpoint_path))
 
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self.lightning_module is not None
-        restoring.restore_weights(self.lightning_module, checkpoint["state_dict"], strict)
+def reading_any_layout(strategy: ModelParallelStrategy) -> ModelParallelStrategy:
+    """A user's own strategy, which now reads checkpoints as `ShardedStrategy` does."""
+    if (own := type(strategy)) is ModelParallelStrategy:
+        strategy.__class__ = _AnyLayout
+    elif not isinstance(strategy, _AnyLayout):
+        strategy.__class__ = type(own.__name__, (own, _AnyLayout), {})
+    return strategy
 
 
 def write_shards(checkpoint: dict[str, Any], folder: Path) -> None:
@@ -82,3 +92,14 @@ class _Writer(dcp.FileSystemWriter):
         done: Future[Any] = Future()
         done.set_result(results)
         return done
+
+
+def _check_state(optimizer: torch.optim.Optimizer) -> None:
+    for state in optimizer.state.values():
+        for name, x in state.items():
+            # Torch would take it to be the same on all ranks, and save one rank's.
+            if isinstance(x, Tensor) and not isinstance(x, DTensor) and x.numel() > 1:
+                raise ValueError(
+                    f"{type(optimizer).__name__} does not keep {name} in a DTensor, so a "
+                    "sharded run cannot save it; use another --optimizer"
+                )

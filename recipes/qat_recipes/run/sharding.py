@@ -105,6 +105,11 @@ def _join(trainer: Trainer, layout: Layout) -> Any:
             strategy.setup_environment()
         else:
             strategy.launcher.launch(strategy.setup_environment, trainer=trainer)
+        if (size := strategy.device_mesh["tensor_parallel"].size()) != layout.tensor_parallel:
+            raise ValueError(
+                f"trainer.strategy splits each layer among {size} devices, and its settings say "
+                f"{layout.tensor_parallel}; give tensor_parallel_size in its init_args"
+            )
         meshes = _meshes(torch.distributed.group.WORLD)
         meshes[layout] = strategy.device_mesh
     return meshes[layout]

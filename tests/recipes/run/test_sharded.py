@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 from transformers import ByT5Tokenizer
 
 import qat
@@ -169,11 +170,41 @@ def test_batch_norms_end_with_the_statistics_that_ddp_gives(flags, tmp_path):
     torch.testing.assert_close(*ends, rtol=1e-5, atol=1e-5)
 
 
+def test_lightnings_own_strategy_resumes_adapters(flags, tmp_path):
+    settings = COMMON | {"model": saved("llama", tmp_path), "recipe": "lora", "checkpoint_every": 1}
+    settings |= {"spec": "{weight: mxfp8}", "trainer.callbacks": "{class_path: support.jobs.Fault}"}
+    own = {"class_path": "ModelParallelStrategy", "init_args": {"tensor_parallel_size": 2}}
+    arguments = ["train", *flags(**settings, **{"trainer.strategy": json.dumps(own)})]
+    for fault, expected in (("1 1 raise", [1, 1]), ("0 0 raise", [0, 0])):
+        statuses, logs = srun(arguments, tmp_path, 1, 2, never_whole, FAULT=fault)
+        assert statuses == expected, logs
+    main(["train", *flags(**settings, out=tmp_path / "alone")])
+    assert_same_training(outcome(tmp_path / "run"), outcome(tmp_path / "alone"))
+
+
+class Split(ModelParallelStrategy):
+    """Its arguments do not say that it splits each layer."""
+
+    def __init__(self):
+        super().__init__(data_parallel_size=1, tensor_parallel_size=2)
+
+
+def test_a_strategy_that_hides_its_tensor_parallelism_is_refused(flags, tmp_path):
+    strategy = {"trainer.strategy": json.dumps({"class_path": f"{__name__}.Split"})}
+    statuses, logs = srun(["train", *flags(**COMMON, **strategy)], tmp_path, 1, 2, never_whole)
+    assert statuses == [1, 1]
+    assert "give tensor_parallel_size in its init_args" in logs[0]
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
         ({"tensor_parallel": 2}, "must divide the number of devices, 1"),
         ({"cpu_offload": True, "trainer.strategy": "ddp"}, "cpu_offload needs trainer.strategy"),
+        (
+            {"cpu_offload": True, "trainer.strategy": "{class_path: ModelParallelStrategy}"},
+            "cpu_offload needs trainer.strategy",
+        ),
     ],
 )
 def test_flags_that_do_not_agree(given, message, command):
