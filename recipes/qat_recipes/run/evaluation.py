@@ -120,7 +120,7 @@ def with_harness(
 ) -> Evaluation:
     """The evaluation of the module's model, with its scores on the harness's tasks."""
     with runner.inference(runner.in_precision(module).to(runner.device)) as model:
-        return dataclasses.replace(evaluation, harness=harness.score(model))
+        return dataclasses.replace(evaluation, harness=harness.score(model, runner.device))
 
 
 def has_other_prompts(generations: Iterable[str], settings: Settings) -> bool:

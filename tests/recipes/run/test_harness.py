@@ -174,6 +174,12 @@ def test_the_model_keeps_its_own_head_and_its_autocast(model):
         assert harness_of().score(model)["scores"]["likely/logp"]["value"] == expected
 
 
+def test_the_weights_may_lie_elsewhere_than_the_model_computes(model, monkeypatch):
+    monkeypatch.setattr(type(model), "device", torch.device("meta"))
+    scores = harness_of().score(model, torch.device("cpu"))["scores"]
+    assert scores["likely/logp"]["value"] == expected_logp(model)
+
+
 def test_a_chat_template_is_used_when_asked_for(flags, command, inputs, model, capsys):
     folder = shutil.copytree(inputs / "model", "chat")
     template = "<{{ messages[0].content }}{% if add_generation_prompt %}>{% endif %}"

@@ -63,14 +63,17 @@ class Harness:
             return f"{line}, asked as plain text; --harness-chat uses the model's chat template"
         return line
 
-    def score(self, model: Any) -> dict[str, Any]:
-        """The model's figures, under any autocast that is on, with what they were measured on."""
+    def score(self, model: Any, device: torch.device | None = None) -> dict[str, Any]:
+        """The model's figures, under any autocast that is on, with what they were measured on.
+
+        It computes on `device`, or by default where its weights are.
+        """
         try:
             with _as_its_command():
                 for task in self._loaded["tasks"].values():
                     _seed_shots(task)
                 found = self._library.evaluate(
-                    lm=self._wrapped(model),
+                    lm=self._wrapped(model, device or model.device),
                     task_dict=self._loaded,
                     limit=self._settings.harness_limit,
                     bootstrap_iters=_RESAMPLES,
@@ -133,16 +136,19 @@ class Harness:
             }
         return {_name(task, *key): up for task, x in declared.items() for key, up in x.items()}
 
-    def _wrapped(self, model: Any) -> Any:
+    def _wrapped(self, model: Any, where: torch.device) -> Any:
         from lm_eval.models.huggingface import HFLM
 
-        device = model.device.type
+        class Placed(HFLM):
+            device = where  # it would take that of the weights, which may be offloaded
+
+        device = where.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         # It warns of every model that is already loaded. It also ties the head to the embedding,
         # which would drop a head that has weights of its own.
         quiet = mock.patch.object(logging.getLogger(HFLM.__module__), "disabled", True)
         with quiet, mock.patch.object(model, "tie_weights"):
-            return HFLM(
+            return Placed(
                 model,
                 backend="causal",
                 tokenizer=copy.deepcopy(self._tokenizer),  # to which it may add a pad token
