@@ -104,6 +104,11 @@ def _stored_or_measured(
         raise ValueError(
             f"qat {command['command']} runs on one device, and on a model without adapters"
         )
+    if runner.layout.is_sharded:
+        raise ValueError(
+            f"qat {command['command']} needs the whole model on its device; leave out "
+            "--cpu-offload and --trainer.strategy"
+        )
     runner, identity = identified(runner, command)
     settings = runner.settings
     folder, config = folder_for(settings, identity), settings.to_dict()

@@ -151,6 +151,7 @@ def test_a_result_from_before_single_formats_stands(flags, tmp_path, capsys):
         ({"bits": 4.2}, "at least 4.25"),
         ({"bits": 5, "formats": "mxfp6"}, "exportable"),
         ({}, "needs --bits"),
+        ({"bits": 5, "cpu_offload": True}, "leave out --cpu-offload"),
     ],
 )
 def test_bad_budgets_and_formats(command, changes, message):
