@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 from transformers import ByT5Tokenizer
 
 import qat
@@ -11,9 +12,11 @@ from qat.exporting import dequantize
 from qat_recipes.cli import main
 from qat_recipes.run import restoring
 from qat_recipes.run.checkpoints import newest_checkpoint
+from qat_recipes.tasks import Prediction, Task
 from qat_recipes.tasks.language import greedy, loading
+from qat_recipes.tasks.language.task import LanguageTask
 from support import architectures
-from support.jobs import srun
+from support.jobs import srun, stored_state
 
 COMMON = {"steps": 2, "batch_size": 1, "learning_rate": 1e-3, "eval_batches": 3, "warmup": 0}
 COMMON |= {"calibration_batches": 1, "trainer.accelerator": "cpu"}
@@ -33,6 +36,18 @@ def never_whole(_):
     greedy.NEW_TOKENS, loading.load_weights = 1, refuse
 
 
+def before_any_pass(rank):
+    """Generate from weights that no pass has left gathered, as the harness may in a resumed run."""
+    never_whole(rank)
+    generations = LanguageTask.generations
+
+    def resharded(task, model, device):
+        model.reshard()
+        return generations(task, model, device)
+
+    LanguageTask.generations = resharded
+
+
 def outcome(folder):
     """A run's losses, and the matrices that it ended with."""
     stored = restoring.read_weights(newest_checkpoint(folder / "checkpoints"))
@@ -43,17 +58,21 @@ def outcome(folder):
     return json.loads((folder / "result.json").read_text())["loss"], matrices
 
 
+def saved(family, parent):
+    model = architectures.build(family, vocab_size=259, **CHANGES.get(family, {}))
+    architectures.save(model, parent / family)
+    ByT5Tokenizer(extra_ids=0).save_pretrained(parent / family)
+    return parent / family
+
+
 @pytest.fixture
 def both(flags, tmp_path):
     """The outcomes of a job of several ranks, and of one process on the same batches."""
 
-    def run(family, settings, placement, ranks):
-        model = architectures.build(family, vocab_size=259, **CHANGES.get(family, {}))
-        architectures.save(model, tmp_path / family)
-        ByT5Tokenizer(extra_ids=0).save_pretrained(tmp_path / family)
-        settings = COMMON | settings | {"model": tmp_path / family}
+    def run(family, settings, placement, ranks, before=never_whole):
+        settings = COMMON | settings | {"model": saved(family, tmp_path)}
         arguments = ["train", "--debug", *flags(**settings, **placement)]
-        statuses, logs = srun(arguments, tmp_path, nodes=1, tasks=ranks, before=never_whole)
+        statuses, logs = srun(arguments, tmp_path, nodes=1, tasks=ranks, before=before)
         assert statuses == [0] * ranks, "\n".join(logs)
         batches = {"trainer.accumulate_grad_batches": ranks // placement.get("tensor_parallel", 1)}
         if settings.get("recipe") == "gptq":
@@ -105,11 +124,87 @@ def test_gptq_has_the_weights_of_one_process(both):
     torch.testing.assert_close(found, alone, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("family", ["llama", "tiny"])  # built in parts, and whole
+def test_one_offloaded_device_pretrains(family, flags, tmp_path):
+    settings = COMMON | {"spec": "{weight: mxfp8}", "pretrain_steps": 1, "control": True}
+    settings["model"] = "tiny" if family == "tiny" else saved(family, tmp_path)
+    arguments = ["train", *flags(**settings, cpu_offload=True)]
+    statuses, logs = srun(arguments, tmp_path, nodes=1, before=never_whole)
+    assert statuses == [0], logs
+    main(["train", *flags(**settings, out=tmp_path / "alone")])
+    found, alone = outcome(tmp_path / "run"), outcome(tmp_path / "alone")
+    assert_same_training(found, alone, alone[0])
+
+
+def test_adapters_generate_from_shards(both, tmp_path):
+    both("llama", {"recipe": "lora", "spec": "mxfp8"}, {"cpu_offload": True}, 1, before_any_pass)
+    found, alone = (
+        json.loads((tmp_path / name / "result.json").read_text()) for name in ("run", "alone")
+    )
+    assert found.get("generations") == alone["generations"]
+
+
+class Normalized(Task):
+    """Regression through a batch norm, whose statistics differ from batch to batch."""
+
+    def load_data(self, source, for_training):
+        return torch.randn(16, 32) + 3 * torch.randn(16, 1)
+
+    def build_model(self):
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(32, momentum=0.5), torch.nn.Linear(32, 1))
+
+    def predict(self, model, x):
+        return Prediction((model(x)[:, 0] - x[:, 0]).square().sum(), len(x))
+
+
+def test_batch_norms_end_with_the_statistics_that_ddp_gives(flags, tmp_path):
+    settings = COMMON | {"recipe": f"{__name__}:Normalized", "batch_size": 4, "spec": "mxfp8"}
+    settings |= {"model": None, "seq_len": None}
+    ends = []
+    for strategy in ("fsdp2", "ddp"):
+        out = tmp_path / strategy
+        arguments = ["train", *flags(**settings, **{"trainer.strategy": strategy}, out=out)]
+        statuses, logs = srun(arguments, tmp_path, nodes=1, tasks=2, before=never_whole)
+        assert statuses == [0, 0], logs
+        ends.append((outcome(out)[0], stored_state(newest_checkpoint(out / "checkpoints"))))
+    torch.testing.assert_close(*ends, rtol=1e-5, atol=1e-5)
+
+
+def test_lightnings_own_strategy_resumes_adapters(flags, tmp_path):
+    settings = COMMON | {"model": saved("llama", tmp_path), "recipe": "lora", "checkpoint_every": 1}
+    settings |= {"spec": "{weight: mxfp8}", "trainer.callbacks": "{class_path: support.jobs.Fault}"}
+    own = {"class_path": "ModelParallelStrategy", "init_args": {"tensor_parallel_size": 2}}
+    arguments = ["train", *flags(**settings, **{"trainer.strategy": json.dumps(own)})]
+    for fault, expected in (("1 1 raise", [1, 1]), ("0 0 raise", [0, 0])):
+        statuses, logs = srun(arguments, tmp_path, 1, 2, never_whole, FAULT=fault)
+        assert statuses == expected, logs
+    main(["train", *flags(**settings, out=tmp_path / "alone")])
+    assert_same_training(outcome(tmp_path / "run"), outcome(tmp_path / "alone"))
+
+
+class Split(ModelParallelStrategy):
+    """Its arguments do not say that it splits each layer."""
+
+    def __init__(self):
+        super().__init__(data_parallel_size=1, tensor_parallel_size=2)
+
+
+def test_a_strategy_that_hides_its_tensor_parallelism_is_refused(flags, tmp_path):
+    strategy = {"trainer.strategy": json.dumps({"class_path": f"{__name__}.Split"})}
+    statuses, logs = srun(["train", *flags(**COMMON, **strategy)], tmp_path, 1, 2, never_whole)
+    assert statuses == [1, 1]
+    assert "give tensor_parallel_size in its init_args" in logs[0]
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
         ({"tensor_parallel": 2}, "must divide the number of devices, 1"),
         ({"cpu_offload": True, "trainer.strategy": "ddp"}, "cpu_offload needs trainer.strategy"),
+        (
+            {"cpu_offload": True, "trainer.strategy": "{class_path: ModelParallelStrategy}"},
+            "cpu_offload needs trainer.strategy",
+        ),
     ],
 )
 def test_flags_that_do_not_agree(given, message, command):
