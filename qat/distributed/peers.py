@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -52,6 +53,22 @@ class Peers:
         for group in self.groups:
             dist.broadcast(sent, group=group, group_src=0)
         x.copy_(sent)
+
+    def share_of(self, count: int) -> range:
+        """The numbers of the items that this rank takes. All take as many, so some pass `count`."""
+        group = self._widest()
+        rank, size = (0, 1) if group is None else (group.rank(), group.size())
+        return range(rank, math.ceil(count / size) * size, size)
+
+    def summed(self, x: Tensor) -> Tensor:
+        """`x`, summed in place over the ranks that `share_of` gives different items."""
+        if self.groups:
+            self.agree(tuple(x.shape))
+            dist.all_reduce(x, group=self._widest())
+        return x
+
+    def _widest(self) -> Any:
+        return max(self.groups, key=lambda group: group.size(), default=None)
 
     def _maximum(self, *numbers: int) -> list[int]:
         joined = torch.tensor(numbers, device=self.device)

@@ -5,15 +5,18 @@ their neighbours. Dividing a channel where it is made and multiplying the weight
 leaves the float model's function as it was, and its layout too.
 """
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from qat._utils.seeding import seeded
 from qat.distributed.gathering import Gatherer, gathering
+from qat.distributed.peers import Peers
 from qat.layers.base import quantized_layers
 from qat.model.modes import switched
 from qat.transforms.batches import Batches, as_rows, tensors_in
@@ -84,7 +87,7 @@ def _smooth(
     with data.running(), switched(model, enabled=False):
         folds = [x for x in find_folds(model, run, weights) if not set(x.consumers) <= set(idle)]
         folds = proven(model, folds, run, weights)
-        power = _power(folds, data)
+        power = _power(folds, data, weights.peers)
         if bad := [names[layer] for layer, x in power.items() if not x.isfinite().all()]:
             raise ValueError(f"cannot smooth {bad[0]}: its inputs hold NaN or Inf")
         for fold in folds:
@@ -100,27 +103,47 @@ def _smooth(
     return found
 
 
-def _power(folds: list[Fold], data: Batches) -> dict[Any, Tensor]:
-    """The mean square of each input channel of each fold's first consumer."""
-    means: dict[Any, list[tuple[Tensor, int]]] = {fold.consumers[0]: [] for fold in folds}
+def _power(folds: list[Fold], data: Batches, peers: Peers) -> dict[Any, Tensor]:
+    """The mean square of each input channel of each fold's first consumer.
+
+    The ranks share the batches, unless those differ in form and so may reach different blocks.
+    """
+    forms = {tuple(x) if isinstance(x, Mapping) else len(tensors_in(x)) for x in data.each}
+    peers, count = peers if len(forms) == 1 else Peers(), len(data.each)
+    widths = {fold.consumers[0]: len(fold.reads) for fold in folds}
+    # For each layer and batch, a row for each call: its means, and then its number of tokens.
+    rows: dict[Any, dict[int, list[Tensor]]] = {layer: defaultdict(list) for layer in widths}
 
     def add(layer: nn.Module, args: Any, kwargs: Any) -> None:
         x = tensors_in((args, kwargs))[0]
         squares = as_rows(x)[data.real_rows(x)].float().square()
         # Each token counts alike, or the few with huge activations would set every scale.
         shares = squares / squares.mean(1, keepdim=True).clamp(min=1e-30)
-        means[layer].append((shares.mean(0) if len(shares) else shares.sum(0), len(shares)))
+        means = shares.mean(0) if len(shares) else shares.sum(0)
+        rows[layer][batch].append(functional.pad(means, (0, 1), value=len(shares)))
 
     with ExitStack() as hooks:
-        for layer in means:
+        for layer in rows:
             hooks.enter_context(layer.register_forward_pre_hook(add, with_kwargs=True))
-        for batch in data.each if folds else ():
-            data.feed(batch)
+        for batch in peers.share_of(count) if folds else ():
+            data.feed(data.each[batch % count])
     power: dict[Any, Any] = {}
-    for layer, each in means.items():
-        average = max(sum(count for _, count in each), 1) / len(each)
-        power[layer] = sum(mean * (count / average) for mean, count in each)
+    for layer, width in widths.items():
+        table = _all_rows([rows[layer][n] for n in range(count)], width + 1, peers, data.device)
+        tokens = table[:, -1].tolist()
+        average = max(sum(tokens), 1) / len(tokens)
+        power[layer] = sum(row[:-1] * (n / average) for row, n in zip(table, tokens, strict=True))
     return power
+
+
+def _all_rows(own: list[list[Tensor]], width: int, peers: Peers, device: torch.device) -> Tensor:
+    """Each batch's rows, from whichever rank ran it, in the order that one process has them."""
+    calls = peers.summed(torch.tensor([len(rows) for rows in own], device=device)).tolist()
+    table = torch.zeros(sum(calls), width, device=device, dtype=torch.float32)
+    for part, rows in zip(table.split(calls), own, strict=True):
+        if rows:
+            part.copy_(torch.stack(rows))
+    return peers.summed(table)
 
 
 def _scales(fold: Fold, power: Tensor, strength: float) -> Tensor:

@@ -160,10 +160,10 @@ def _gathered_in_forward(weights: Weights) -> int:
 
 def _tokens_to_solve_on(work: Workload, setup: Setup) -> int:
     settings = work.settings
-    in_step = setup.batch_size * setup.accumulation * setup.data_parallel
+    in_step = setup.batch_size * setup.accumulation
     if settings.recipe == "gptq":
         return settings.calibration_batches * in_step * settings.seq_len
-    at_hand = max(settings.steps, settings.calibration_batches) * in_step
+    at_hand = max(settings.steps, settings.calibration_batches) * in_step * setup.data_parallel
     return min(settings.examples_to_solve_on(), at_hand) * getattr(settings, "seq_len", 0)
 
 

@@ -100,7 +100,8 @@ def _setup(runner: Runner) -> Setup:
         is_sharded=layout.is_sharded,
         tensor_parallel=layout.tensor_parallel,
         batch_size=settings.batch_size,
-        accumulation=runner.batches_in_step // layout.data_parallel,
+        accumulation=runner.batches_in_step
+        // (layout.data_parallel if runner.settings.trains else 1),
         checkpointing=settings.activation_checkpointing,
         offload=settings.cpu_offload,
         in_8_bits=settings.optimizer == "adamw8bit",

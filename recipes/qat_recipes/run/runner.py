@@ -59,7 +59,9 @@ class Runner:
         self.layout = Layout.of(self.settings, trainer)
         self.processes = self.layout.processes
         task.shard = Sharding(self.settings, self.layout) if self.layout.is_sharded else None
-        self.batches_in_step = self.layout.data_parallel * trainer.accumulate_grad_batches
+        # With no steps to take, all ranks solve on the same batches.
+        at_once = self.layout.data_parallel if self.settings.trains else 1
+        self.batches_in_step = at_once * trainer.accumulate_grad_batches
         self._is_large = False
         optimizers.check(task)
         if self.processes > 1 and self.settings.pretrain_steps:

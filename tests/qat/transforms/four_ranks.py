@@ -198,6 +198,19 @@ def check_forward_may_call_a_registered_method(rank, _):
     assert torch.equal(model.predict(batches[0]), plain(batches[0]))
 
 
+def check_ranks_share_the_batches_that_smoothing_measures(rank, _):
+    plain, seen = llama(), []
+    batches = [{"input_ids": torch.randint(64, (2, 5 + n))} for n in range(7)]
+    model = shard(copy.deepcopy(plain))
+    model.register_forward_pre_hook(
+        lambda _, __, given: seen.append(given["input_ids"].shape[1] - 5), with_kwargs=True
+    )
+    smooth(plain, batches)
+    smooth(model, batches)
+    assert_holds(model, plain.state_dict())
+    assert set(seen) - {0} == {rank, (rank + 4) % 7} - {0}  # all trace the first
+
+
 def check_batches_that_differ_are_refused(rank, _):
     model, same = shard(qat.prepare(llama(), "nvfp4")), tokens()
     before, other = whole_state(model), copy.deepcopy(same)

@@ -76,7 +76,7 @@ def both(flags, tmp_path):
         assert statuses == [0] * ranks, "\n".join(logs)
         batches = {"trainer.accumulate_grad_batches": ranks // placement.get("tensor_parallel", 1)}
         if settings.get("recipe") == "gptq":
-            batches = {"calibration_batches": ranks}
+            batches = {}
         main(["train", *flags(**settings | batches, out=tmp_path / "alone")])
         return outcome(tmp_path / "run"), outcome(tmp_path / "alone")
 
