@@ -17,8 +17,8 @@ def checkpointed_blocks(model: nn.Module) -> list[nn.Module]:
     if blocks := repeated_blocks(model) or _in_sequences(model):
         return blocks
     raise ValueError(
-        "activation_checkpointing needs blocks in a ModuleList or a Sequential, and "
-        f"{type(model).__name__} has none"
+        "activation_checkpointing needs blocks of several layers in a ModuleList or a Sequential, "
+        f"and this {type(model).__name__} has none"
     )
 
 

@@ -37,6 +37,7 @@ from qat_recipes.run.identity import (
 )
 from qat_recipes.run.module import TaskModule
 from qat_recipes.run.monitor import Monitor
+from qat_recipes.run.recomputation import checkpointed_blocks
 from qat_recipes.run.runner import Runner
 from qat_recipes.run.stopping import DivergedError
 from qat_recipes.tasks import Settings, Task
@@ -75,7 +76,7 @@ def run(settings: Settings, train: bool, as_served: bool = False) -> tuple[dict[
     settings = runner.settings
     folder, config = folder_for(settings, identity), settings.to_dict()
 
-    _check_conversion(task, as_served, runner.layout.tensor_parallel)
+    _check_conversion(task, train, as_served, runner.layout.tensor_parallel)
     with locked(folder):
         runner.batches_in_step = ranks.on_first(lambda: _open(folder, runner, identity, train))
         result = ranks.on_first(lambda: read_json(folder / "result.json", "loss", "config"))
@@ -198,10 +199,12 @@ def _open(folder: Path, runner: Runner, identity: dict[str, Any], train: bool) -
     return batches
 
 
-def _check_conversion(task: Task, as_served: bool, tensor_parallel: int) -> None:
+def _check_conversion(task: Task, train: bool, as_served: bool, tensor_parallel: int) -> None:
     """Fail on a bad rule or layer before anything is written, and say what will be cast."""
     model = task.settings.prepare(task.skeleton())
     qat.distributed.check_tensor_parallel(model, tensor_parallel)
+    if train and task.settings.activation_checkpointing:
+        checkpointed_blocks(model)
     say("\n".join(casts_of(model)))
     if as_served or task.settings.runtime or not pretrained_models(model):
         return

@@ -170,6 +170,13 @@ def test_batch_norms_end_with_the_statistics_that_ddp_gives(flags, tmp_path):
     torch.testing.assert_close(*ends, rtol=1e-5, atol=1e-5)
 
 
+def test_a_model_with_no_blocks_is_refused_before_it_is_scored(command, tmp_path):
+    settings = {"recipe": f"{__name__}:Normalized", "model": None, "seq_len": None}
+    with pytest.raises(SystemExit, match="this Sequential has none"):
+        command("train", **settings, activation_checkpointing=True)
+    assert not (tmp_path / "run").exists()
+
+
 def test_lightnings_own_strategy_resumes_adapters(flags, tmp_path):
     settings = COMMON | {"model": saved("llama", tmp_path), "recipe": "lora", "checkpoint_every": 1}
     settings |= {"spec": "{weight: mxfp8}", "trainer.callbacks": "{class_path: support.jobs.Fault}"}
