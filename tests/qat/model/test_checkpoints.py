@@ -1,5 +1,8 @@
 """A model that is built empty and filled block by block is the one that transformers loads."""
 
+import copy
+
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -8,7 +11,7 @@ import qat
 from qat.distributed import load_weights
 from qat.model import converting, empty_model, open_weights
 from support import architectures
-from support.models import llama
+from support.models import llama, tokens
 
 
 def tensors_of(model):
@@ -54,6 +57,40 @@ def test_a_prepared_model(tmp_path):
     (model := llama()).save_pretrained(tmp_path)
     loaded = load_weights(qat.prepare(empty_model(tmp_path, type(model)), "fp8"))
     torch.testing.assert_close(loaded.state_dict(), qat.prepare(model, "fp8").state_dict())
+
+
+@pytest.mark.parametrize("compacts", [False, True])
+@pytest.mark.parametrize("amax", ["running", "delayed"])
+def test_a_model_that_is_prepared_empty_gets_the_checkpoints_amax(amax, compacts, tmp_path):
+    spec, batch = qat.Spec(qat.Cast.preset("fp8", amax=amax), "fp8"), tokens()
+    qat.calibrate(model := qat.prepare(llama(), spec), [batch]).save_pretrained(tmp_path)
+    loaded = qat.prepare(qat.prepare(empty_model(tmp_path, type(model))), spec)
+    if compacts:
+        qat.compact(loaded, tensors=open_weights(loaded).items())
+    else:
+        load_weights(loaded)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert torch.equal(loaded.train()(**batch).loss, model.train()(**batch).loss)
+
+
+def test_a_model_that_has_left_the_meta_device_is_refused(tmp_path):
+    (model := llama()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="do not call to_empty"):
+        load_weights(empty_model(tmp_path, type(model)).to_empty(device="cpu"))
+
+
+def test_a_model_with_adapters(tmp_path):
+    (model := llama()).save_pretrained(tmp_path)
+    config, batch = peft.LoraConfig(r=4, modules_to_save=["lm_head"]), tokens()
+    adapted = peft.get_peft_model(empty_model(tmp_path, type(model)), config)
+    with pytest.raises(ValueError, match="give new adapters theirs"):
+        load_weights(copy.deepcopy(adapted))
+    for layer in (x for x in adapted.modules() if isinstance(x, peft.tuners.lora.LoraLayer)):
+        layer.lora_A.to_empty(device="cpu")
+        layer.lora_B.to_empty(device="cpu")
+        layer.reset_lora_parameters("default", True)
+    assert torch.equal(load_weights(adapted)(**batch).logits, model(**batch).logits)
+    assert torch.equal(adapted.lm_head.original_module.weight, model.lm_head.weight)
 
 
 def test_a_checkpoint_that_does_not_fit(tmp_path):
