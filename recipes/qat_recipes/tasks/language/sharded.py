@@ -43,7 +43,7 @@ def with_random_weights(build: Callable[[], nn.Module], shard: Shard, device: to
     """
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         model = shard(build())
-    numbers, owners, scratch = count(), dict[int, int](), torch.empty(0)
+    numbers, owners, scratch = count(), dict[int, int](), torch.empty(0, dtype=torch.uint8)
 
     def place(_: nn.Module, __: str, x: Any) -> None:
         nonlocal scratch
@@ -52,8 +52,9 @@ def with_random_weights(build: Callable[[], nn.Module], shard: Shard, device: to
         kept.append(x)  # so that its id is not used again
         owners[id(x)] = next(numbers) % dist.get_world_size()
         if owners[id(x)] != dist.get_rank():
-            scratch = scratch if x.numel() <= len(scratch) else torch.empty(x.numel())
-            x.data = scratch[: x.numel()].view_as(x)
+            if len(scratch) < x.nbytes:
+                scratch = scratch.new_empty(x.nbytes)
+            x.data = scratch[: x.nbytes].view(x.dtype).view_as(x)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for key, x in (*drawn.named_parameters(), *drawn.named_buffers()):
