@@ -50,7 +50,8 @@ def run_checks(checks, size):
         for process in ranks:
             process.start()
         for process in ranks:
-            process.join()
+            process.join(900)
+            process.kill()  # one that hangs has left its check unfinished
         for name in list(left):
             files = [folder / f"{name}-{rank}.txt" for rank in range(size)]
             found = [file.read_text() if file.exists() else UNFINISHED for file in files]

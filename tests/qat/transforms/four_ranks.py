@@ -2,10 +2,12 @@
 
 import copy
 import threading
+import time
 import warnings
 from functools import cache
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -276,6 +278,11 @@ CHECKS = checks_in(globals())
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    threads = psutil.Process().num_threads()
     for case in (*FAMILIES.items(), ("llama", "nvfp4")):
         alone(*case)  # once for all ranks, as are the imports and the kernels
+    # GPTQ's threads outlive `join` for a moment, and a fork then could inherit a lock of MKL's.
+    process, deadline = psutil.Process(), time.monotonic() + 10
+    while process.num_threads() > threads and time.monotonic() < deadline:
+        time.sleep(0.05)
     run_checks(CHECKS, RANKS)
