@@ -1,5 +1,6 @@
 """`qat train --dry-run`."""
 
+import gc
 import json
 import re
 import shlex
@@ -135,6 +136,7 @@ def test_it_names_a_packed_base(tmp_path, dry_run):
 
 def peak_of_tensors(run):
     """The most that torch's allocator held."""
+    gc.collect()  # or freeing an earlier test's tensors would count against this one
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run()
     events = [x for x in profiler.profiler.kineto_results.events() if x.name() == "[memory]"]

@@ -99,6 +99,6 @@ def _scale_gradients(trainer: Trainer, factor: Any) -> None:
         # Not the module's: after a forward pass, FSDP2 leaves unsharded stand-ins there.
         groups = trainer.optimizers[0].param_groups
         for gradient in (p.grad for x in groups for p in x["params"] if p.grad is not None):
-            if isinstance(factor, Tensor) and gradient.is_cpu:  # as an offloaded one is
-                factor = factor.cpu()
+            if isinstance(factor, Tensor) and gradient.is_cpu and not factor.is_cpu:
+                factor = factor.cpu()  # the gradient is offloaded
             gradient.mul_(factor)

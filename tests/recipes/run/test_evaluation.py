@@ -66,7 +66,9 @@ def test_the_names_of_sets():
 
 def weights_in(model, checkpoints):
     state = torch.load(next(checkpoints.iterdir()), weights_only=True)["state_dict"]
-    model.load_state_dict({key.removeprefix("model."): x for key, x in state.items()})
+    # LoRA's checkpoints leave out the frozen base.
+    frozen = {key: x for key, x in model.named_parameters() if not x.requires_grad}
+    model.load_state_dict(frozen | {key.removeprefix("model."): x for key, x in state.items()})
     return model.eval()
 
 
