@@ -1,6 +1,7 @@
 """The tasks that train a causal language model on its next-token loss."""
 
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -119,8 +120,12 @@ class LanguageTask(Task):
         def adapt(model: nn.Module) -> nn.Module:
             return self.adapted(self._with_generation_config(model))
 
-        model = sharded.load(self.weights, self.shard, adapt, self.as_served)
-        return self.build_model() if model is None else model
+        if (model := sharded.load(self.weights, self.shard, adapt, self.as_served)) is None:
+            return self.build_model()
+        if self._has_built_in_steps():  # which never change the logits in place
+            name = type(model).__name__
+            warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({name}\) returned a view")
+        return model
 
     def open_model(self) -> tuple[nn.Module, Mapping[str, Tensor]] | None:
         """The model before `adapted`, on the meta device, and any tensors that it would load.
