@@ -56,7 +56,7 @@ def test_one_pass_equals_two(fused, cast):
 @pytest.mark.parametrize("name", CAST_PRESETS)
 def test_triton_rotates_in_the_launches_that_a_preset_takes_anyway(name, rounding, monkeypatch):
     stages = []
-    monkeypatch.setattr(Launcher, "__call__", lambda launch, *_: stages.append(launch.numbers[-1]))
+    monkeypatch.setattr(Launcher, "__call__", lambda launch, *_: stages.append(launch.numbers[-2]))
     plain = Cast.preset(name, rounding=rounding)
     for shape in [(32, 32), (512, 576), (96, 4128), (4096, 64), (2, 64, 96), (32, 53248)]:
         x = torch.empty(shape, dtype=torch.bfloat16, device=device_of("triton"))
