@@ -180,7 +180,10 @@ class TaskModule(LightningModule):
             metric.reset()
         if self.reference and self.reference.model is not self.model:
             other = self.reference.model.eval()
-            move_buffers(other, self.device) if is_sharded(other) else other.to(self.device)
+            if is_sharded(other):
+                move_buffers(other, self.device)
+            else:
+                other.to(self.device)
         if self.cache is not None:  # only now is the model on its device, or sharded
             self.cache.enter_context(qat.cached_weights(self.model))
 

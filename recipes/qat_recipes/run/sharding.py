@@ -41,7 +41,7 @@ class Sharding:
 
     def __call__(self, model: nn.Module, param_dtype: torch.dtype | None = None) -> nn.Module:
         """Shard a model, unless it is sharded. Each block is gathered in any `param_dtype`."""
-        if isinstance(model, FSDPModule):
+        if is_sharded(model):
             return model
         mesh = self.join()
         if self.layout.tensor_parallel > 1:
