@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from qat_recipes.planning.machine import Machine
 from qat_recipes.planning.memory import Estimate, Setup, estimate
 from qat_recipes.planning.workload import Workload
+from qat_recipes.tasks.base import has_built_in
 from qat_recipes.tasks.language.lora import BASES, Lora, LoraSettings
 
 _DEVICES_IN_NODE, _MOST_DEVICES = 8, 1024
@@ -79,7 +80,7 @@ def _setups(
     settings, processes = work.settings, math.prod(size)
     examples = given.batch_size * given.accumulation * given.data_parallel
     may_shard = not (given.lora_base or settings.pretrain_steps)
-    has_adamw = settings.optimizer == "adamw" and work.is_built_in("build_optimizer")
+    has_adamw = settings.optimizer == "adamw" and has_built_in(work.task, "build_optimizer")
 
     def either(is_given: bool, is_possible: object) -> list[bool]:
         return [is_given, True] if is_possible and not is_given else [is_given]

@@ -18,6 +18,7 @@ from qat_recipes.run.recomputation import checkpointed_blocks
 from qat_recipes.run.runner import Runner
 from qat_recipes.run.stages import casts_of, check_task, some
 from qat_recipes.tasks import Settings, Task
+from qat_recipes.tasks.base import has_built_in
 from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.task import LanguageTask, Pretrain
 from qat_recipes.tasks.registry import task_for
@@ -132,9 +133,9 @@ def _dtype(task: Task, machine: Machine, format: str) -> torch.dtype:
 def _uncounted(work: Workload, setup: Setup) -> list[str]:
     task, found = work.task, list(work.left_out)
     name = type(task).__name__
-    found += [f"{name}.{x}" for x in ("before_qat", "solve") if not work.is_built_in(x)]
+    found += [f"{name}.{x}" for x in ("before_qat", "solve") if not has_built_in(work.task, x)]
     if setup.is_sharded and type(task).build_sharded is Task.build_sharded:
         found.append("the whole model, which each rank builds on the host before it is sharded")
-    if isinstance(task, LanguageTask) and work.is_built_in("load_data"):
+    if isinstance(task, LanguageTask) and has_built_in(work.task, "load_data"):
         found.append("the data, which is not read: each row is taken to be --seq-len tokens long")
     return found

@@ -16,6 +16,7 @@ from qat_recipes.run.data import calibration_batches
 from qat_recipes.run.fidelity import Reference, divergence_and_agreement
 from qat_recipes.run.recomputation import checkpointed_blocks
 from qat_recipes.tasks import Task
+from qat_recipes.tasks.base import has_built_in
 from qat_recipes.tasks.language import loading
 from qat_recipes.tasks.language.distill import Distill
 from qat_recipes.tasks.language.task import LanguageTask, PretrainedTask
@@ -42,10 +43,6 @@ class Workload:
         self.left_out: dict[str, None] = {}
         for method in ("split", "weights", "teacher_weights", "training", "scoring"):
             setattr(self, method, cache(getattr(self, method)))
-
-    def is_built_in(self, method: str) -> bool:
-        """Whether the task's method is one of ours."""
-        return getattr(type(self.task), method).__module__.startswith("qat_recipes.")
 
     @cached_property
     def writer(self) -> Any:
@@ -105,7 +102,7 @@ class Workload:
         if self.distills:
             task.distiller = task.distiller_of(self.teacher)  # type: ignore[attr-defined]
         loss: Any = task.training_loss
-        if not self.is_built_in("on_fit_start"):  # which `training_loss` may rest on
+        if not has_built_in(self.task, "on_fit_start"):  # which `training_loss` may rest on
             self.left_out[f"all that {type(task).__name__}.on_fit_start loads, and its use"] = None
             loss = partial(Task.training_loss, task)
         with task.training_context(self.model):
@@ -160,7 +157,7 @@ class Workload:
             return _NOTHING
 
     def _batch(self, size: int) -> Any:
-        if isinstance(self.task, LanguageTask) and self.is_built_in("load_data"):
+        if isinstance(self.task, LanguageTask) and has_built_in(self.task, "load_data"):
             tokens = torch.ones(self.settings.seq_len, dtype=torch.long)
             row = {"input_ids": tokens, "labels": tokens, "attention_mask": tokens}
             return self.task.collate([dict(row) for _ in range(size)])

@@ -369,6 +369,11 @@ class Task(ABC):
         return examples
 
 
+def has_built_in(task: Task, *methods: str) -> bool:
+    """Whether each of these methods of the task is one of ours, and not a subclass's own."""
+    return all(getattr(type(task), x).__module__.startswith("qat_recipes.") for x in methods)
+
+
 def shipped_defaults(recipe: str) -> dict[str, Any]:
     """The settings in a built-in recipe's file."""
     return read_values(Path(__file__).parents[1] / "configs" / f"{recipe}.yaml")

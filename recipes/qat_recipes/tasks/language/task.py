@@ -17,7 +17,7 @@ from qat.distillation import Distiller, generate_text, next_token_losses
 from qat.model import towers
 from qat.transforms import smooth
 from qat_recipes import ranks
-from qat_recipes.tasks.base import ClassPrediction, Prediction, Task, shipped_defaults
+from qat_recipes.tasks.base import ClassPrediction, Prediction, Task, has_built_in, shipped_defaults
 from qat_recipes.tasks.fingerprints import file_stamps
 from qat_recipes.tasks.folders import default_splits
 from qat_recipes.tasks.language import loading, sharded
@@ -113,7 +113,7 @@ class LanguageTask(Task):
     def build_sharded(self, device: torch.device) -> nn.Module:
         assert self.shard is not None
         # A subclass's own code may need the whole model.
-        is_built_in = self._has_built_in("build_model", "load_model", "before_qat", "solve")
+        is_built_in = has_built_in(self, "build_model", "load_model", "before_qat", "solve")
         if not (is_built_in and self.weights):
             return self.build_model()
 
@@ -160,7 +160,7 @@ class LanguageTask(Task):
         return _prediction(model(**model_inputs(batch)).logits, batch)
 
     def predict_in_chunks(self, model: Any, batch: dict[str, Tensor]) -> Prediction:
-        if not self._has_built_in("predict"):
+        if not has_built_in(self, "predict"):
             return self.predict(model, batch)
         found = next_token_losses(model, _labelled(batch), lambda *_: model(**model_inputs(batch)))
         # Added in the order of `cross_entropy`, so that the score has the bits of `predict`.
@@ -181,10 +181,7 @@ class LanguageTask(Task):
 
     def _has_built_in_steps(self) -> bool:
         """A subclass's own code may change the batch, or hand all of it to the model."""
-        return self._has_built_in("collate", "predict", "training_loss")
-
-    def _has_built_in(self, *methods: str) -> bool:
-        return all(getattr(type(self), x).__module__.startswith("qat_recipes.") for x in methods)
+        return has_built_in(self, "collate", "predict", "training_loss")
 
     def generations(self, model: Any, device: torch.device) -> dict[str, str]:
         return greedy_generations(model, self.tokenizer, self.settings.eval_prompts, device)
@@ -306,7 +303,7 @@ class Pretrain(LanguageTask):
 
     def build_sharded(self, device: torch.device) -> nn.Module:
         assert self.shard is not None
-        if not self._has_built_in("build_model", "random_model", "before_qat", "solve"):
+        if not has_built_in(self, "build_model", "random_model", "before_qat", "solve"):
             return self.build_model()
         return sharded.with_random_weights(self.random_model, self.shard, device)
 
